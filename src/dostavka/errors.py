@@ -1,0 +1,58 @@
+"""The library's exceptions. Every message names the cause and the fix."""
+
+import importlib
+from types import ModuleType
+
+
+class DostavkaError(Exception):
+    """The base of every error that the library raises on purpose."""
+
+
+class ConfigurationError(DostavkaError):
+    """A declaration or setting cannot work as written."""
+
+
+class ContractError(DostavkaError):
+    """A message does not fit its contract, or a contract is malformed."""
+
+
+class UnknownContract(ContractError):
+    """A type, version or field that this process does not know, but a newer one might."""
+
+
+class MessageTooLarge(ContractError):
+    """An encoded message is over the service's size limit."""
+
+
+class TransactionError(DostavkaError):
+    """A message cannot be written in the caller's transaction."""
+
+
+class SchemaError(DostavkaError):
+    """The library's tables are missing, or of another version."""
+
+
+class TopologyError(DostavkaError):
+    """The broker holds an exchange or queue that differs from the declaration."""
+
+
+class BrokerUnavailable(DostavkaError):
+    """The broker cannot be reached, or the connection to it was lost."""
+
+
+class MissingExtra(DostavkaError):
+    """An optional dependency is not installed."""
+
+
+class Reject(Exception):
+    """Raised by a handler: keep this message as a dead letter at once, with no retries."""
+
+
+def require(module: str, extra: str) -> ModuleType:
+    """Import an optional dependency, or say how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise MissingExtra(
+            f"{module} cannot be imported ({error}); install it with: pip install 'dostavka[{extra}]'"
+        ) from error
