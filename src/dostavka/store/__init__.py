@@ -1,0 +1,1 @@
+"""All SQL: the tables, their migrations and one small file per dialect."""

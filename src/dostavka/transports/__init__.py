@@ -1,0 +1,1 @@
+"""What carries a message from an outbox to the inboxes that want it."""

@@ -1,0 +1,117 @@
+"""The transport port. A transport knows nothing of keys, retries or receipts."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any, Protocol
+
+from dostavka.store.records import Outgoing
+
+
+class Fate(Enum):
+    CONFIRMED = "confirmed"  # stored by at least one queue
+    UNROUTED = "unrouted"  # no queue wants it yet, or its foreign exchange does not exist yet
+    NACKED = "nacked"  # not taken this time; some queues may hold a copy
+    REFUSED = "refused"  # the broker will never take it as it is
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    fate: Fate
+    reason: str = ""
+
+
+CONFIRMED = Outcome(Fate.CONFIRMED)
+UNROUTED = Outcome(Fate.UNROUTED)
+
+
+@dataclass(slots=True)
+class Incoming:
+    """A delivery. `properties` holds JSON values only, and only those that are set:
+
+    exchange, routing_key, content_type, content_encoding, message_id, correlation_id, reply_to, type,
+    app_id, timestamp, headers. If they could not be decoded, `undecodable` gives the reason and `raw`
+    their bytes in base64.
+    """
+
+    body: bytes
+    properties: dict[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Binding:
+    exchange: str
+    routing_key: str
+
+
+@dataclass(frozen=True, slots=True)
+class Queue:
+    """A subscription's queue. One that is not `owned` is another system's: never declared or bound."""
+
+    name: str
+    bindings: tuple[Binding, ...] = ()
+    owned: bool = True
+
+
+@dataclass(frozen=True, slots=True)
+class QueueState:
+    messages: int
+    consumers: int
+
+
+class Publisher(Protocol):
+    """One connection's worth of publishing. After `BrokerUnavailable`, close it and get a new one."""
+
+    keeps_order: bool
+    """True if a later message of one `send` can never be stored without an earlier one of its route."""
+
+    @property
+    def problem(self) -> str | None:
+        """Why it cannot send just now (an alarm, a lost connection), or None. Thread-safe."""
+
+    def send(self, messages: Sequence[Outgoing]) -> list[Outcome]:
+        """Send them all at once and wait for each one's outcome, in the same order.
+
+        Raises `BrokerUnavailable` if any outcome is unknown; the caller then sends them all again.
+        """
+
+    def close(self) -> None:
+        """Thread-safe, idempotent and quick even while blocked; it interrupts `send`."""
+
+
+class Consumer(Protocol):
+    """One channel's worth of consuming, so no delivery tag can outlive its channel."""
+
+    def take(self, timeout: float) -> list[Incoming]:
+        """Return what has arrived, in queue order and bounded in count and bytes; [] after `timeout`.
+
+        Raises `BrokerUnavailable` after any close or cancel.
+        """
+
+    def ack(self) -> None:
+        """Acknowledge everything that `take` has returned. The caller has stored it."""
+
+    def close(self) -> None:
+        """Thread-safe and idempotent; it interrupts `take`. What is unacknowledged goes back."""
+
+
+class Broker(Protocol):
+    """Thread-safe. Creating one does no I/O; each method raises `BrokerUnavailable` or `TopologyError`."""
+
+    def publisher(self) -> Publisher:
+        """Connect, and declare the namespace's exchange."""
+
+    def consumer(self, queue: Queue) -> Consumer:
+        """Connect and consume. The queue must exist."""
+
+    def declare(self, queue: Queue | None = None) -> bool:
+        """Declare the exchange, the queue and its bindings. True if the queue is new."""
+
+    def unbind(self, queue: str, bindings: Sequence[Binding]) -> None:
+        """Remove bindings that are no longer declared. A missing queue or binding is no error."""
+
+    def inspect(self, queue: str) -> QueueState | None:
+        """The queue's depth and consumers, or None if it does not exist. Changes nothing."""
+
+    def alarm(self) -> str | None:
+        """The reason, if the broker blocks publishers just now."""
