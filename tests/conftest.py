@@ -1,0 +1,95 @@
+"""Servers, databases and names that any test may ask for."""
+
+import contextlib
+import os
+import secrets
+from pathlib import Path
+
+import pika.channel
+import pytest
+
+from tests import servers
+
+BROKER = pytest.StashKey()
+
+
+@contextlib.contextmanager
+def url_of(variable, kind):
+    if url := os.environ.get(variable):
+        yield url
+    else:
+        with kind() as server:
+            yield server.url
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    """The admin URL of the PostgreSQL that all tests share. A test that breaks a server starts its own."""
+    with url_of("DOSTAVKA_TEST_POSTGRES", servers.Postgres) as url:
+        yield url
+
+
+@pytest.fixture(scope="session")
+def mariadb():
+    with url_of("DOSTAVKA_TEST_MYSQL", servers.MariaDB) as url:
+        yield url
+
+
+@pytest.fixture(scope="session")
+def rabbitmq(pytestconfig):
+    with url_of("DOSTAVKA_TEST_RABBITMQ", servers.RabbitMQ) as url:
+        pytestconfig.stash[BROKER] = url
+        yield url
+
+
+@pytest.fixture
+def new_database(request, tmp_path):
+    """`new_database("postgresql" | "mysql" | "sqlite")` gives the URL of an empty database."""
+    with contextlib.ExitStack() as cleanup:
+
+        def create(dialect):
+            if dialect == "sqlite":
+                return f"sqlite:///{tmp_path}/test_{secrets.token_hex(6)}.db"
+            server = request.getfixturevalue({"postgresql": "postgres", "mysql": "mariadb"}[dialect])
+            url = servers.create_database(server)
+            cleanup.callback(servers.drop_database, url)
+            return url
+
+        yield create
+
+
+@pytest.fixture
+def namespace(request):
+    """A unique name. Queues and exchanges that begin with it leave the shared broker afterwards."""
+    name = f"test{secrets.token_hex(6)}"
+    with declared("queue", name) as queues, declared("exchange", name) as exchanges:
+        yield name
+    # The test may have asked for the broker at run time. A test without one must not start it.
+    if "rabbitmq" in request.fixturenames:
+        servers.forget_namespace(request.config.stash[BROKER], name, queues, exchanges)
+
+
+@contextlib.contextmanager
+def declared(kind, prefix):
+    """Collect the names of the queues or exchanges that this process declares through pika."""
+    names = set()
+    declare = getattr(pika.channel.Channel, f"{kind}_declare")
+
+    def note(channel, *args, **options):
+        name = args[0] if args else options[kind]
+        if name.startswith(prefix) and len(name.encode()) < 256:
+            names.add(name)
+        return declare(channel, *args, **options)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(pika.channel.Channel, f"{kind}_declare", note)
+        yield names
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """The folder of public schemas and scenarios beside the checkout."""
+    folder = Path(__file__).resolve().parents[2] / "shared"
+    if not folder.is_dir():
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{folder} is missing")
+    return folder

@@ -1,0 +1,45 @@
+"""`python -m tests.servers -- COMMAND` runs a command with one set of servers for all its processes.
+
+Without a command it prints the variables to export, and serves until it is interrupted.
+"""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+
+from . import MariaDB, Postgres, RabbitMQ
+
+# The slowest to boot comes first.
+SERVERS = {
+    "DOSTAVKA_TEST_RABBITMQ": RabbitMQ,
+    "DOSTAVKA_TEST_POSTGRES": Postgres,
+    "DOSTAVKA_TEST_MYSQL": MariaDB,
+}
+
+
+def main(command):
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, lambda number, _: sys.exit(128 + number))
+    with contextlib.ExitStack() as stack:
+        servers = {variable: kind() for variable, kind in SERVERS.items() if not os.environ.get(variable)}
+        for server in servers.values():
+            stack.callback(server.close)
+            server.launch()
+        for variable, server in servers.items():
+            server.wait_until_ready()
+            os.environ[variable] = server.url
+        if not command:
+            print(*(f"export {variable}='{server.url}'" for variable, server in servers.items()), sep="\n")
+            sys.stdout.flush()
+            signal.pause()
+        # Ctrl-C reaches the command too, and it needs the servers until it has cleaned up.
+        signal.signal(signal.SIGINT, lambda *_: None)
+        child = stack.enter_context(subprocess.Popen(command))
+        stack.callback(child.terminate)
+        return child.wait()
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[2:] if sys.argv[1:2] == ["--"] else sys.argv[1:]))
