@@ -1,0 +1,27 @@
+"""Contracts and their wire forms: pure values, no I/O."""
+
+from dostavka.contracts.arrival import Decoded, Identity
+from dostavka.contracts.envelope import Envelope
+from dostavka.contracts.keys import bounded, stored_key
+from dostavka.contracts.message import Command, Event, Message, Refusal, Spec, spec_of
+from dostavka.contracts.reader import Reader
+from dostavka.contracts.versions import Upcaster
+from dostavka.contracts.writer import Encoded, encode
+
+__all__ = [
+    "Command",
+    "Decoded",
+    "Encoded",
+    "Envelope",
+    "Event",
+    "Identity",
+    "Message",
+    "Reader",
+    "Refusal",
+    "Spec",
+    "Upcaster",
+    "bounded",
+    "encode",
+    "spec_of",
+    "stored_key",
+]

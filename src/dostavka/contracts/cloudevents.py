@@ -1,0 +1,109 @@
+"""Reads CloudEvents 1.0, in structured and in binary mode."""
+
+import base64
+from collections.abc import Iterable, Mapping
+from datetime import UTC, datetime
+from typing import Any
+
+from dostavka.contracts.arrival import Identity, label
+from dostavka.contracts.keys import stored_key
+from dostavka.contracts.message import MAX_VERSION
+from dostavka.contracts.validation import parse, quoted
+from dostavka.contracts.versions import Route
+from dostavka.errors import ContractError, UnknownContract
+
+CONTENT_TYPE = "application/cloudevents+json"
+_PREFIXES = ("ce-", "cloudevents_", "cloudevents:")
+
+
+def from_headers(properties: Mapping[str, Any], headers: Mapping[str, Any]) -> dict[str, Any] | None:
+    """A binary-mode event's attributes, or None if the delivery is not one."""
+    content_type = properties.get("content_type")
+    if str(content_type).lower().startswith("application/cloudevents"):
+        return None
+    event = {}
+    for name, value in headers.items():
+        if name[:1] in "cC":
+            for prefix in _PREFIXES:
+                if name.lower().startswith(prefix):
+                    event[name[len(prefix) :].lower()] = value
+    if "specversion" not in event:
+        return None
+    event.pop("data_base64", None)
+    event.setdefault("datacontenttype", content_type)
+    if type(seconds := event.get("time")) is int and 0 <= seconds < 2**37:  # a native AMQP timestamp
+        event["time"] = datetime.fromtimestamp(seconds, UTC).isoformat()
+    return {name: headers[name] for name in ("traceparent", "tracestate") if name in headers} | event
+
+
+def version_of(value: object) -> int | None:
+    """CloudEvents lets any attribute travel as its canonical string, and headers often do."""
+    if value is None:
+        return 1
+    if type(value) is str and value.isascii() and value.isdigit() and len(value) <= 10:
+        value = int(value)
+    return value if type(value) is int and 0 <= value <= MAX_VERSION else None
+
+
+def identify(
+    event: dict[str, Any], properties: Mapping[str, Any], routes: Mapping[str, Mapping[int, Route]]
+) -> Identity:
+    id, type = label(event.get("id")), label(event.get("type"))
+    if id is None or type is None:
+        raise ContractError(f"the CloudEvent has no {'type' if id else 'id'}; the sender must set one")
+    key, space = event.get("partitionkey"), event.get("keyspace")
+    if not isinstance(key, str | int) or key == "":
+        key = None
+    if (key is None or space is None) and (versions := routes.get(type)):
+        exact = versions.get(version_of(event.get("schemaversion")) or 0)
+        candidates: Iterable[Route] = (exact,) if exact else versions.values()
+        for route in candidates:
+            if route.spec.key is not None:
+                key = route.key_in(_data_or_none(event)) if key is None else key
+                if key is not None:
+                    space = space or route.spec.key_space
+                    break
+    return Identity(
+        label(event.get("source")) or "",
+        id,
+        type,
+        None if key is None else stored_key(key, space if isinstance(space, str) else None),
+        label(event.get("correlationid") or properties.get("correlation_id")),
+    )
+
+
+def check(event: dict[str, Any]) -> int:
+    """Refuse malformed attributes, and return the schema version."""
+    if (specversion := event.get("specversion")) != "1.0":
+        raise UnknownContract(f'unknown CloudEvents specversion {quoted(str(specversion))}; send "1.0"')
+    if not isinstance(source := event.get("source"), str) or not source:
+        raise ContractError("the CloudEvent has no source; the sender must set one")
+    version = version_of(event.get("schemaversion"))
+    if version is None:
+        raise ContractError("the CloudEvent's schemaversion must be a positive integer")
+    return version
+
+
+def data_of(event: dict[str, Any]) -> Any:
+    content_type = event.get("datacontenttype")
+    if content_type and content_type != "application/json":
+        media_type = str(content_type).partition(";")[0].strip().lower()
+        if not media_type.endswith(("/json", "+json")):
+            raise ContractError(f"the CloudEvent's data is {quoted(media_type)}; send application/json")
+    data, encoded = event.get("data"), event.get("data_base64")
+    if encoded is None:
+        return {} if data is None else data
+    if data is not None:
+        raise ContractError("the CloudEvent has both data and data_base64; send one")
+    try:
+        raw = base64.b64decode(encoded, validate=True)
+    except (ValueError, TypeError):
+        raise ContractError("the CloudEvent's data_base64 is not base64") from None
+    return parse(raw, "data_base64")
+
+
+def _data_or_none(event: dict[str, Any]) -> Any:
+    try:
+        return event.get("data") or data_of(event)
+    except ContractError:
+        return None

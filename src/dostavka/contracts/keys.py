@@ -1,0 +1,56 @@
+"""Keys and ids, as text that every database and AMQP can hold."""
+
+import hashlib
+import os
+import time
+from datetime import UTC, datetime
+from decimal import Decimal
+from enum import Enum
+
+from pydantic_core import to_json, to_jsonable_python
+
+MAX_BYTES = 255
+
+
+def bounded(text: str) -> str:
+    """The text itself if any store can index it, or else a readable prefix and its SHA-256."""
+    if len(text) <= MAX_BYTES and text.isascii() and "\0" not in text:
+        return text
+    exact = text.encode("utf-8", "surrogatepass")
+    clean = text[: MAX_BYTES + 1].replace("\0", "").encode("utf-8", "ignore")
+    if len(exact) <= MAX_BYTES and clean == exact:
+        return text
+    digest = hashlib.sha256(exact).hexdigest()
+    return f"{clean[: MAX_BYTES - len(digest) - 1].decode('utf-8', 'ignore')}~{digest}"
+
+
+def key_text(value: object) -> str:
+    """One spelling for equal values, so that 42, 42.0 and "42" are one key."""
+    if type(value) is str:
+        return value
+    if isinstance(value, Enum):
+        return key_text(value.value)
+    if isinstance(value, float | Decimal):
+        number = Decimal(str(value))
+        if not number.is_finite() or abs(number.adjusted()) > MAX_BYTES:
+            return str(number)
+        digits = format(number, "f")
+        return digits.rstrip("0").rstrip(".") if "." in digits else digits
+    if isinstance(value, datetime) and value.tzinfo is not None:
+        value = value.astimezone(UTC)
+    plain = to_jsonable_python(value, bytes_mode="base64")
+    return plain if isinstance(plain, str) else to_json(plain).decode()
+
+
+def stored_key(value: object, space: str | None = None) -> str:
+    """The key as the outbox and the inbox hold it."""
+    text = key_text(value)
+    return bounded(f"{text}\x1f{space}" if space else text)
+
+
+def new_id() -> str:
+    """A UUIDv7. Its 74 random bits come from the kernel, so forked processes share no state."""
+    digits = os.urandom(10).hex()
+    clock = f"{time.time_ns() // 1_000_000:012x}"
+    variant = "89ab"[int(digits[3], 16) & 3]
+    return f"{clock[:8]}-{clock[8:]}-7{digits[:3]}-{variant}{digits[4:7]}-{digits[7:19]}"

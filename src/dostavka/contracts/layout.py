@@ -1,0 +1,80 @@
+"""Moves one contract's fields into and out of an Envelope's shape."""
+
+from collections.abc import Iterator, Mapping
+from itertools import permutations
+from typing import Any
+
+from dostavka.contracts.envelope import Envelope
+from dostavka.errors import ContractError
+
+Path = tuple[str, ...]
+ABSENT: Any = object()
+
+
+def path_of(place: str) -> Path:
+    return tuple(place.split("."))
+
+
+def pick(document: Any, path: Path, default: Any = None) -> Any:
+    for name in path:
+        if not isinstance(document, dict) or name not in document:
+            return default
+        document = document[name]
+    return document
+
+
+def put(document: dict[str, Any], path: Path, value: Any) -> None:
+    for name in path[:-1]:
+        document = document.setdefault(name, {})
+    document[path[-1]] = value
+
+
+class Layout:
+    """`names` maps the contract's field names to their names in its own JSON, which aliases change."""
+
+    def __init__(self, contract: str, envelope: Envelope, names: Mapping[str, str]) -> None:
+        self.envelope = envelope
+        self.attributes = {name: path_of(place) for name, place in envelope.attributes.items()}
+        self.data = path_of(envelope.data) if envelope.data else ()
+        self.fields = {
+            alias: path_of(envelope.fields[name]) if name in envelope.fields else (*self.data, alias)
+            for name, alias in names.items()
+        }
+        self._leaves = {*self.attributes.values(), *self.fields.values()}
+        self._objects = {path[:end] for path in self._leaves for end in range(len(path))}
+        self._objects.update(self.data[:end] for end in range(len(self.data) + 1))
+        for (one, path), (other, other_path) in permutations(self.fields.items(), 2):
+            if path == other_path:
+                raise ContractError(f"{contract}: the envelope puts {one} and {other} in one place; move one")
+        if clash := self._leaves & self._objects:
+            raise ContractError(
+                f"{contract}: the envelope uses {'.'.join(min(clash))} both as a value and as an object "
+                "of other fields; give the field another place in Envelope(fields=...)"
+            )
+
+    def pack(self, attributes: Mapping[str, Any], data: Mapping[str, Any]) -> dict[str, Any]:
+        """A field that exposes an attribute supplies it, unless the field is None."""
+        document: dict[str, Any] = {}
+        for name, path in self.attributes.items():
+            put(document, path, attributes[name])
+        for name, path in self.fields.items():
+            if name in data and (data[name] is not None or path not in self.attributes.values()):
+                put(document, path, data[name])
+        if pick(document, self.data) is None:
+            put(document, self.data, {})
+        return document
+
+    def unpack(self, document: dict[str, Any]) -> dict[str, Any]:
+        found = ((name, pick(document, path, ABSENT)) for name, path in self.fields.items())
+        return {name: value for name, value in found if value is not ABSENT}
+
+    def strangers(self, node: Any, path: Path = ()) -> Iterator[str]:
+        """The places in a document that neither the envelope nor the contract knows."""
+        if not isinstance(node, dict):
+            raise ContractError(f"{'.'.join(path)} must be a JSON object")
+        for name, value in node.items():
+            place = (*path, name)
+            if place in self._objects:
+                yield from self.strangers(value, place)
+            elif place not in self._leaves:
+                yield ".".join(place)
