@@ -1,0 +1,105 @@
+"""Run scenarios on throw-away servers, or report the saved results. Needs Linux.
+
+Exits with 1 if a run fails or loses, repeats or reorders an event. A missed floor is only reported.
+"""
+
+import argparse
+import json
+import signal
+import sys
+import time
+from pathlib import Path
+
+from tests.servers import Postgres, RabbitMQ
+
+from . import chart, machine, report
+from .catalog import STACKS
+from .processes import CACHE, PY_SPY, RunFailed
+from .scenarios import SCENARIOS
+from .trial import Bench, Trial
+
+
+def parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    add = parser.add_argument
+    add("scenarios", nargs="*", help=f"any of {', '.join(SCENARIOS)} (default: all), or report")
+    add("--stacks", type=lambda names: names.split(","), help=f"separated by commas: {', '.join(STACKS)}")
+    add("--rounds", type=int, help="default: 3, but 1 for backlog and idle")
+    add("--events", type=int, help="per run, in place of the defaults; backlog also runs ten times as many")
+    add("--profile", action="store_true", help="record Dostavka's processes with py-spy; saves no results")
+    add(
+        "--results",
+        type=Path,
+        default=CACHE / "results.json",
+        help="a run replaces its scenario in this file",
+    )
+    add("--chart", type=Path, help="write the drain rates to this SVG file")
+    arguments = parser.parse_args()
+    if arguments.scenarios != ["report"]:
+        for given, known in (arguments.scenarios, SCENARIOS), (arguments.stacks or [], STACKS):
+            if unknown := [name for name in given if name not in known]:
+                parser.error(f"unknown name {unknown[0]!r}; choose from {', '.join(known)}")
+    if any(number is not None and number < 1 for number in (arguments.rounds, arguments.events)):
+        parser.error("--rounds and --events must be at least 1")
+    if arguments.profile and not PY_SPY.exists():
+        parser.error("--profile needs py-spy in this environment: pip install py-spy")
+    return arguments
+
+
+def run(name: str, bench: Bench, arguments: argparse.Namespace) -> dict:
+    scenario = SCENARIOS[name]
+    stacks = arguments.stacks or scenario.stacks
+    if name not in ("drain", "hot-key", "backlog"):  # The others need more of a stack than a drain does.
+        stacks = [stack for stack in stacks if stack in scenario.stacks or STACKS[stack].is_dostavka]
+    result = {"machine": machine.describe(bench), "cases": {}, "failures": []}
+
+    def open_trial(stack, label=None, **options):
+        return Trial(bench, f"{name} {label or stack}", STACKS[stack], **options)
+
+    for number in range(arguments.rounds or scenario.rounds):
+        for step in scenario.steps:
+            for stack in stacks[:: -1 if number % 2 else 1]:  # No stack always follows the same one.
+                try:
+                    for label, outcome in step(open_trial, stack, arguments.events):
+                        result["cases"].setdefault(label, []).append(outcome)
+                        figure = report.figure(outcome["value"])
+                        print(f"{name} {number + 1}, {label}: {figure} {scenario.unit}", file=sys.stderr)
+                except RunFailed as error:
+                    print(f"{name} {number + 1}, {stack}: {error}", file=sys.stderr)
+                    result["failures"].append(f"{stack}: {str(error).splitlines()[0]}")
+    return result
+
+
+def load(path: Path) -> dict:
+    return json.loads(path.read_text()) if path.exists() else {}
+
+
+def measure(arguments: argparse.Namespace) -> dict:
+    results, began = {}, time.monotonic()
+    with RabbitMQ() as rabbitmq:
+        for name in arguments.scenarios or SCENARIOS:
+            with Postgres(fsync=True, settings=SCENARIOS[name].postgres) as postgres:
+                results[name] = run(name, Bench(postgres, rabbitmq, arguments.profile), arguments)
+            if not arguments.profile:
+                arguments.results.parent.mkdir(parents=True, exist_ok=True)
+                arguments.results.write_text(json.dumps(load(arguments.results) | results, indent=1))
+    print(f"Took {time.monotonic() - began:.0f} s.\n", file=sys.stderr)
+    return results
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # Unwind, so that the servers are stopped.
+    arguments = parse()
+    results = load(arguments.results) if arguments.scenarios == ["report"] else measure(arguments)
+    if not results:
+        sys.exit(f"No results in {arguments.results}: run `python -m benchmarks` first.")
+    print(report.markdown(results))
+    if arguments.chart:
+        if not results.get("drain", {}).get("cases"):
+            sys.exit("The chart needs drain rates: run `python -m benchmarks drain` first.")
+        arguments.chart.write_text(chart.svg(results["drain"]["cases"]))
+    sys.exit(any(result["failures"] for result in results.values()))
+
+
+if __name__ == "__main__":
+    main()

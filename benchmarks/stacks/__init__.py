@@ -1,0 +1,9 @@
+"""The stacks under test: a module each, listed in `benchmarks.catalog`.
+
+A module is imported only in child processes. It reads `Job.current()` and defines:
+
+- `prepare()`: create its tables and its queue;
+- `fill()`: put `job.chunks()` in the outbox;
+- `relay()` and `consumer()`: run until SIGTERM; the consumer's effect is a statement from `tally`;
+- for the latency and writers scenarios, `engine` and `publish(session, key, number)`.
+"""

@@ -1,0 +1,86 @@
+"""The floors and aims, each computed from the results of one scenario's run."""
+
+import statistics
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from .scenarios import WRITERS, writers_label
+
+
+def median(runs: list[dict]) -> float:
+    return statistics.median(run["value"] for run in runs)
+
+
+def ratio(case: str, base: str) -> Callable[[dict], float]:
+    return lambda cases: median(cases[case]) / median(cases[base])
+
+
+def peak_memory(cases: dict) -> float:
+    return max(run["peak_mb"] for run in cases["dostavka-batch, large"])
+
+
+def memory_growth(cases: dict) -> float:
+    """The worst process's peak in the second half of the drain, over its peak in the first."""
+    growth = []
+    for run in cases["dostavka-batch, large"]:
+        for role in "relay", "consumer":
+            sizes = [sample["mb"][role] for sample in run["memory"]]
+            if half := len(sizes) // 2:
+                growth.append(max(sizes[half:]) / max(sizes[:half]))
+    if not growth:
+        raise KeyError("the run was too short to show a trend")
+    return max(growth)
+
+
+@dataclass(frozen=True)
+class Target:
+    """`measure` raises KeyError when the run lacks a case that it needs."""
+
+    scenario: str
+    title: str
+    measure: Callable[[dict], float]
+    floor: float | None
+    aim: float | None
+    unit: str = "×"
+    at_most: bool = False
+
+    def reaches(self, value: float, bound: float) -> bool:
+        return value <= bound if self.at_most else value >= bound
+
+
+TARGETS = [
+    Target("drain", "Per-message handler / textbook", ratio("dostavka", "textbook"), 3, 6),
+    Target("drain", "Per-message handler / FastStream in order", ratio("dostavka", "faststream"), 8, None),
+    Target("drain", "Batch handler / textbook", ratio("dostavka-batch", "textbook"), 8, 15),
+    Target("drain", "Batch handler / limit", ratio("dostavka-batch", "limit"), None, 0.75),
+    Target("latency", "Median latency / textbook", ratio("dostavka", "textbook"), 2.5, 1, at_most=True),
+    *[
+        Target(
+            "writers",
+            f"publish / INSERT, {label}",
+            ratio(f"dostavka, {label}", f"textbook, {label}"),
+            0.85,
+            1,
+        )
+        for label in (writers_label(*case) for case in WRITERS)
+    ],
+    Target("hot-key", "One key / textbook", ratio("dostavka, one key", "textbook, one key"), 0.8, None),
+    Target("hot-key", "One key / many keys", ratio("dostavka, one key", "dostavka, many keys"), None, 1),
+    *[
+        Target("backlog", title, ratio(f"dostavka-batch, {case}", "dostavka-batch, small"), 0.8, 1)
+        for title, case in [
+            ("Tenfold backlog / small backlog", "large"),
+            ("With that history / without", "small after large"),
+        ]
+    ],
+    Target("backlog", "Largest process", peak_memory, 200, None, " MB", at_most=True),
+    Target("backlog", "Memory, second half / first half", memory_growth, 1.1, None, at_most=True),
+    Target(
+        "slow-handlers",
+        "16 workers / 1",
+        ratio("dostavka, concurrency 16", "dostavka, concurrency 1"),
+        12,
+        15,
+    ),
+    Target("idle", "Idle service", lambda cases: median(cases["dostavka"]), 1, None, "% CPU", at_most=True),
+]
