@@ -13,6 +13,11 @@ from tests import servers
 BROKER = pytest.StashKey()
 
 
+def pytest_configure(config):
+    # Tests use pika's blocking client because the oldest supported pika has no other.
+    config.addinivalue_line("filterwarnings", r"ignore:BlockingConnection:DeprecationWarning:tests\..*")
+
+
 @contextlib.contextmanager
 def url_of(variable, kind):
     if url := os.environ.get(variable):

@@ -2,6 +2,7 @@
 
 import select
 import socket
+import ssl
 
 import pika
 import pytest
@@ -142,3 +143,74 @@ def test_a_namespace_is_forgotten(rabbitmq, namespace):
             connection.channel().queue_declare(queue, passive=True)
         with pytest.raises(pika.exceptions.ChannelClosedByBroker, match="no exchange"):
             connection.channel().exchange_declare(namespace, passive=True)
+
+
+@pytest.mark.chaos
+@pytest.mark.parametrize("kind", [servers.Postgres, servers.MariaDB])
+def test_a_database_comes_back_with_its_data(kind):
+    with kind() as server:
+        engine = create_engine(servers.create_database(server.url), poolclass=NullPool)
+        with engine.begin() as connection:
+            connection.execute(text("CREATE TABLE notes AS SELECT 7 AS id"))
+        for end in (server.crash, server.stop):
+            end()
+            with pytest.raises(OperationalError):
+                engine.connect()
+            server.start()
+            with engine.connect() as connection:
+                assert connection.scalar(text("SELECT id FROM notes")) == 7
+
+
+def leave_message(parameters):
+    with pika.BlockingConnection(parameters) as connection:
+        channel = connection.channel()
+        channel.confirm_delivery()
+        channel.queue_declare("notes", durable=True, arguments={"x-queue-type": "quorum"})
+        channel.basic_publish("", "notes", b"kept")
+
+
+def read_message(url):
+    with pika.BlockingConnection(pika.URLParameters(url)) as connection:
+        return next(connection.channel().consume("notes", inactivity_timeout=30))[2]
+
+
+@pytest.mark.chaos
+@pytest.mark.timeout(900)  # The first run installs RabbitMQ 4.
+@pytest.mark.parametrize(("kind", "version"), [(servers.RabbitMQ, ""), (servers.RabbitMQ4, "4.0.")])
+def test_a_broker_serves_tls_and_comes_back_with_its_data(kind, version):
+    with kind({"max_message_size": 4096}, tls=True) as broker:
+        assert broker.ctl("version").startswith(version)
+        assert "4096" in broker.ctl("eval", "application:get_env(rabbit, max_message_size).")
+        parameters = pika.URLParameters(broker.tls_url)
+        parameters.ssl_options = pika.SSLOptions(ssl.create_default_context(cafile=broker.ca_file))
+        leave_message(parameters)
+        broker.save_queues()
+        for end in (broker.crash, broker.stop):
+            end()
+            with pytest.raises(pika.exceptions.AMQPConnectionError):
+                read_message(broker.url)
+            broker.start()
+            assert read_message(broker.url) == b"kept"
+
+
+@pytest.mark.chaos
+@pytest.mark.timeout(600)
+def test_a_cluster_outlives_the_leader_of_a_queue():
+    with servers.RabbitCluster(3) as cluster:
+        leave_message(pika.URLParameters(cluster.urls[1]))
+        leader = cluster.leader_of("notes")
+        assert leader is cluster.nodes[1]
+        leader.crash()
+        assert read_message(cluster.leader_of("notes").url) == b"kept"
+        cluster.stop()
+        cluster.start()
+        assert read_message(cluster.leader_of("notes").url) == b"kept"
+
+
+@pytest.mark.chaos
+def test_pgbouncer_shares_one_session_between_clients(new_database):
+    with servers.PgBouncer(new_database("postgresql")) as pooler:
+        engine = create_engine(pooler.url, poolclass=NullPool, isolation_level="AUTOCOMMIT")
+        with engine.connect() as first, engine.connect() as second:
+            backend = text("SELECT pg_backend_pid()")
+            assert first.scalar(backend) == second.scalar(backend)

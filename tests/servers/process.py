@@ -42,7 +42,21 @@ def with_descendants(pid):
     return family
 
 
-class Server:
+class Disposable:
+    """A `with` block calls `start`, then `close`, even if starting fails."""
+
+    def __enter__(self):
+        try:
+            return self.start()
+        except BaseException:
+            self.close()
+            raise
+
+    def __exit__(self, *_):
+        self.close()
+
+
+class Server(Disposable):
     """After `stop` or `crash`, `start` brings back the same port and data. `close` deletes the data."""
 
     stop_signal = signal.SIGTERM
@@ -142,16 +156,6 @@ class Server:
             atexit.unregister(self.close)
             shutil.rmtree(self.folder, ignore_errors=True)
             self.folder = None
-
-    def __enter__(self):
-        try:
-            return self.start()
-        except BaseException:
-            self.close()
-            raise
-
-    def __exit__(self, *_):
-        self.close()
 
     def run(self, *command):
         """Run one of the server's tools with its account, folder and environment."""

@@ -7,6 +7,12 @@ import threading
 from urllib.parse import urlsplit
 
 
+def redirect(url, port):
+    parts = urlsplit(url)
+    login, at, _ = parts.netloc.rpartition("@")
+    return parts._replace(netloc=f"{login}{at}127.0.0.1:{port}").geturl()
+
+
 class Proxy:
     """Listens from construction to `close`. A fault applies to open and new connections, until `heal`."""
 
@@ -33,9 +39,7 @@ class Proxy:
 
     def through(self, url):
         """Rewrite a URL to go through this proxy."""
-        parts = urlsplit(url)
-        login, at, _ = parts.netloc.rpartition("@")
-        return parts._replace(netloc=f"{login}{at}127.0.0.1:{self.port}").geturl()
+        return redirect(url, self.port)
 
     def cut(self):
         """Close every open connection, losing whatever was held back."""

@@ -52,6 +52,14 @@ class RabbitMQ(Server):
         """Run rabbitmqctl, which takes about a second, and return its output."""
         return self.run(*self.tool("rabbitmqctl"), "--quiet", *arguments)
 
+    def save_queues(self):
+        """Call between declaring a quorum queue and `crash`.
+
+        The broker saves a new queue's name a moment after it answers. Killed before that, 3.10 comes back
+        with the queue unusable and 4.0 with it empty, confirmed messages or not.
+        """
+        self.ctl("eval", "[dets:sync(Table) || Table <- dets:all()].")
+
     def prepare(self):
         config = {
             "listeners.tcp.1": f"127.0.0.1:{self.port}",
