@@ -1,0 +1,59 @@
+# Needs only make and Python 3.11 or later. Each target builds the environment it runs in.
+PYTHON ?= python3
+OLDEST_PYTHON ?= python3.11
+NEWEST_PYTHON ?= python3.13
+WORKERS ?= 3
+DEMO_EXTRAS = postgres,rabbitmq
+
+# $(call install,PYTHON,PIP ARGUMENTS) fills the environment whose stamp file is the target.
+define install
+	@$(1) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
+		{ echo "$(1) is not a working Python 3.11 or later. CONTRIBUTING.md says how to choose another." >&2; exit 1; }
+	test -x $(@D)/bin/pip || $(1) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check $(2)
+	@touch $@
+endef
+
+# $(call python,ENVIRONMENT) is its interpreter, with its commands on PATH for child processes.
+python = PATH="$(CURDIR)/$(1)/bin:$$PATH" $(1)/bin/python
+served = $(call python,$(1)) -m tests.servers -- $(1)/bin/python
+
+.PHONY: test lint demo chaos bench matrix matrix-oldest matrix-newest
+
+test: .venv/.installed
+	$(call served,.venv) -m pytest -n $(WORKERS) $(ARGS)
+
+lint: .venv/.installed
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+	.venv/bin/lint-imports
+
+demo: .venv-demo/.installed
+	@$(call python,.venv-demo) -m examples.publishing.demo
+
+chaos: .venv/.installed
+	$(call served,.venv) -m pytest -m chaos
+	$(call python,.venv) -m tests.chaos $(ARGS)
+
+bench: .venv/.installed
+	$(call python,.venv) -m benchmarks $(ARGS)
+
+matrix: matrix-oldest matrix-newest
+
+matrix-oldest matrix-newest: matrix-%: .venv-%/.installed
+	$(call served,.venv-$*) -m pytest -n $(WORKERS) $(ARGS)
+
+.venv/.installed: pyproject.toml constraints.txt
+	$(call install,$(PYTHON),-c constraints.txt -e '.[dev]')
+
+.venv-demo/.installed: pyproject.toml constraints.txt
+	$(call install,$(PYTHON),-c constraints.txt -e '.[$(DEMO_EXTRAS)]' fastapi httpx uvicorn)
+
+.venv-oldest/.installed: pyproject.toml
+	$(call install,$(OLDEST_PYTHON),-e '.[dev]' sqlalchemy==2.0.36 pika==1.3.2)
+
+# Upgraded on every run, since "newest" changes without any file changing.
+.PHONY: .venv-newest/.installed
+.venv-newest/.installed:
+	$(call install,$(NEWEST_PYTHON),--upgrade -e '.[dev]' sqlalchemy pika)
