@@ -10,6 +10,7 @@ from dostavka.contracts.cloudevents import version_of
 from dostavka.contracts.envelope import Envelope
 from dostavka.contracts.keys import key_text, stored_key
 from dostavka.contracts.layout import path_of, pick
+from dostavka.contracts.routing import binds
 from dostavka.contracts.times import parse_time
 from dostavka.contracts.validation import describe, unknown_fields
 from dostavka.contracts.versions import Route
@@ -70,12 +71,15 @@ class Shape:
         stated = label(properties.get("type"))
         if stated in self.types:
             return stated
-        routing_key = label(properties.get("routing_key"))
-        routed = {route.spec.type for route in self._routes if routing_key in route.spec.binding_keys}
-        for candidates in (routed, self.types):
-            if len(candidates) == 1:
-                return next(iter(candidates))
-        return stated or routing_key
+        routing_key = label(properties.get("routing_key")) or ""
+        routed = {
+            r.spec.type for r in self._routes if any(binds(k, routing_key) for k in r.spec.binding_keys)
+        }
+        if len(routed) == 1:
+            return routed.pop()
+        if stated is None and len(self.types) == 1:
+            return next(iter(self.types))
+        return stated or routing_key or None
 
     def version_of(self, type: str, document: Any, headers: Mapping[str, Any]) -> int | None:
         if "version" in self._paths:
@@ -95,7 +99,10 @@ class Shape:
         return (
             bool(versions) and "type" in self._paths,
             bool(versions) and self.version_of(type or "", document, headers) in versions and all(present),
-            any(route.spec.routing_key == properties.get("routing_key") for route in versions.values()),
+            any(
+                binds(route.spec.routing_key, str(properties.get("routing_key")))
+                for route in versions.values()
+            ),
             all(present),
             sum(present),
         )

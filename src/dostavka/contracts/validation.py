@@ -7,6 +7,7 @@ from typing import Any
 
 from pydantic_core import ErrorDetails, ValidationError, from_json, to_json
 
+from dostavka.contracts.guesses import first_guess
 from dostavka.contracts.message import Message, Spec
 from dostavka.contracts.schema import data_schema, subschemas
 from dostavka.contracts.times import respell
@@ -58,7 +59,7 @@ def validate(cls: type[Message], spec: Spec, data: Any) -> Message:
             message: Message = cls.__pydantic_validator__.validate_json(
                 to_json(data), strict=strict, extra=extra
             )
-            return message
+            break
         except ValidationError as error:
             problems = error.errors(include_url=False, include_context=False)
         except Exception as error:
@@ -68,6 +69,9 @@ def validate(cls: type[Message], spec: Spec, data: Any) -> Message:
         if not strict or not all(map(_is_only_spelling, problems)):
             raise _explain(cls, spec, problems)
         strict = False
+    if guess := first_guess(cls, data):
+        raise ContractError(f"{spec} is invalid: {guess}")
+    return message
 
 
 def unknown_fields(spec: Spec, places: Sequence[str]) -> UnknownContract:
@@ -94,7 +98,7 @@ def describe(error: Exception, data: Any) -> str:
 
 
 def _values(data: Any) -> Iterator[str]:
-    if isinstance(data, dict | list):
+    if isinstance(data, dict | list | tuple | set | frozenset):
         for value in data.values() if isinstance(data, dict) else data:
             yield from _values(value)
     elif data is not None and data != "":
@@ -103,10 +107,11 @@ def _values(data: Any) -> Iterator[str]:
 
 
 def _scrub(text: str, data: Any) -> str:
+    if len(text) > 2000:
+        return "(a long text, left out)"
     folded = text.lower()
     for value in sorted({value for value in _values(data) if value.lower() in folded}, key=len, reverse=True):
-        pattern = re.escape(value[:1000]) + f".{{{max(len(value) - 1000, 0)}}}"
-        text = re.sub(rf"(?<!\w){pattern}(?!\w)", "<value>", text, flags=re.IGNORECASE | re.DOTALL)
+        text = re.sub(rf"(?<!\w){re.escape(value)}(?!\w)", "<value>", text, flags=re.IGNORECASE)
     return text[:300].encode("utf-8", "replace").decode().replace("\0", " ")
 
 

@@ -39,7 +39,8 @@ class Upcaster:
         try:
             result = self.function(message)
         except Exception as error:
-            raise ContractError(f"{self} raised {describe(error, message.model_dump(mode='json'))}") from None
+            values = message.model_dump(round_trip=True, warnings=False)
+            raise ContractError(f"{self} raised {describe(error, values)}") from None
         if type(result) is not self.target:
             raise ContractError(f"{self} returned {type(result).__name__}, not {self.target.__name__}")
         return result
