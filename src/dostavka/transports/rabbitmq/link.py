@@ -1,0 +1,213 @@
+"""One connection on its own I/O thread, with bounded waits for the thread that uses it."""
+
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, Self
+
+from dostavka.errors import BrokerUnavailable
+from dostavka.transports.rabbitmq.frames import Reader
+from dostavka.transports.rabbitmq.nodes import Node
+from dostavka.transports.rabbitmq.stream import IOThread, Stream, explain, parameters, pika
+
+REPLY_TIMEOUT = 20.0
+CLOSE_TIMEOUT = 1.0
+FORBIDDEN, NOT_FOUND, LOCKED, PRECONDITION_FAILED = 403, 404, 405, 406
+
+
+class ChannelError(Exception):
+    """The broker closed a channel over one request. The connection lives on."""
+
+    def __init__(self, code: int, text: str | bytes) -> None:
+        self.code = code
+        # The broker cuts a long text at 255 bytes, even inside a character.
+        self.text = text if isinstance(text, str) else text.decode(errors="replace")
+        super().__init__(f"{code} {self.text}")
+
+
+class Channel:
+    def __init__(self, link: "Link", raw: Any) -> None:
+        self.link = link
+        self.raw = raw
+        self.number: int = raw.channel_number
+        self.error: ChannelError | None = None
+        raw.add_on_close_callback(self._closed)
+
+    def call(self, method: str, *args: Any, **options: Any) -> Any:
+        """Call a method of pika's channel and return the broker's reply, or raise `ChannelError`."""
+        replies: list[Any] = []
+
+        def request() -> None:
+            if self.raw.is_open:
+                getattr(self.raw, method)(*args, **options, callback=replies.append)
+
+        self.link.soon(request)
+        self.link.expect(lambda: replies or self.error, f"reply to {method}")
+        if self.error and not replies:
+            raise self.error
+        return replies[0].method
+
+    def write(self, data: bytes) -> None:
+        with self.link.lock:
+            if self.raw.is_open:  # A frame on a closed channel would cost the whole connection.
+                self.link.stream.write(data)
+
+    def _closed(self, _: Any, reason: BaseException) -> None:
+        if isinstance(reason, pika.exceptions.ChannelClosedByBroker):
+            self.error = ChannelError(reason.reply_code, reason.reply_text)
+
+
+class Link:
+    """One thread at a time may wait on it; any may close it. `lock` guards all that the I/O thread sets."""
+
+    def __init__(self, node: Node, name: str, on_failure: Callable[[], None]) -> None:
+        self.node = node
+        self.lock = threading.Condition()
+        self.reader = Reader()
+        self.on_read: Callable[[], None] = lambda: None
+        self.failure: str | None = None
+        self.blocked: str | None = None
+        self.progress_at = 0.0
+        self.stream: Stream
+        self._on_failure = on_failure
+        self._awaited: Callable[[], object] = lambda: False
+        self._opened = self._ended = False
+        try:
+            params = parameters(node, name)
+            self._loop = pika.adapters.select_connection.IOLoop()
+        except OSError as error:
+            hint = "; check cacertfile, certfile, keyfile and password" if node.tls else ""
+            raise BrokerUnavailable(f"Cannot connect to RabbitMQ at {node}: {error}{hint}") from None
+        self._thread = IOThread(target=self._run, args=[params], name="dostavka-amqp", daemon=True)
+        self._thread.start()
+        self.expect(lambda: self._opened, "answer", node.connection_timeout / 1000)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def channel(self) -> Channel:
+        opened = self.open_channel()
+        self.expect(lambda: opened, "new channel")
+        return opened[0]
+
+    def open_channel(self) -> list[Channel]:
+        """The list gets the channel once it is open."""
+        opened: list[Channel] = []
+        self.soon(lambda: self.stream.channel(on_open_callback=lambda raw: opened.append(Channel(self, raw))))
+        return opened
+
+    def soon(self, action: Callable[[], object]) -> None:
+        """Run it on the I/O thread, unless the connection has ended by then."""
+        with self.lock:
+            if not self._ended:
+                self._loop.add_callback_threadsafe(lambda: self.failure or action())
+
+    def check(self) -> None:
+        if self.failure:
+            raise BrokerUnavailable(self.failure)
+
+    def wait(self, condition: Callable[[], object], timeout: float) -> bool:
+        """False after `timeout`. The condition may depend only on what the broker sends."""
+        with self.lock:
+            self._awaited = condition
+            met = self.lock.wait_for(lambda: self.failure or condition(), timeout)
+            self._awaited = lambda: False
+            self.check()
+            return bool(met)
+
+    def expect(self, condition: Callable[[], object], what: str, timeout: float = REPLY_TIMEOUT) -> None:
+        """Give the connection up after `timeout` without progress. Time under an alarm does not count."""
+        self.progress_at = time.monotonic()
+        remaining = timeout
+        while not self.wait(condition, remaining):
+            remaining = timeout if self.blocked else self.progress_at + timeout - time.monotonic()
+            if remaining <= 0:
+                self.fail(f"no {what} came within {timeout:g} s")
+
+    def fail(self, reason: str) -> None:
+        """Drop a connection that no longer works."""
+        with self.lock:
+            if not self.failure:
+                self._on_failure()
+                verb = "Lost the connection to" if self._opened else "Cannot connect to"
+                self._end(f"{verb} RabbitMQ at {self.node}: {reason}", polite=False)
+
+    def abandon(self, reason: str) -> None:
+        """End a healthy connection whose channel is of no more use."""
+        self._end(f"RabbitMQ at {self.node} {reason}", polite=True)
+
+    def close(self) -> None:
+        self._end(f"The connection to RabbitMQ at {self.node} was closed", polite=True)
+        if self._thread is not threading.current_thread():
+            self._thread.join(2 * CLOSE_TIMEOUT)
+
+    def _end(self, failure: str, polite: bool) -> None:
+        with self.lock:
+            if not self.failure:
+                self.failure = failure
+                self.lock.notify_all()
+                if not self._ended:
+                    self._loop.add_callback_threadsafe(self._leave if polite else self._loop.stop)
+
+    # The rest runs on the I/O thread.
+
+    def _run(self, params: Any) -> None:
+        stream = None
+        try:
+            self.stream = stream = Stream(
+                params,
+                self.lock,
+                self._read,
+                on_open_callback=self._open,
+                on_open_error_callback=self._lost,
+                on_close_callback=self._lost,
+                custom_ioloop=self._loop,
+            )
+            self._loop.start()
+        except Exception as error:
+            self.fail(explain(error, self.node))
+        finally:
+            with self.lock:
+                self._ended = True
+                if stream:
+                    stream.drop()
+                self._loop.close()
+
+    def _open(self, stream: Stream) -> None:
+        stream.add_on_connection_blocked_callback(
+            lambda _, frame: self._block(frame.method.reason or "alarm")
+        )
+        stream.add_on_connection_unblocked_callback(lambda *_: self._block(None))
+        with self.lock:
+            self._opened = True
+            self.lock.notify_all()
+
+    def _block(self, reason: str | None) -> None:
+        self.progress_at = time.monotonic()
+        self.blocked = reason
+
+    def _read(self, data: bytes) -> None:
+        with self.lock:
+            for frame in self.reader.feed(data):
+                self.stream.dispatch(frame)
+            if self.failure:
+                self.reader.messages.clear()
+                return
+            self.on_read()
+            if self._awaited():
+                self.lock.notify_all()
+
+    def _lost(self, _: Stream, error: BaseException) -> None:
+        self.fail(explain(error, self.node))
+        self._loop.stop()
+
+    def _leave(self) -> None:
+        if self.blocked or not self.stream.is_open:
+            self._loop.stop()
+        else:
+            self._loop.call_later(CLOSE_TIMEOUT, self._loop.stop)
+            self.stream.say_goodbye(then=self._loop.stop)
+            self.stream.resume_reading()

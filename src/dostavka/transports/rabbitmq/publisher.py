@@ -1,0 +1,166 @@
+"""Pipelined, confirmed publishing, with each failure pinned on the message that caused it."""
+
+import time
+from collections.abc import Sequence
+
+from dostavka.errors import BrokerUnavailable
+from dostavka.store.records import Outgoing, split_route
+from dostavka.transports.port import CONFIRMED, UNROUTED, Fate, Outcome
+from dostavka.transports.rabbitmq import frames, properties
+from dostavka.transports.rabbitmq.link import (
+    FORBIDDEN,
+    NOT_FOUND,
+    PRECONDITION_FAILED,
+    Channel,
+    ChannelError,
+    Link,
+)
+from dostavka.transports.rabbitmq.topology import Topology
+
+NACKED = Outcome(Fate.NACKED, "the broker did not take it: a queue is full or unavailable")
+WRITE_BYTES = 65_536
+
+
+class Publisher:
+    keeps_order = False
+
+    def __init__(self, link: Link, namespace: str, confirm_timeout: float) -> None:
+        self._link = link
+        self._namespace = namespace
+        self._confirm_timeout = confirm_timeout
+        self._topology = Topology(link)
+        # Routes that last closed a channel. Their messages go alone, so that they harm no others again.
+        self._suspects: set[str] = set()
+        self._pending: dict[int, int] = {}  # a publish's tag -> its place in `_outcomes`
+        self._outcomes: dict[int, Outcome] = {}
+        link.on_read = self._settle
+        self._topology.declare_exchange(namespace)
+        self._open_channel()
+
+    @property
+    def problem(self) -> str | None:
+        blocked = self._link.blocked
+        return self._link.failure or (f"blocked: {blocked}" if blocked else None)
+
+    def send(self, messages: Sequence[Outgoing]) -> list[Outcome]:
+        self._link.check()
+        wave = dict(enumerate(messages))
+        if self._suspects:
+            wave = {place: message for place, message in wave.items() if message.route not in self._suspects}
+        outcomes = self._pipeline(wave)
+        if len(outcomes) < len(messages):
+            # The broker does not say which publish closed the channel, so the unsettled go one by one.
+            verdicts: dict[str, Outcome] = {}
+            for place, message in enumerate(messages):
+                if place not in outcomes:
+                    outcomes[place] = verdicts.get(message.route) or self._send_alone(message)
+                    if message.route in self._suspects and outcomes[place].reason:
+                        verdicts[message.route] = outcomes[place]
+        return [outcomes[place] for place in range(len(messages))]
+
+    def close(self) -> None:
+        self._link.close()
+
+    def _open_channel(self) -> None:
+        self._channel: Channel = self._link.channel()
+        self._tag = self._settled_up_to = 0
+        try:
+            self._channel.call("confirm_delivery", lambda _: None)
+        except ChannelError as error:
+            raise self._give_up(error) from None
+
+    def _pipeline(self, wave: dict[int, Outgoing]) -> dict[int, Outcome]:
+        """The outcomes that are known. Some are missing only if the broker closed the channel."""
+        if self._channel.error:
+            self._open_channel()
+        link, channel, namespace = self._link, self._channel, self._namespace
+        number, frame_max, publish = channel.number, link.stream.params.frame_max, frames.publish
+        self._pending = pending = {}
+        self._outcomes = outcomes = {}
+        batch, size = [], 0
+        for place, message in wave.items():
+            try:
+                data = publish(message, number, namespace, frame_max)
+            except frames.Unencodable as error:
+                outcomes[place] = Outcome(Fate.REFUSED, str(error))
+                continue
+            self._tag += 1
+            pending[self._tag] = place
+            batch.append(data)
+            size += len(data)
+            if size >= WRITE_BYTES:
+                channel.write(b"".join(batch))
+                batch, size = [], 0
+        if batch:
+            channel.write(b"".join(batch))
+        link.expect(lambda: not pending or channel.error, "confirm", self._confirm_timeout)
+        if link.reader.messages:
+            self._mark_returned(wave, outcomes)
+        return outcomes
+
+    def _settle(self) -> None:
+        """On the I/O thread. Confirms come in any order, and one may cover all tags up to its own."""
+        confirms = self._link.reader.confirms
+        for kind, tag, flags in confirms:
+            outcome = CONFIRMED if kind == frames.ACK else NACKED
+            first = tag
+            if flags & 1:
+                first, self._settled_up_to = self._settled_up_to + 1, max(tag, self._settled_up_to)
+            elif tag == self._settled_up_to + 1:
+                self._settled_up_to = tag
+            for each in range(first, tag + 1):
+                if (place := self._pending.pop(each, None)) is not None:
+                    self._outcomes[place] = outcome
+        if confirms:
+            confirms.clear()
+            self._link.progress_at = time.monotonic()
+
+    def _mark_returned(self, wave: dict[int, Outgoing], outcomes: dict[int, Outcome]) -> None:
+        """A return precedes its confirm but has no tag. Of exact twins, all count as returned."""
+        returned = set()
+        for method, raw, body in self._link.reader.messages:
+            address = frames.returned_from(method)
+            found = properties.decode(address, raw)
+            returned.add((address, found.get("app_id"), found.get("message_id"), body))
+        self._link.reader.messages.clear()
+        unmatched = set(returned)
+        for place, message in wave.items():
+            if place in outcomes and outcomes[place].fate is Fate.REFUSED:
+                continue
+            identity = (
+                frames.address(self._namespace, message.route),
+                message.source,
+                message.id,
+                message.body,
+            )
+            if identity in returned:
+                unmatched.discard(identity)
+                if place in outcomes:
+                    outcomes[place] = UNROUTED
+        if unmatched:  # Its confirm would pass for a delivery.
+            self._link.fail("it returned a message that differs from all that were sent")
+            self._link.check()
+
+    def _send_alone(self, message: Outgoing, redeclared: bool = False) -> Outcome:
+        self._suspects.discard(message.route)
+        if outcomes := self._pipeline({0: message}):
+            return outcomes[0]
+        error = self._channel.error
+        assert error
+        exchange, _ = split_route(message.route)
+        if error.code == PRECONDITION_FAILED:
+            return Outcome(Fate.REFUSED, str(error))
+        if error.code == FORBIDDEN:
+            self._suspects.add(message.route)
+            return Outcome(Fate.REFUSED, str(error))
+        if error.code == NOT_FOUND and exchange not in (None, self._namespace):
+            self._suspects.add(message.route)
+            return Outcome(Fate.UNROUTED, f"the exchange {exchange!r} does not exist")
+        if error.code == NOT_FOUND and not redeclared:
+            self._topology.declare_exchange(self._namespace)
+            return self._send_alone(message, redeclared=True)
+        raise self._give_up(error)
+
+    def _give_up(self, error: ChannelError) -> BrokerUnavailable:
+        self._link.abandon(f"closed the publishing channel ({error})")
+        return BrokerUnavailable(self._link.failure)
