@@ -1,6 +1,8 @@
 """The library's exceptions. Every message names the cause and the fix."""
 
 import importlib
+import re
+import traceback
 from types import ModuleType
 
 
@@ -32,6 +34,14 @@ class SchemaError(DostavkaError):
     """The library's tables are missing, or of another version."""
 
 
+class DatabaseError(DostavkaError):
+    """One of the library's own statements failed."""
+
+
+class ConnectionLost(DatabaseError):
+    """The database cannot be reached, or the connection to it ended."""
+
+
 class TopologyError(DostavkaError):
     """The broker holds an exchange or queue that differs from the declaration."""
 
@@ -56,3 +66,20 @@ def require(module: str, extra: str) -> ModuleType:
         raise MissingExtra(
             f"{module} cannot be imported ({error}); install it with: pip install 'dostavka[{extra}]'"
         ) from error
+
+
+_PASSWORD = re.compile(r"(://[^\s:/@]*:)\S*@|(\bpassword=)[^\s&]+", re.IGNORECASE)
+
+
+def clean(text: str, limit: int = 8000) -> str:
+    """Text that any database can store and any log may show: no NUL, lone surrogate or URL password."""
+    text = _PASSWORD.sub(lambda found: f"{found[1]}***@" if found[1] else f"{found[2]}***", text[: limit * 2])
+    return text[:limit].replace("\0", "\\0").encode("utf-8", "backslashreplace").decode()
+
+
+def summary(error: BaseException) -> str:
+    """One line on an error. Drivers put row values on the later lines, so those stay out."""
+    text = "".join(traceback.format_exception_only(error)).strip().partition("\n")[0]
+    if isinstance(error, DostavkaError):
+        text = str(error).partition("\n")[0]
+    return clean(text, 1000)

@@ -1,12 +1,17 @@
 """The rows that travel between the store and the engine."""
 
 from dataclasses import dataclass
-from enum import IntEnum
+from enum import IntEnum, StrEnum
 from typing import Any
 
 from pydantic_core import from_json
 
 SEPARATOR = "\x1f"
+INLINE_BYTES = 16_384
+"""Larger bodies are left out of a claim and read later, which bounds its memory."""
+
+RESENT = "x-dostavka-resent"
+FIRST_FILL = "x-dostavka-first-fill"
 
 
 class State(IntEnum):
@@ -35,8 +40,7 @@ class Outgoing:
 
     seq: int
     key: str | None
-    gate: int
-    blocked: int
+    hold: int | None
     attempts: int
     size: int
     body: bytes
@@ -49,6 +53,90 @@ class Outgoing:
     headers_json: str | None
 
     @property
+    def is_resent(self) -> bool:
+        return self.headers_json is not None and RESENT in (self.headers or ())
+
+    @property
     def headers(self) -> dict[str, Any] | None:
         """AMQP headers; the values are strings."""
         return from_json(self.headers_json) if self.headers_json else None
+
+
+@dataclass(slots=True)
+class Arrival:
+    """A message on its way into an inbox. With a `reason` it is stored as a dead letter."""
+
+    id: str
+    source: str
+    type: str
+    key: str | None
+    correlation_id: str | None
+    body: bytes
+    properties: bytes
+    reason: str | None = None
+    error: str | None = None
+
+
+@dataclass(slots=True)
+class Delivery:
+    """An inbox row on its way to a handler. A large one's `body` is loaded when its turn comes."""
+
+    seq: int
+    key: str | None
+    hold: int | None
+    attempts: int
+    size: int
+    body: bytes | None
+    properties: bytes | None
+    id: str
+    source: str
+    type: str
+    suspicion: int
+    received_at: float
+    probe: bool = False
+
+    @property
+    def lane(self) -> str | int:
+        """What it is ordered within: its key, or only itself."""
+        return self.key or self.seq
+
+
+@dataclass(frozen=True, slots=True)
+class Failure:
+    """What to record of a failed attempt. Without a `delay` the message becomes a dead letter."""
+
+    seq: int
+    key: str | None
+    attempts: int
+    reason: str
+    error: str
+    detail: str = ""
+    delay: float | None = None
+    passed: bool = False
+    refused_by: str | None = None
+    suspicion: int = 0
+
+
+class Reason(StrEnum):
+    """Why a message waits or is dead. The words are stored."""
+
+    FAILED = "failed"
+    REJECTED = "rejected"
+    TIMEOUT = "timeout"
+    CRASHED = "crashed"
+    CONTRACT = "contract"  # unknown or invalid; released by a worker that can read it
+    UNREADABLE = "unreadable"  # no identity could be found
+    EXPIRED = "expired"  # resent, and older than the receipts
+    PROBE = "probe"  # tried while the subscription waits for a dependency; spends no attempt
+    NACKED = "nacked"
+    REFUSED = "refused"
+
+
+class Suspicion(IntEnum):
+    """How close a message has come to being blamed for a dead process. The numbers are stored."""
+
+    NONE = 0
+    CLAIMED = 1  # its process died: run it in a transaction of its own
+    STARTED = 2  # that run has begun
+    LIKELY = 3  # its process died again: run it with no other handler in the process
+    ALONE = 4  # that run has begun, so a death now is its fault

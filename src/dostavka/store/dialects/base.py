@@ -1,0 +1,197 @@
+"""What a database must supply, with portable SQL wherever there is some."""
+
+import re
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, ClassVar
+
+from dostavka.errors import ConfigurationError
+from dostavka.store.records import Arrival
+from dostavka.store.schema.table import Table
+from dostavka.store.sql import Row, Sql
+
+_VALUE = re.compile(r"(?<![:\w]):([a-z_]+)")
+_FRAGMENT = re.compile(r"\{([a-z_]+)\}")
+
+
+class Dialect(ABC):
+    name: ClassVar[str]
+    types: ClassVar[dict[str, str]]
+    """The column types of `schema.table`, and the identity column's whole definition."""
+    clock: ClassVar[str]
+    """The server's time in seconds since 1970. All processes share it, so their own clocks may differ."""
+    fragments: ClassVar[dict[str, str]] = {
+        "lock": "FOR UPDATE",
+        "skip_locked": "FOR UPDATE SKIP LOCKED",
+        "lazy_commit": "",  # ends the WHERE of a lone statement that need not survive the server's crash
+    }
+    single_writer: ClassVar[bool] = False
+    notifies: ClassVar[bool] = False
+
+    def __init__(self, schema: str | None = None) -> None:
+        if schema is not None and self.name != "postgresql":
+            raise ConfigurationError(f"schema= needs PostgreSQL, not {self.name}; remove it")
+        self.schema = schema
+        self.offset = 0.0
+        self._parsed: dict[str, tuple[list[str], list[str]]] = {}
+
+    def advance(self, seconds: float) -> None:
+        """Move the clock forward, for tests."""
+        self.offset += seconds
+        self._parsed = {}
+
+    def time(self) -> float:
+        return time.time() + self.offset
+
+    def table(self, name: str) -> str:
+        return f"dostavka_{name}"
+
+    def parse(self, statement: str) -> tuple[list[str], list[str]]:
+        """The text between a statement's values, and their names."""
+        if (parsed := self._parsed.get(statement)) is None:
+            parts = _VALUE.split(statement)
+            pieces = [_FRAGMENT.sub(lambda found: self._fragment(found[1]), part) for part in parts[::2]]
+            parsed = self._parsed[statement] = pieces, parts[1::2]
+        return parsed
+
+    def _fragment(self, name: str) -> str:
+        if name == "now":
+            return f"({self.clock} + {self.offset!r})" if self.offset else self.clock
+        return self.fragments[name] if name in self.fragments else self.table(name)
+
+    def text_list(self, values: list[str]) -> tuple[str, list[str]]:
+        """A parenthesised list with NUL for each placeholder, and its arguments."""
+        return "(" + ",".join("\0" * len(values)) + ")", values
+
+    def fetch(self, cursor: Any) -> list[Row]:
+        return list(cursor.fetchall())
+
+    def first(self, count: int) -> str:
+        """A LIMIT for a query that must walk its index in order and stop."""
+        return f"LIMIT {count:d}"
+
+    def upsert(self, key: Sequence[str], columns: Sequence[str] = ()) -> str:
+        """The end of an INSERT that, if the key exists, overwrites `columns` or else does nothing."""
+        changes = ", ".join(f"{column} = excluded.{column}" for column in columns)
+        return f"ON CONFLICT ({', '.join(key)}) DO " + (f"UPDATE SET {changes}" if columns else "NOTHING")
+
+    def columns(self, table: Table) -> list[str]:
+        return [
+            f"{name} {self.types[kind]}{' ' + rest if rest else ''}".replace("{now}", self.clock)
+            for name, kind, rest in table.parsed_columns()
+        ]
+
+    def create(self, table: Table) -> Iterator[str]:
+        """The DDL of a table and its indexes."""
+        name = self.table(table.name)
+        lines, indexes = self.columns(table), table.indexes
+        if table.has_identity and "PRIMARY KEY" in self.types["identity"]:
+            indexes = (table.key_index, *indexes)
+        else:
+            lines.append(f"PRIMARY KEY ({table.key})")
+        yield f"CREATE TABLE {name} (\n    " + ",\n    ".join(lines) + "\n)"
+        for index in indexes:
+            yield (
+                f"CREATE {'UNIQUE ' if index.unique else ''}INDEX dostavka_{table.name}_{index.name}"
+                f" ON {name} ({index.columns}){f' WHERE {index.where}' if index.where else ''}"
+            )
+
+    def preamble(self) -> list[str]:
+        """DDL to run before the first table."""
+        return []
+
+    @abstractmethod
+    def has_table(self, sql: Sql, name: str) -> bool: ...
+
+    @abstractmethod
+    def migrating(self, sql: Sql) -> AbstractContextManager[None]:
+        """Exclude every other `setup` on this database, in a transaction if DDL can have one."""
+
+    def connected(self, sql: Sql, driver_connection: Any) -> None:  # noqa: B027
+        """Prepare a connection that the library keeps for itself."""
+
+    @abstractmethod
+    def begin(self, tag: str, isolation: str | None) -> list[str]:
+        """Open a transaction that `transactions` can find by its tag.
+
+        `isolation` is the application's level, for handlers. None asks for READ COMMITTED.
+        """
+
+    def end(self, how: str) -> list[str]:
+        """COMMIT or ROLLBACK, and undo whatever `begin` set."""
+        return [how]
+
+    def transactions(self, sql: Sql, tag: str) -> list[int]:
+        """The connections in an open transaction whose tag is `tag`, or `tag`, a colon and a number."""
+        return []
+
+    def terminate(self, sql: Sql, tag: str) -> None:  # noqa: B027
+        """End the connections that `transactions` finds."""
+
+    def is_conflict(self, error: BaseException) -> bool:
+        """Whether a driver's error is a deadlock or the like, which is no message's fault."""
+        return False
+
+    @abstractmethod
+    def is_missing_table(self, error: BaseException) -> bool: ...
+
+    def notify(self, sql: Sql, payload: str) -> None:  # noqa: B027
+        """Wake the processes that listen, if `notifies`."""
+
+    def tidy(self, sql: Sql, table: str) -> None:  # noqa: B027
+        """Reclaim the space of a queue table's deleted rows, if they slow its scans."""
+
+    def move(self, sql: Sql, source: str, target: str, columns: str, where: str, **values: Any) -> None:
+        """Move rows to another table atomically."""
+        with sql.transaction():
+            sql.run(
+                f"INSERT INTO {target} ({columns}) SELECT {columns} FROM {source} WHERE {where}", **values
+            )
+            sql.run(f"DELETE FROM {source} WHERE {where}", **values)
+
+    def receive(self, sql: Sql, subscription: str, arrivals: Sequence[Arrival]) -> int:
+        """Give each of these distinct messages a receipt and an inbox row, in order, unless it has a receipt."""
+
+        def numbers() -> dict[tuple[str, str], int]:
+            rows = sql.rows(
+                "SELECT id, source, seq FROM {receipts} WHERE id IN :ids AND subscription = :subscription",
+                ids=[arrival.id for arrival in arrivals],
+                subscription=subscription,
+            )
+            return {(message_id, source): seq for message_id, source, seq in rows}
+
+        with sql.transaction():
+            # One writer at a time for a subscription, so nothing arrives between the look and the insert.
+            sql.rows("SELECT 1 FROM {subscriptions} WHERE name = :name {lock}", name=subscription)
+            known = numbers()
+            now = sql.value("SELECT {now}")
+            rows: list[dict[str, Any]] = [
+                {name: getattr(arrival, name) for name in Arrival.__slots__}
+                | {"subscription": subscription, "now": now, "size": len(arrival.body)}
+                | ({"state": 2, "passed": 1} if arrival.reason else {"state": 0, "passed": 0})
+                for arrival in arrivals
+                if (arrival.id, arrival.source) not in known
+            ]
+            sql.many(
+                "INSERT INTO {receipts} (subscription, id, source, type, message_key, correlation_id, at)"
+                " VALUES (:subscription, :id, :source, :type, :key, :correlation_id, :now)",
+                rows,
+            )
+            known = numbers()
+            sql.many(
+                "INSERT INTO {inbox} (subscription, state, seq, id, source, type, message_key, size, body,"
+                " properties, received_at, reason, error, passed) VALUES (:subscription, :state, :seq, :id,"
+                " :source, :type, :key, :size, :body, :properties, :now, :reason, :error, :passed)",
+                [row | {"seq": known[row["id"], row["source"]]} for row in rows],
+            )
+        return len(rows)
+
+
+def causes(error: BaseException | None) -> Iterator[Any]:
+    """An error and those it wraps, down to the driver's own."""
+    for _ in range(8):
+        if error is not None:
+            yield error
+            error = getattr(error, "orig", None) or error.__cause__

@@ -1,0 +1,62 @@
+"""SQLite in WAL mode: many processes on one host, one writer at a time."""
+
+import sqlite3
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from dostavka.store.dialects.base import Dialect, causes
+from dostavka.store.sql import Sql
+
+
+class SQLite(Dialect):
+    name = "sqlite"
+    types = {
+        # Without AUTOINCREMENT a deleted row's number is used again.
+        "identity": "INTEGER PRIMARY KEY AUTOINCREMENT",
+        "name": "TEXT",
+        "route": "TEXT",
+        "text": "TEXT",
+        "bytes": "BLOB",
+        "small": "INTEGER",
+        "int": "INTEGER",
+        "big": "INTEGER",
+        "time": "REAL",
+    }
+    clock = "((julianday('now') - 2440587.5) * 86400.0)"
+    fragments = Dialect.fragments | {"lock": "", "skip_locked": ""}  # BEGIN IMMEDIATE has locked everything
+    single_writer = True
+
+    def has_table(self, sql: Sql, name: str) -> bool:
+        return bool(sql.rows("SELECT 1 FROM sqlite_master WHERE name = :name", name=self.table(name)))
+
+    @contextmanager
+    def migrating(self, sql: Sql) -> Iterator[None]:
+        deadline = time.monotonic() + 30
+        while True:
+            try:
+                sql.rows("PRAGMA journal_mode = WAL")
+                break
+            except sqlite3.OperationalError as error:
+                # The switch ignores the busy timeout when two processes make it at once.
+                if not self.is_conflict(error) or time.monotonic() > deadline:
+                    raise
+                time.sleep(0.02)
+        with sql.transaction():
+            yield
+
+    def connected(self, sql: Sql, driver_connection: Any) -> None:
+        sql.rows("PRAGMA busy_timeout = 10000")
+
+    def begin(self, tag: str, isolation: str | None) -> list[str]:
+        # A transaction that reads before it writes cannot wait for the write lock, so take it first.
+        return ["BEGIN IMMEDIATE"]
+
+    def is_conflict(self, error: BaseException) -> bool:
+        return any(
+            getattr(cause, "sqlite_errorcode", 0) & 0xFF == sqlite3.SQLITE_BUSY for cause in causes(error)
+        )
+
+    def is_missing_table(self, error: BaseException) -> bool:
+        return "no such table: dostavka_" in str(error)

@@ -1,0 +1,153 @@
+"""Keeps a key's later messages behind one that is retrying or dead, in the outbox and the inbox alike.
+
+A hold names the row that its key waits for. A claim reads rows and holds in one snapshot and takes no
+row that has an earlier hold; it parks those, so that later claims need not walk over them. Parking and
+releasing both lock the hold, so no row is parked behind a hold that has gone.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol, TypeVar
+
+from dostavka.store.sql import Sql
+
+RELEASED_AT_ONCE = 200
+_PARK_AHEAD = 5000
+
+
+class Held(Protocol):
+    seq: int
+    key: str | None
+    hold: int | None
+
+
+H = TypeVar("H", bound=Held)
+
+
+@dataclass(frozen=True)
+class Line:
+    """One service's outbox or one subscription's inbox."""
+
+    table: str
+    column: str
+    name: str
+    owner: str
+    holding: str
+    """The condition under which a row still holds its key."""
+
+    @property
+    def rows(self) -> str:
+        return f"{self.column} = :name"
+
+
+def outbox_line(service: str) -> Line:
+    return Line("{outbox}", "service", service, f">{service}", "state IN (0, 1, 2, 3)")
+
+
+def inbox_line(subscription: str) -> Line:
+    return Line("{inbox}", "subscription", subscription, subscription, "state IN (0, 1, 2, 3) AND passed = 0")
+
+
+EARLIEST = "(SELECT min(h.seq) FROM {holds} h WHERE h.owner = :owner AND h.message_key = m.message_key)"
+
+AMONG = "seq BETWEEN :low AND :high AND seq IN :seqs"
+"""With the range, even a plan that only filters on the list reads few rows."""
+
+
+def among(seqs: list[int]) -> dict[str, object]:
+    return {"low": min(seqs), "high": max(seqs), "seqs": seqs}
+
+
+def hold(sql: Sql, line: Line, key: str | None, seq: int) -> None:
+    if key is not None:
+        sql.run(
+            "INSERT INTO {holds} (owner, message_key, seq) VALUES (:owner, :key, :seq) "
+            + sql.dialect.upsert(["owner", "message_key", "seq"]),
+            owner=line.owner,
+            key=key,
+            seq=seq,
+        )
+
+
+def unblocked(sql: Sql, line: Line, rows: list[H]) -> list[H]:
+    """Return the rows that wait for no other, and park the rest."""
+    blocked = [row for row in rows if row.hold is not None and row.hold < row.seq]
+    if not blocked:
+        return rows
+    with sql.transaction():
+        locked = sql.column(
+            "SELECT seq FROM {holds} WHERE owner = :owner AND message_key IN :keys {skip_locked}",
+            owner=line.owner,
+            keys=list({row.key for row in blocked}),
+        )
+        if locked:
+            sql.run(
+                f"UPDATE {line.table} SET state = 3 WHERE {line.rows} AND state = 0"
+                " AND seq BETWEEN :low AND :high AND seq > (SELECT min(h.seq) FROM {holds} h WHERE"
+                f" h.owner = :owner AND h.message_key = {line.table}.message_key AND h.seq IN :locked)",
+                name=line.name,
+                owner=line.owner,
+                low=blocked[0].seq,
+                high=blocked[-1].seq + _PARK_AHEAD,
+                locked=locked,
+            )
+    return [row for row in rows if row.hold is None or row.hold >= row.seq]
+
+
+def release(sql: Sql, line: Line, keys: Sequence[str] | None = None) -> int:
+    """Lift the holds whose rows are done, for some keys or for all. Until then their keys only wait."""
+    done = sql.rows(
+        f"SELECT message_key, seq FROM {{holds}} h WHERE owner = :owner {'AND message_key IN :keys' if keys else ''}"
+        f" AND (SELECT count(*) FROM {line.table} m WHERE {line.rows} AND {line.holding} AND m.seq = h.seq) = 0",
+        owner=line.owner,
+        name=line.name,
+        keys=list(keys or ()),
+    )
+    for key, seq in done:
+        with sql.transaction():
+            if sql.run(
+                "DELETE FROM {holds} WHERE owner = :owner AND message_key = :key AND seq = :seq",
+                owner=line.owner,
+                key=key,
+                seq=seq,
+            ):
+                _unpark(sql, line, key, seq)
+    return len(done)
+
+
+def _unpark(sql: Sql, line: Line, key: str, released: int) -> None:
+    # A few at a time, the last one holding the rest: the next failure then parks few rows again.
+    seqs = sql.column(
+        f"SELECT seq FROM {line.table} WHERE {line.rows} AND message_key = :key AND state = 3"
+        f" ORDER BY seq {sql.dialect.first(RELEASED_AT_ONCE)}",
+        name=line.name,
+        key=key,
+    )
+    if seqs:
+        sql.run(
+            f"UPDATE {line.table} SET state = 0 WHERE {line.rows} AND state = 3 AND {AMONG}",
+            name=line.name,
+            **among(seqs),
+        )
+    if len(seqs) == RELEASED_AT_ONCE:
+        hold(sql, line, key, seqs[-1])
+    # A replay may have revived the row since it was seen to be done.
+    if sql.rows(
+        f"SELECT 1 FROM {line.table} WHERE {line.rows} AND {line.holding} AND seq = :seq",
+        name=line.name,
+        seq=released,
+    ):
+        hold(sql, line, key, released)
+
+
+def wake_due(sql: Sql, line: Line) -> float | None:
+    """Make the retries that are due ready. Return the seconds until the next: 0 if any were, None if none."""
+    waiting = f"{line.rows} AND state = 1 AND due_at IS NOT NULL"
+    seconds = sql.value(f"SELECT min(due_at) - {{now}} FROM {line.table} WHERE {waiting}", name=line.name)
+    if seconds is None or seconds > 0:
+        return None if seconds is None else float(seconds)
+    sql.run(
+        f"UPDATE {line.table} SET state = 0, due_at = NULL WHERE {waiting} AND due_at <= {{now}}",
+        name=line.name,
+    )
+    return 0.0

@@ -1,0 +1,203 @@
+"""Who is there: services, subscriptions with their bindings and claims, and live processes."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic_core import from_json, to_json
+
+from dostavka.errors import ConfigurationError, SchemaError
+from dostavka.store.sql import Row, Sql
+
+
+def register_service(sql: Sql, name: str, declaration: dict[str, Any]) -> None:
+    sql.run(
+        "INSERT INTO {services} (name, declaration) VALUES (:name, :declaration) "
+        + sql.dialect.upsert(["name"], ["declaration"]),
+        name=name,
+        declaration=to_json(declaration).decode(),
+    )
+
+
+def has_service(sql: Sql, name: str) -> bool:
+    return sql.dialect.has_table(sql, "services") and bool(
+        sql.rows("SELECT 1 FROM {services} WHERE name = :name", name=name)
+    )
+
+
+def register_subscription(sql: Sql, name: str, service: str, routes: Iterable[str]) -> None:
+    """Add a subscription and its bindings. They commit together, so its types start to flow together."""
+    with sql.transaction():
+        sql.run(
+            "INSERT INTO {subscriptions} (name, service, created_at, claims) VALUES (:name, :service, {now}, :claims) "
+            + sql.dialect.upsert(["name"]),
+            name=name,
+            service=service,
+            claims="{}",
+        )
+        owner = sql.value("SELECT service FROM {subscriptions} WHERE name = :name", name=name)
+        if owner != service:
+            raise ConfigurationError(
+                f"the subscription {name} belongs to the service {owner}, and {service} would take its messages;"
+                " give one of them another subscription= name"
+            )
+        add_bindings(sql, name, routes)
+
+
+def add_bindings(sql: Sql, name: str, routes: Iterable[str]) -> None:
+    sql.many(
+        "INSERT INTO {bindings} (route, subscription) VALUES (:route, :name) "
+        + sql.dialect.upsert(["route", "subscription"]),
+        [{"route": route, "name": name} for route in sorted(routes)],
+    )
+
+
+def bindings(sql: Sql, service: str) -> list[Row]:
+    """The subscription and route of each of a service's bindings."""
+    return sql.rows(
+        "SELECT b.subscription, b.route FROM {bindings} b JOIN {subscriptions} s ON s.name = b.subscription"
+        " WHERE s.service = :service",
+        service=service,
+    )
+
+
+def unbind(sql: Sql, subscription: str, route: str) -> None:
+    sql.run(
+        "DELETE FROM {bindings} WHERE route = :route AND subscription = :name", route=route, name=subscription
+    )
+
+
+def subscribers(sql: Sql, routes: list[str]) -> list[Row]:
+    """The route and subscription of each binding on these routes, in any namespace."""
+    return sql.rows("SELECT route, subscription FROM {bindings} WHERE route IN :routes", routes=routes)
+
+
+def receiver(sql: Sql, name: str) -> tuple[set[str], float] | None:
+    """A subscription's routes and how long it keeps its receipts, if it is in this database."""
+    declaration = sql.value(
+        "SELECT v.declaration FROM {subscriptions} s JOIN {services} v ON v.name = s.service WHERE s.name = :name",
+        name=name,
+    )
+    if declaration is None:
+        return None
+    routes = sql.column("SELECT route FROM {bindings} WHERE subscription = :name", name=name)
+    return set(routes), float(from_json(declaration)["receipts"])
+
+
+def was_declared(sql: Sql, name: str) -> bool:
+    return bool(sql.value("SELECT declared FROM {subscriptions} WHERE name = :name", name=name))
+
+
+def set_declared(sql: Sql, name: str) -> None:
+    sql.run("UPDATE {subscriptions} SET declared = 1 WHERE name = :name", name=name)
+
+
+def set_gap(sql: Sql, name: str) -> float:
+    """Note that the subscription's queue had vanished. Return when the subscription began."""
+    sql.run("UPDATE {subscriptions} SET gap_at = {now} WHERE name = :name", name=name)
+    return float(sql.value("SELECT created_at FROM {subscriptions} WHERE name = :name", name=name))
+
+
+def clear_gap(sql: Sql, name: str) -> None:
+    sql.run("UPDATE {subscriptions} SET gap_at = NULL WHERE name = :name AND gap_at IS NOT NULL", name=name)
+
+
+@dataclass(slots=True)
+class Board:
+    """A subscription's shared state. `claims` maps a process to its keys and its messages' numbers."""
+
+    revision: int
+    paused: bool
+    tripped: bool
+    claims: dict[str, tuple[list[str], list[int]]]
+
+
+def read_board(sql: Sql, name: str) -> Board:
+    row = sql.row(
+        "SELECT revision, paused_at, tripped_at, claims FROM {subscriptions} WHERE name = :name", name=name
+    )
+    if row is None:
+        raise SchemaError(f"the subscription {name} is missing from the database; run `dostavka setup APP`")
+    return Board(row[0], row[1] is not None, row[2] is not None, from_json(row[3]))
+
+
+def write_claims(sql: Sql, name: str, board: Board, claims: dict[str, tuple[list[str], list[int]]]) -> bool:
+    """Replace the claims unless the board has changed since it was read. It holds no lock while it waits."""
+    written = sql.run(
+        "UPDATE {subscriptions} SET claims = :claims, revision = revision + 1"
+        " WHERE name = :name AND revision = :revision {lazy_commit}",
+        claims=to_json(claims).decode(),
+        name=name,
+        revision=board.revision,
+    )
+    if written:
+        board.revision += 1
+        board.claims = claims
+    return bool(written)
+
+
+def set_paused(sql: Sql, name: str, paused: bool) -> bool:
+    """Pause or resume a subscription's handlers. False if there is no such subscription."""
+    return _set_flag(sql, name, "paused_at", paused)
+
+
+def set_tripped(sql: Sql, name: str, tripped: bool) -> bool:
+    return _set_flag(sql, name, "tripped_at", tripped)
+
+
+def _set_flag(sql: Sql, name: str, column: str, on: bool) -> bool:
+    value = f"coalesce({column}, {{now}})" if on else "NULL"
+    return (
+        sql.run(
+            f"UPDATE {{subscriptions}} SET {column} = {value}, revision = revision + 1 WHERE name = :name",
+            name=name,
+        )
+        > 0
+    )
+
+
+def renew_relay(sql: Sql, service: str, process: str, seconds: float) -> bool:
+    return _lease(sql, service, process, seconds, "relay = :process")
+
+
+def take_relay(sql: Sql, service: str, process: str, seconds: float) -> bool:
+    return _lease(sql, service, process, seconds, "(relay = :process OR relay_until < {now})")
+
+
+def _lease(sql: Sql, service: str, process: str, seconds: float, condition: str) -> bool:
+    return sql.run(
+        f"UPDATE {{services}} SET relay = :process, relay_until = {{now}} + :seconds WHERE name = :service AND {condition}",
+        service=service,
+        process=process,
+        seconds=seconds,
+    ) > 0
+
+
+def leave_relay(sql: Sql, service: str, process: str) -> None:
+    sql.run(
+        "UPDATE {services} SET relay = NULL, relay_until = 0 WHERE name = :service AND relay = :process",
+        service=service,
+        process=process,
+    )
+
+
+def beat(sql: Sql, process: str, service: str, report: dict[str, Any]) -> None:
+    sql.run(
+        "INSERT INTO {processes} (id, service, started_at, seen_at, report) VALUES (:id, :service, {now}, {now}, :report) "
+        + sql.dialect.upsert(["id"], ["seen_at", "report"]),
+        id=process,
+        service=service,
+        report=to_json(report).decode(),
+    )
+
+
+def processes(sql: Sql, service: str) -> dict[str, tuple[float, dict[str, Any]]]:
+    """For each of a service's processes, the seconds since its last sign of life, and its report."""
+    rows = sql.rows(
+        "SELECT id, {now} - seen_at, report FROM {processes} WHERE service = :service", service=service
+    )
+    return {process: (float(silence), from_json(report)) for process, silence, report in rows}
+
+
+def remove_process(sql: Sql, process: str) -> None:
+    sql.run("DELETE FROM {processes} WHERE id = :id", id=process)

@@ -1,0 +1,116 @@
+"""Runs the library's statements on a DB-API cursor, whatever the driver.
+
+A statement names tables and dialect fragments in braces (`{inbox}`, `{now}`) and values with a colon
+(`:seq`). A list value stands for a parenthesised list, as in `seq IN :seqs`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from dostavka.store.dialects.base import Dialect
+
+Row = tuple[Any, ...]
+
+_MARKS = {"pysqlite": "?", "aiosqlite": "?", "asyncpg": "$"}
+
+
+class Sql:
+    """Outside `transaction`, each statement on one of the library's own connections commits alone."""
+
+    def __init__(
+        self, cursor: Any, dialect: Dialect, driver: str, tag: str = "", begun: bool = False
+    ) -> None:
+        self.cursor = cursor
+        self.dialect = dialect
+        self.driver = driver
+        self.tag = tag
+        self.begun = begun
+        self._mark = _MARKS.get(driver, "%s")
+
+    def rows(self, statement: str, /, **values: Any) -> list[Row]:
+        return self.dialect.fetch(self._execute(*self.render(statement, values)))
+
+    def row(self, statement: str, /, **values: Any) -> Row | None:
+        rows = self.rows(statement, **values)
+        return rows[0] if rows else None
+
+    def value(self, statement: str, /, **values: Any) -> Any:
+        rows = self.rows(statement, **values)
+        return rows[0][0] if rows else None
+
+    def column(self, statement: str, /, **values: Any) -> list[Any]:
+        return [row[0] for row in self.rows(statement, **values)]
+
+    def run(self, statement: str, /, **values: Any) -> int:
+        """Return the number of rows that the statement matched."""
+        return int(self._execute(*self.render(statement, values)).rowcount)
+
+    def many(self, statement: str, rows: Sequence[dict[str, Any]]) -> None:
+        """Run a statement without list values once for each row, in order."""
+        if len(rows) == 1:
+            self._execute(*self.render(statement, rows[0]))
+        elif rows:
+            names = self.dialect.parse(statement)[1]
+            text = self.render(statement, rows[0])[0]
+            self._execute_many(text, [tuple([row[name] for name in names]) for row in rows])
+
+    def script(self, *statements: str) -> None:
+        """Run finished statements, in one round trip where the driver can."""
+        if self.driver == "psycopg":
+            self.cursor.execute(";".join(statements), prepare=False)
+        else:
+            for statement in statements:
+                self.cursor.execute(statement)
+
+    @contextmanager
+    def transaction(self, isolation: str | None = None, *then: str) -> Iterator[None]:
+        """Commit on success. After an error the link rolls back, so that it learns of a lost connection."""
+        if self.begun:
+            yield
+            return
+        self.begun = True
+        self.script(*self.dialect.begin(self.tag, isolation), *then)
+        yield
+        self.script(*self.dialect.end("COMMIT"))
+        self.begun = False
+
+    def render(self, statement: str, values: dict[str, Any]) -> tuple[str, tuple[Any, ...]]:
+        pieces, names = self.dialect.parse(statement)
+        parts = [pieces[0]]
+        arguments: list[Any] = []
+        for name, piece in zip(names, pieces[1:], strict=True):
+            value = values[name]
+            if type(value) is not list:
+                arguments.append(value)
+                parts.append("\0")
+            elif value and type(value[0]) is int:
+                parts.append(f"({','.join(map(str, map(int, value)))})")
+            elif value:
+                fragment, more = self.dialect.text_list(value)
+                arguments += more
+                parts.append(fragment)
+            else:
+                raise ValueError(f"the list :{name} is empty")
+            parts.append(piece)
+        text = "".join(parts)
+        if self._mark == "$":
+            first, *rest = text.split("\0")
+            text = first + "".join(f"${number}{part}" for number, part in enumerate(rest, 1))
+        else:
+            text = (text if self._mark == "?" else text.replace("%", "%%")).replace("\0", self._mark)
+        return text, tuple(arguments)
+
+    def _execute(self, text: str, arguments: tuple[Any, ...]) -> Any:
+        if self.driver == "psycopg":
+            # Queue tables swing between empty and huge; a plan cached for one is ruinous for the other.
+            self.cursor.execute(text, arguments, prepare=False)
+        else:
+            self.cursor.execute(text, arguments)
+        return self.cursor
+
+    def _execute_many(self, text: str, rows: list[tuple[Any, ...]]) -> None:
+        self.cursor.executemany(text, rows)
