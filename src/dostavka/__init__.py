@@ -1,0 +1,24 @@
+"""Reliable messaging between Python services: one transaction in, one effect out, in order per key."""
+
+from dostavka.contracts import Command, Envelope, Event, Refusal
+from dostavka.delivery.context import Context
+from dostavka.delivery.declaration import Retention
+from dostavka.delivery.retry import Retry
+from dostavka.errors import DostavkaError, Reject
+from dostavka.runtime.runtime import Health, Runtime
+from dostavka.service import Service
+
+__all__ = [
+    "Command",
+    "Context",
+    "DostavkaError",
+    "Envelope",
+    "Event",
+    "Health",
+    "Refusal",
+    "Reject",
+    "Retention",
+    "Retry",
+    "Runtime",
+    "Service",
+]

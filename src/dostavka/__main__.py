@@ -1,0 +1,3 @@
+from dostavka.cli import main
+
+main()

@@ -1,0 +1,37 @@
+"""`dostavka setup`."""
+
+import click
+
+from dostavka.cli.common import emit_json, json_option, load_service, say
+from dostavka.delivery import topology
+from dostavka.store import migrations
+
+
+@click.command()
+@click.argument("app")
+@click.option("--sql", "as_sql", is_flag=True, help="Print the DDL and change nothing.")
+@click.option(
+    "--from-version", default=0, type=click.IntRange(0), help="With --sql: the version that the tables have."
+)
+@json_option
+def setup(app: str, as_sql: bool, from_version: int, as_json: bool) -> None:
+    """Create or upgrade the tables, and declare the topology."""
+    service = load_service(app)
+    if as_sql:
+        statements = migrations.statements(service.database.dialect, from_version)
+        if as_json:
+            emit_json(statements)
+        else:
+            say("".join(f"{statement};\n" for statement in statements))
+        return
+    before, version = topology.setup(service), len(migrations.STEPS)
+    queues = {one.queue.name: sorted(one.reader.types) for one in service.handled}
+    if as_json:
+        emit_json(
+            {"service": service.name, "version_before": before, "version": version, "subscriptions": queues}
+        )
+        return
+    change = "are up to date" if before == version else "are upgraded" if before else "are created"
+    say(f"{service.name}: the tables {change} (version {version}) in {service.database}")
+    for queue, types in queues.items():
+        say(f"{queue} receives {', '.join(types)}")

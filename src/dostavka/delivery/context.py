@@ -1,0 +1,191 @@
+"""What a handler knows of its message, and what it can do in its transaction."""
+
+from __future__ import annotations
+
+import uuid
+from collections.abc import Iterable, Mapping, Sequence
+from datetime import datetime, timedelta
+from typing import Any, NoReturn
+
+from dostavka.contracts import Command, Decoded, Event, Message, Refusal, spec_of
+from dostavka.delivery.declaration import Declaration
+from dostavka.delivery.subscription import Subscription
+from dostavka.delivery.writing import Draft, draft
+from dostavka.errors import ContractError
+from dostavka.store import outbox
+from dostavka.store.database import Unit
+from dostavka.store.records import SEPARATOR, Delivery
+
+_KEYS = uuid.UUID("6f1f0c5e-6d0b-4b53-9f0e-0d05ad0a7ca1")
+
+
+class Refused(BaseException):
+    """Carries `ctx.refuse` out of the handler, past any `except Exception`."""
+
+    def __init__(self, context: Context, answer: Refusal) -> None:
+        self.context = context
+        self.answer = answer
+
+
+class Context:
+    """Valid only while its handler runs. In a batch, `each` has every message's own context."""
+
+    __slots__ = ("_each", "body", "decoded", "delivery", "properties", "service", "subscription", "unit")
+
+    def __init__(
+        self,
+        service: Declaration,
+        subscription: Subscription,
+        unit: Unit,
+        delivery: Delivery,
+        decoded: Decoded,
+        body: bytes,
+        properties: Mapping[str, Any],
+        each: Sequence[Context] | None = None,
+    ) -> None:
+        self.service = service
+        self.subscription = subscription
+        self.unit = unit
+        self.delivery = delivery
+        self.decoded = decoded
+        self.body = body
+        """The message's bytes, as received."""
+        self.properties = properties
+        """Its AMQP properties, with `headers` among them."""
+        self._each = each
+
+    def for_batch(self, each: Sequence[Context]) -> Context:
+        return Context(
+            self.service,
+            self.subscription,
+            self.unit,
+            self.delivery,
+            self.decoded,
+            self.body,
+            self.properties,
+            each,
+        )
+
+    @property
+    def session(self) -> Any:
+        """A session inside the receipt's transaction."""
+        return self.unit.session
+
+    @property
+    def each(self) -> Sequence[Context]:
+        return self._each or (self,)
+
+    @property
+    def message(self) -> Message:
+        return self.decoded.message
+
+    @property
+    def id(self) -> str:
+        return self.delivery.id
+
+    @property
+    def source(self) -> str:
+        return self.delivery.source
+
+    @property
+    def type(self) -> str:
+        return self.decoded.type
+
+    @property
+    def key(self) -> str | None:
+        return None if self.delivery.key is None else self.delivery.key.partition(SEPARATOR)[0]
+
+    @property
+    def time(self) -> datetime | None:
+        """When the message says that it happened."""
+        return self.decoded.time
+
+    @property
+    def attempt(self) -> int:
+        return self.delivery.attempts + 1
+
+    @property
+    def correlation_id(self) -> str:
+        """The id of the message that began the chain, unless its sender chose another."""
+        return self.decoded.correlation_id or self.id
+
+    @property
+    def causation_id(self) -> str | None:
+        """The id of the message whose handler wrote this one: for a reply, the command's."""
+        return self.decoded.causation_id
+
+    @property
+    def idempotency_key(self) -> str:
+        """The same on every attempt and different in every subscription, for effects outside the database."""
+        self._one_message("idempotency_key")
+        return str(uuid.uuid5(_KEYS, SEPARATOR.join((self.subscription.queue_name, self.source, self.id))))
+
+    def publish(
+        self,
+        event: Event,
+        *,
+        id: str | None = None,
+        delay: float | timedelta | None = None,
+        at: datetime | None = None,
+    ) -> str:
+        return self._write(draft(self.service, [event], id=id, delay=delay, at=at, cause=self.cause))[0]
+
+    def publish_many(
+        self, events: Iterable[Event], *, delay: float | timedelta | None = None, at: datetime | None = None
+    ) -> list[str]:
+        return self._write(draft(self.service, events, delay=delay, at=at, cause=self.cause))
+
+    def send(
+        self,
+        command: Command,
+        *,
+        id: str | None = None,
+        delay: float | timedelta | None = None,
+        at: datetime | None = None,
+    ) -> str:
+        return self._write(
+            draft(self.service, [command], command=True, id=id, delay=delay, at=at, cause=self.cause)
+        )[0]
+
+    def cancel(self, message_id: str) -> bool:
+        """Withdraw a delayed message. False if it has fallen due, or never was. In an async handler, await it."""
+        cancelled: bool = self.service.database.write(
+            self.session,
+            lambda sql: outbox.cancel(sql, self.service.full_name, message_id),
+            self.service.full_name,
+            None,
+        )
+        return cancelled
+
+    def reply(self, event: Event) -> str:
+        """Answer a command. The sender finds the command's id in its own `ctx.causation_id`."""
+        self._command("reply")
+        return self.publish(event)
+
+    def refuse(self, reason: str) -> NoReturn:
+        """End the handler, undo its writes, and answer the command with a `Refusal`."""
+        self._command("refuse")
+        answer = Refusal(command_id=self.id, command_type=self.type, reason=reason, owner=self.service.name)
+        raise Refused(self, answer)
+
+    @property
+    def cause(self) -> Context | None:
+        """What its messages are caused by. A whole batch is no one message's cause."""
+        return self if self._each is None else None
+
+    def _write(self, messages: Draft) -> list[str]:
+        self.unit.write(messages.write)
+        return messages.ids
+
+    def _command(self, verb: str) -> None:
+        self._one_message(verb)
+        if not spec_of(type(self.message)).is_command:
+            raise ContractError(
+                f"ctx.{verb} answers a command, and {self.type} is an event; use publish or Reject"
+            )
+
+    def _one_message(self, name: str) -> None:
+        if self._each is not None:
+            raise ContractError(
+                f"a batch has no single {name}; use that of a message's own context, in ctx.each"
+            )

@@ -1,0 +1,73 @@
+"""All that the engine and the operations need to know of a service."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from dostavka.contracts import Message, Upcaster, spec_of
+from dostavka.delivery.observer import Observer
+from dostavka.delivery.retry import require_number
+from dostavka.delivery.subscription import Subscription
+from dostavka.delivery.wakeups import Wakeups
+from dostavka.store.database import Database
+from dostavka.transports.port import Broker
+
+DAY = 86_400.0
+
+
+@dataclass(frozen=True)
+class Retention:
+    """How long history is kept, in seconds. Pending messages and dead letters are kept for ever."""
+
+    sent: float = 7 * DAY
+    unrouted: float = 7 * DAY
+    receipts: float = 30 * DAY
+
+    def __post_init__(self) -> None:
+        for name in ("sent", "unrouted", "receipts"):
+            require_number(f"Retention({name}=), in seconds,", getattr(self, name), 0)
+
+
+@dataclass(eq=False, repr=False)
+class Declaration:
+    name: str
+    namespace: str
+    database: Database
+    broker: Broker | None
+    publishes: tuple[type[Message], ...]
+    max_size: int
+    backlog: int
+    retention: Retention
+    observer: Observer | None = None
+    subscriptions: dict[str, Subscription] = field(default_factory=dict)
+    upcasters: list[Upcaster] = field(default_factory=list)
+    wakeups: Wakeups = field(default_factory=Wakeups)
+
+    def __repr__(self) -> str:
+        return f"<Service {self.full_name}>"
+
+    @property
+    def full_name(self) -> str:
+        """Its name in the database, which services of several namespaces may share."""
+        return f"{self.namespace}.{self.name}"
+
+    @property
+    def relay_signal(self) -> str:
+        """The wake-up of its relay. A subscription's wake-up is its queue's name."""
+        return f">{self.full_name}"
+
+    def wake_relay(self) -> None:
+        self.wakeups.signal(self.database, self.relay_signal)
+
+    @property
+    def handled(self) -> list[Subscription]:
+        """The subscriptions that have handlers."""
+        return [subscription for subscription in self.subscriptions.values() if subscription.handlers]
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "name": self.name,
+            "namespace": self.namespace,
+            "receipts": self.retention.receipts,
+            "publishes": sorted({spec_of(contract).type for contract in self.publishes}),
+            "subscriptions": {one.name: sorted(one.reader.types) for one in self.handled},
+        }

@@ -1,0 +1,66 @@
+"""What a failed attempt leads to: a retry or a dead letter."""
+
+import logging
+import traceback
+from dataclasses import replace
+
+from dostavka.delivery.retry import Retry
+from dostavka.delivery.subscription import Handler, Subscription
+from dostavka.errors import ContractError, Reject, clean, summary
+from dostavka.store.records import Delivery, Failure, Reason
+
+log = logging.getLogger("dostavka")
+
+
+def counted(
+    seq: int,
+    key: str | None,
+    attempts: int,
+    handler: Handler,
+    reason: Reason,
+    error: str,
+    retry: Retry | None = None,
+) -> Failure:
+    """Spend one more attempt."""
+    retry, attempts = retry or handler.retry, attempts + 1
+    if attempts < retry.attempts:
+        return Failure(seq, key, attempts, reason, error, delay=retry.pause(attempts))
+    return Failure(seq, key, attempts, reason, error, passed=not handler.hold_key)
+
+
+def of_error(delivery: Delivery, handler: Handler, error: BaseException) -> Failure:
+    detail = clean("".join(traceback.format_exception(error))[-8000:])
+    seq, key, attempts = delivery.seq, delivery.key, delivery.attempts
+    if isinstance(error, Reject):
+        text = clean(str(error) or "rejected by its handler", 1000)
+        return replace(
+            counted(seq, key, attempts, handler, Reason.REJECTED, text, Retry(attempts=1)), detail=detail
+        )
+    retry = handler.retry.for_error(error)
+    if delivery.probe:
+        return Failure(
+            seq, key, attempts, Reason.PROBE, summary(error), detail, retry.pause(max(1, attempts))
+        )
+    return replace(counted(seq, key, attempts, handler, Reason.FAILED, summary(error), retry), detail=detail)
+
+
+def of_refusal(delivery: Delivery, subscription: Subscription, error: ContractError) -> Failure:
+    """It holds its key whatever the handler says: an upgraded worker may yet read it, in its turn."""
+    text, reader = clean(str(error), 1000), subscription.reader.fingerprint
+    return Failure(delivery.seq, delivery.key, delivery.attempts, Reason.CONTRACT, text, refused_by=reader)
+
+
+def report(queue: str, delivery: Delivery, failure: Failure) -> None:
+    what = f"{queue}: {delivery.type!r} {delivery.id!r}"
+    if failure.delay is None:
+        log.error(
+            "%s is a dead letter (%s): %r; see `dostavka dead show`", what, failure.reason, failure.error
+        )
+    else:
+        log.warning(
+            "%s failed attempt %d, next in %.1f s: %r",
+            what,
+            delivery.attempts + 1,
+            failure.delay,
+            failure.error,
+        )

@@ -1,0 +1,105 @@
+"""Intake: stores what the broker delivers in the inbox, and only then acknowledges it.
+
+The broker feeds one consumer of a queue at a time, so the inbox's numbers follow the queue's order.
+A crash between the store and the acknowledgement brings a repeat, which its receipt turns away.
+"""
+
+import hashlib
+import logging
+from collections.abc import Callable
+from typing import Any
+
+from pydantic_core import to_json
+
+from dostavka.delivery.declaration import Declaration
+from dostavka.delivery.subscription import Subscription
+from dostavka.errors import ContractError, clean
+from dostavka.store import inbox
+from dostavka.store.database import Link
+from dostavka.store.records import Arrival, Reason
+from dostavka.transports.port import Consumer
+from dostavka.transports.resent import admit_resent
+
+log = logging.getLogger("dostavka")
+
+
+class Intake:
+    def __init__(
+        self, service: Declaration, subscription: Subscription, link: Link, connect: Callable[[], Consumer]
+    ) -> None:
+        self._service = service
+        self._subscription = subscription
+        self._routes = subscription.routes
+        self._link = link
+        self._connect = connect
+        self._room = 0
+        self._storing = False
+        self.consumer: Consumer | None = None
+
+    def step(self) -> float:
+        """Store one batch. Return the seconds to wait before the next step."""
+        try:
+            return self._step()
+        except Exception:
+            self.disconnect()  # what is not stored goes back to the queue, for this process or another
+            raise
+
+    def _step(self) -> float:
+        name, backlog = self._subscription.queue_name, self._service.backlog
+        if self._room <= 0:
+            self._room = backlog - self._link.run(inbox.runnable, name, backlog)
+            if self._room <= backlog // 10:
+                self._room = 0
+                return 0.25
+        consumer = self.consumer
+        if consumer is None:
+            self.consumer = self._connect()
+            return 0
+        self._storing = False
+        if deliveries := consumer.take(1.0):
+            self._storing = True
+            arrivals = [self._arrival(delivery.body, delivery.properties) for delivery in deliveries]
+            stored = self._link.run(inbox.receive, name, [arrival for arrival in arrivals if arrival])
+            self._service.wakeups.signal(self._service.database, name)
+            consumer.ack()
+            self._room -= stored
+            if self._service.observer is not None:
+                self._service.observer.received(name, len(deliveries))
+        return 0
+
+    def _arrival(self, body: bytes, properties: dict[str, Any]) -> Arrival | None:
+        arrival = identify(self._subscription, body, properties)
+        if arrival.reason:
+            log.error(
+                "%s: a message is set aside as %s: %s",
+                self._subscription.queue_name,
+                arrival.id,
+                arrival.error,
+            )
+        if headers := properties.get("headers"):
+            oldest = self._service.database.dialect.time() - self._service.retention.receipts
+            return admit_resent(arrival, headers, self._subscription.namespace, self._routes, oldest)
+        return arrival
+
+    def interrupt(self) -> None:
+        """From another thread, end a wait for deliveries. A batch that is being stored is still acknowledged."""
+        if not self._storing:
+            self.disconnect()
+
+    def disconnect(self) -> None:
+        consumer, self.consumer = self.consumer, None
+        if consumer is not None:
+            consumer.close()
+
+
+def identify(subscription: Subscription, body: bytes, properties: dict[str, Any]) -> Arrival:
+    stored = to_json(properties)
+    try:
+        if "undecodable" in properties:
+            raise ContractError(f"its AMQP properties cannot be read: {properties['undecodable']}")
+        found = subscription.reader.identify(body, properties)
+    except ContractError as error:
+        # Named by its content, so that a redelivery is the same dead letter.
+        name = "sha256:" + hashlib.sha256(body + stored).hexdigest()[:32]
+        return Arrival(name, "", "", None, None, body, stored, Reason.UNREADABLE, clean(str(error)))
+    return Arrival(found.id, found.source, found.type, found.key, found.correlation_id, body, stored)

@@ -1,0 +1,30 @@
+"""The points at which telemetry sees the engine. A service without an observer pays nothing for them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Protocol
+
+if TYPE_CHECKING:
+    from dostavka.contracts import Encoded, Spec
+    from dostavka.delivery.context import Context
+    from dostavka.store.records import Outgoing
+    from dostavka.transports.port import Outcome
+
+
+class Observer(Protocol):
+    def creating(self, spec: Spec) -> AbstractContextManager[dict[str, str]]:
+        """Around the encoding of a message. Gives the extension attributes that it should carry."""
+
+    def created(self, message: Encoded) -> None:
+        """Within `creating`, once the message has its id."""
+
+    def sent(self, messages: Sequence[Outgoing], outcomes: Sequence[Outcome], seconds: float) -> None:
+        """After the transport has answered for these messages."""
+
+    def received(self, queue: str, count: int) -> None:
+        """After intake has stored these deliveries."""
+
+    def handling(self, queue: str, contexts: Sequence[Context]) -> AbstractContextManager[object]:
+        """Around one call of a handler, whose exception passes through."""

@@ -1,0 +1,57 @@
+"""Trims history in small batches, and keeps the queue tables compact."""
+
+import logging
+import random
+import time
+from collections.abc import Callable
+
+from dostavka.delivery.declaration import Declaration
+from dostavka.store import history
+from dostavka.store.database import Link
+
+log = logging.getLogger("dostavka")
+
+_INTERVAL = 60.0
+_TIDY_AFTER = 100_000
+
+
+class Cleaner:
+    def __init__(self, service: Declaration, link: Link, moved: Callable[[], dict[str, int]] = dict) -> None:
+        """`moved` counts the rows that this process has taken out of each queue table."""
+        self._link = link
+        self._moved = moved
+        self._tidied: dict[str, int] = {}
+        self._trim_at = 0.0
+        kept = service.retention
+        self._expiring = [
+            (history.SENT, service.full_name, kept.sent),
+            (history.UNROUTED, service.full_name, kept.unrouted),
+        ] + [
+            (rows, subscription.queue_name, kept.receipts)
+            for subscription in service.handled
+            for rows in (history.RECEIPTS, history.HANDLED, history.JOURNAL)
+        ]
+
+    def step(self) -> float:
+        for table, count in self._moved().items():
+            if count - self._tidied.get(table, 0) >= _TIDY_AFTER:
+                self._tidied[table] = count
+                self._link.run(lambda sql, table: sql.dialect.tidy(sql, table), table)
+        started = time.monotonic()
+        if started < self._trim_at:
+            return 1.0
+        if self.trim():
+            return time.monotonic() - started  # rest as long as it took, to leave room for real work
+        self._trim_at = started + _INTERVAL * random.uniform(0.5, 1)
+        self._link.close()
+        return 1.0
+
+    def trim(self) -> bool:
+        """Delete one batch of each kind. True if more may have expired."""
+        more = False
+        for rows, owner, seconds in self._expiring:
+            deleted = self._link.run(history.trim, rows, owner, seconds)
+            more = more or deleted >= history.TRIMMED_AT_ONCE
+            if deleted and rows is history.UNROUTED:
+                log.warning("%s: %d events expired with no subscriber", owner, deleted)
+        return more

@@ -1,0 +1,50 @@
+"""When a failed message is tried again."""
+
+import random
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from dostavka.errors import ConfigurationError
+
+
+@dataclass(frozen=True)
+class Retry:
+    """`attempts` counts the first one too. The pause starts at `delay` seconds and grows by `factor`
+    up to `max_delay`, plus up to a quarter at random. The defaults span at least 16 minutes.
+
+    `on` gives other policies for exception types; the most specific one wins.
+    """
+
+    attempts: int = 15
+    delay: float = 1.0
+    factor: float = 2.0
+    max_delay: float = 120.0
+    on: Mapping[type[BaseException], "Retry"] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        for name, least in (("attempts", 1), ("delay", 0), ("factor", 1), ("max_delay", 0)):
+            require_number(f"Retry({name}=)", getattr(self, name), least, whole=name == "attempts")
+        for kind, policy in self.on.items():
+            if not (isinstance(kind, type) and issubclass(kind, BaseException) and isinstance(policy, Retry)):
+                raise ConfigurationError(
+                    "Retry(on=) maps exception types to policies, as in {KeyError: Retry(1)}"
+                )
+
+    def for_error(self, error: BaseException) -> "Retry":
+        return next((self.on[kind] for kind in type(error).__mro__ if kind in self.on), self)
+
+    def pause(self, attempt: int) -> float:
+        """The seconds to wait after an attempt. Jitter only adds, so the stated span always holds."""
+        try:
+            grown = self.delay * float(self.factor) ** (attempt - 1)
+        except OverflowError:
+            grown = float("inf") if self.delay else 0.0
+        return float(min(grown, max(self.max_delay, self.delay)) * random.uniform(1, 1.25))
+
+
+def require_number(name: str, value: object, least: float, *, whole: bool = False) -> None:
+    if not (isinstance(value, int) or (isinstance(value, float) and not whole)) or not least <= value < float(
+        "inf"
+    ):
+        kind = "a whole number" if whole else "a number"
+        raise ConfigurationError(f"{name} must be {kind} of at least {least}, not {value!r}")

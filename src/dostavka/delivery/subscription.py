@@ -1,0 +1,116 @@
+"""A subscription: the unit of queueing, ordering and receipts, with its handlers."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from dostavka.contracts import Message, Reader, Upcaster, spec_of
+from dostavka.delivery.retry import Retry, require_number
+from dostavka.errors import ConfigurationError
+from dostavka.store.database import Link
+from dostavka.store.records import route_to
+from dostavka.transports.port import Binding, Queue
+
+GROUP = 50
+"""Below 64, the number of subtransactions that PostgreSQL tracks cheaply."""
+BATCH = 500
+TIMEOUT = 300.0
+
+
+@dataclass(frozen=True, eq=False)
+class Handler:
+    function: Callable[..., Any]
+    contracts: tuple[type[Message], ...]
+    batch: bool = False
+    retry: Retry = Retry()  # noqa: RUF009
+    group: int = GROUP
+    timeout: float = TIMEOUT
+    hold_key: bool = True
+    revision: str | None = None
+
+    def __post_init__(self) -> None:
+        if inspect.isgeneratorfunction(self.function) or inspect.isasyncgenfunction(self.function):
+            raise ConfigurationError(
+                f"{self.name} yields, so calling it would run nothing; use ctx.publish for its results"
+            )
+        try:
+            inspect.signature(self.function).bind("message", "ctx")
+        except TypeError:
+            raise ConfigurationError(
+                f"{self.name} must take two arguments, as in def handle(event, ctx)"
+            ) from None
+        require_number("group=", self.group, 1, whole=True)
+        require_number("timeout=", self.timeout, 0.001)
+        if not isinstance(self.retry, Retry):
+            raise ConfigurationError(f"retry= takes a policy such as Retry(attempts=5), not {self.retry!r}")
+        for contract in self.contracts if self.revision else ():
+            field = contract.model_fields.get(self.revision or "")
+            if field is None or field.annotation is not int or spec_of(contract).key is None:
+                raise ConfigurationError(
+                    f"revision={self.revision!r} needs {contract.__name__} to have a key and an int field of that name"
+                )
+
+    @property
+    def name(self) -> str:
+        return str(getattr(self.function, "__name__", self.function))
+
+
+Task = Callable[[Link], float]
+"""Background work beside a subscription's workers. It returns the seconds until it should run again."""
+
+
+class Subscription:
+    def __init__(self, name: str, namespace: str, concurrency: int, max_size: int) -> None:
+        self.name = name
+        self.namespace = namespace
+        self.queue_name = f"{namespace}.{name}"
+        """Its name in the database, and at the broker unless it reads a `foreign_queue`."""
+        self.concurrency = concurrency
+        self.foreign_queue: str | None = None
+        self.handlers: list[Handler] = []
+        self.tasks: list[Task] = []
+        self.by_contract: dict[type[Message], tuple[Handler, ...]] = {}
+        self.reader = Reader([], (), max_size)
+        self._by_type: dict[str, Handler] = {}
+
+    @property
+    def contracts(self) -> tuple[type[Message], ...]:
+        return tuple(self.by_contract)
+
+    def add(self, handler: Handler, upcasters: Sequence[Upcaster]) -> None:
+        for contract in handler.contracts:
+            for other in self.by_contract.get(contract, ()):
+                if handler.batch or other.batch or handler.revision != other.revision:
+                    raise ConfigurationError(
+                        f"{other.name} and {handler.name} both handle {spec_of(contract)} in the subscription"
+                        f" {self.name}, and cannot run as one; give one of them another subscription="
+                    )
+        self.reader = Reader([*self.by_contract, *handler.contracts], upcasters, self.reader.max_size)
+        self.handlers.append(handler)
+        for contract in handler.contracts:
+            self.by_contract[contract] = (*self.by_contract.get(contract, ()), handler)
+            name = spec_of(contract).type
+            self._by_type[name] = min(handler, self._by_type.get(name, handler), key=lambda one: one.group)
+
+    def use(self, upcasters: Sequence[Upcaster]) -> None:
+        self.reader = Reader(self.contracts, upcasters, self.reader.max_size)
+
+    def handler_of(self, type: str) -> Handler:
+        """The handler whose settings stand for a message that has not been decoded yet."""
+        return self._by_type.get(type) or min(self.handlers, key=lambda handler: handler.group)
+
+    @property
+    def queue(self) -> Queue:
+        if self.foreign_queue is not None:
+            return Queue(self.foreign_queue, owned=False)
+        bindings = {
+            Binding(self.namespace if spec.exchange is None else spec.exchange, key): None
+            for spec in self.reader.specs
+            for key in spec.binding_keys
+        }
+        return Queue(self.queue_name, tuple(bindings))
+
+    @property
+    def routes(self) -> set[str]:
+        return {route_to(binding.exchange, binding.routing_key) for binding in self.queue.bindings}

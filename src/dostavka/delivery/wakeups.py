@@ -1,0 +1,112 @@
+"""Tells a sleeping relay or dispatcher that there is work. Only a hint: they all poll as well."""
+
+import logging
+import os
+import secrets
+import threading
+import time
+
+from dostavka.errors import summary
+from dostavka.store.database import Database
+from dostavka.store.sql import Sql
+
+log = logging.getLogger("dostavka")
+
+_COALESCE = 0.004
+_LINGER = 10.0
+
+
+class Wakeups:
+    def __init__(self) -> None:
+        self._reset()
+
+    def _reset(self) -> None:
+        self._pid = os.getpid()
+        self._token = secrets.token_hex(4)
+        self._lock = threading.Lock()
+        self._bells: dict[str, tuple[threading.Event, ...]] = {}
+        self._pending: set[str] = set()
+        self._arrived = threading.Event()
+        self._sending = False
+        self.listening = False
+        """Whether this process hears other processes' signals, and so may poll less often."""
+        self.served: set[str] = set()
+        """The signals that no other process needs just now."""
+
+    def _after_fork(self) -> None:
+        if self._pid != os.getpid():
+            self._reset()
+
+    def attach(self, name: str, bell: threading.Event) -> None:
+        self._after_fork()
+        with self._lock:
+            self._bells[name] = (*self._bells.get(name, ()), bell)
+
+    def detach(self, name: str, bell: threading.Event) -> None:
+        with self._lock:
+            self._bells[name] = tuple(other for other in self._bells.get(name, ()) if other is not bell)
+            self.served.discard(name)
+
+    def heard(self, payload: str) -> None:
+        token, _, name = payload.partition(" ")
+        if token != self._token:
+            self._ring(name)
+
+    def _ring(self, name: str) -> None:
+        for bell in self._bells.get(name, ()):
+            bell.set()
+
+    def signal(self, database: Database, name: str) -> None:
+        """Call after the commit: a NOTIFY within it would make all the application's commits take turns."""
+        self._after_fork()
+        self._ring(name)
+        if name in self._pending or name in self.served or not database.dialect.notifies:
+            return
+        with self._lock:
+            self._pending.add(name)
+            if not self._sending:
+                self._sending = True
+                threading.Thread(
+                    target=self._send, args=(database,), name="dostavka-signal", daemon=True
+                ).start()
+            self._arrived.set()
+
+    def _send(self, database: Database) -> None:
+        link = database.link("dostavka-signal")
+        pause = _COALESCE
+        try:
+            while True:
+                self._arrived.wait(_LINGER)
+                with self._lock:
+                    self._arrived.clear()
+                    names, self._pending = self._pending, set()
+                    if not names:
+                        self._sending = False
+                        return
+                try:
+                    link.run(self._notify, names)
+                except Exception as error:
+                    log.debug("no wake-up sent: %s", summary(error))
+                    time.sleep(1)
+                time.sleep(pause)
+                # Under a steady stream of commits, signal less often and leave the writers the processor.
+                pause = min(pause * 2, 8 * _COALESCE) if self._pending else _COALESCE
+        finally:
+            link.close()
+
+    def _notify(self, sql: Sql, names: set[str]) -> None:
+        for name in names:
+            sql.dialect.notify(sql, f"{self._token} {name}")
+
+
+class Poll:
+    """How long to sleep when there was nothing to do: briefly after work, longer as the quiet lasts."""
+
+    def __init__(self, wakeups: Wakeups) -> None:
+        self._wakeups = wakeups
+        self._seconds = 0.0
+
+    def after(self, worked: bool) -> float:
+        shortest, longest = (0.05, 1.0) if self._wakeups.listening else (0.01, 0.25)
+        self._seconds = shortest if worked else min(max(self._seconds * 1.5, shortest), longest)
+        return self._seconds

@@ -1,0 +1,128 @@
+"""Turns events and commands into outbox rows, in the caller's transaction."""
+
+from collections.abc import Iterable
+from contextvars import ContextVar
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from typing import Any, Protocol
+
+from pydantic_core import to_json
+
+from dostavka.contracts import Encoded, Message, Spec, bounded, encode, spec_of
+from dostavka.delivery.declaration import Declaration
+from dostavka.delivery.retry import require_number
+from dostavka.errors import ConfigurationError, ContractError
+from dostavka.store import outbox
+from dostavka.store.records import route_to
+from dostavka.store.sql import Sql
+
+
+class Cause(Protocol):
+    @property
+    def id(self) -> str: ...
+
+    @property
+    def correlation_id(self) -> str: ...
+
+
+current_cause: ContextVar[Cause | None] = ContextVar("dostavka_cause", default=None)
+"""The message being handled, so that every way of publishing within its handler continues its chain."""
+
+
+@dataclass(slots=True)
+class Draft:
+    """Messages that are checked and encoded, ready to be written. Their bytes never change again."""
+
+    rows: list[dict[str, Any]]
+    delay: float | None
+    at: float | None
+
+    @property
+    def ids(self) -> list[str]:
+        return [row["id"] for row in self.rows]
+
+    def write(self, sql: Sql) -> list[str]:
+        if self.delay is None and self.at is None:
+            outbox.add(sql, self.rows)
+        else:
+            outbox.schedule(sql, self.rows, self.delay, self.at)
+        return self.ids
+
+
+def draft(
+    service: Declaration,
+    messages: Iterable[Message],
+    *,
+    command: bool | None = False,
+    id: str | None = None,
+    correlation_id: str | None = None,
+    delay: float | timedelta | None = None,
+    at: datetime | None = None,
+    cause: Cause | None = None,
+) -> Draft:
+    """`command` says which kind the caller means; None takes either."""
+    if delay is not None:
+        if at is not None:
+            raise ConfigurationError("give either delay= or at=, not both")
+        delay = delay.total_seconds() if isinstance(delay, timedelta) else delay
+        require_number("delay=", delay, 0)
+    if at is not None and (not isinstance(at, datetime) or at.utcoffset() is None):
+        raise ConfigurationError(
+            f"at= needs a datetime with a time zone, such as datetime.now(UTC), not {at!r}"
+        )
+    if isinstance(messages, Message):
+        raise ContractError("publish_many takes a list of events; use publish for one")
+    causation_id = None
+    if cause := cause or current_cause.get():
+        causation_id, correlation_id = cause.id, correlation_id or cause.correlation_id
+    correlation_id = bounded(correlation_id) if correlation_id else None
+
+    def encoded(message: Message, extensions: dict[str, str] | None) -> Encoded:
+        return encode(
+            message,
+            source=service.name,
+            id=id,
+            correlation_id=correlation_id,
+            causation_id=causation_id,
+            extensions=extensions,
+            max_size=service.max_size,
+        )
+
+    rows = []
+    for message in messages:
+        spec = _spec(message, command)
+        if service.observer is None:
+            result = encoded(message, None)
+        else:
+            with service.observer.creating(spec) as extensions:
+                result = encoded(message, extensions)
+                service.observer.created(result)
+        route = route_to(spec.exchange, spec.routing_key)
+        rows.append(
+            {
+                "service": service.full_name,
+                "id": result.id,
+                "source": None if result.source == service.name else result.source,
+                "type": result.type,
+                "message_key": result.key,
+                "route": None if route == result.type else route,
+                "content_type": None if result.content_type == outbox.CLOUDEVENTS else result.content_type,
+                "correlation_id": correlation_id,
+                "causation_id": causation_id,
+                "headers": to_json(result.headers).decode() if result.headers else None,
+                "body": result.body,
+                "command": int(spec.is_command),
+            }
+        )
+    return Draft(rows, None if delay is None else float(delay), None if at is None else at.timestamp())
+
+
+def _spec(message: Message, command: bool | None) -> Spec:
+    if isinstance(message, type):
+        raise ContractError(f"{message.__name__} is a class; pass an instance, as in {message.__name__}(...)")
+    spec = spec_of(type(message))
+    if spec.is_command and command is False:
+        raise ContractError(f"{spec.type} is a command, which has one owner; use send, not publish")
+    if command and not spec.is_command:
+        raise ContractError(f"{spec.type} is an event, which any service may hear; use publish, not send")
+    return spec

@@ -1,0 +1,1 @@
+"""Thin adapters between the engine and the stacks that applications use."""

@@ -1,0 +1,1 @@
+"""SQLAlchemy: the database port on an engine, and the save hook."""

@@ -1,0 +1,196 @@
+"""The database port on a SQLAlchemy engine."""
+
+import inspect
+import os
+from collections.abc import Callable
+from typing import Any, TypeVar
+from weakref import WeakSet
+
+from sqlalchemy import Connection, Engine, event
+from sqlalchemy.exc import DBAPIError, UnboundExecutionError
+from sqlalchemy.orm import Session, scoped_session
+from sqlalchemy.pool import SingletonThreadPool, StaticPool
+
+from dostavka.errors import ConfigurationError, SchemaError, TransactionError
+from dostavka.integrations.sqlalchemy.engines import check_driver
+from dostavka.integrations.sqlalchemy.link import EngineLink, place
+from dostavka.integrations.sqlalchemy.unit import Guard
+from dostavka.store import registry
+from dostavka.store.database import Link
+from dostavka.store.dialects import dialect_for
+from dostavka.store.dialects.base import Dialect
+from dostavka.store.migrations import MISSING
+from dostavka.store.sql import Sql
+
+T = TypeVar("T")
+
+_COMMITTED = "dostavka.committed"
+
+
+class ConnectionSql(Sql):
+    """Statements in the application's transaction, with the errors, events and logs that it expects."""
+
+    def __init__(self, connection: Connection, dialect: Dialect) -> None:
+        super().__init__(None, dialect, connection.dialect.driver, begun=True)
+        self._connection = connection
+
+    def _execute(self, text: str, arguments: tuple[Any, ...]) -> Any:
+        return self._connection.exec_driver_sql(text, arguments)
+
+    def _execute_many(self, text: str, rows: list[tuple[Any, ...]]) -> None:
+        self._connection.exec_driver_sql(text, rows)
+
+
+class EngineDatabase:
+    link_class: Callable[[Engine, Dialect, str], Link] = EngineLink
+
+    def __init__(self, engine: Engine, schema: str | None = None) -> None:
+        check_driver(engine.dialect.name, engine.dialect.driver)
+        self.engine = engine
+        self.dialect = dialect_for(engine.dialect.name, schema)
+        self._known: WeakSet[Engine] = WeakSet([engine])
+        _instrument(engine)
+
+    def __str__(self) -> str:
+        return place(self.engine)
+
+    def link(self, tag: str = "") -> Link:
+        if tag and isinstance(self.engine.pool, StaticPool | SingletonThreadPool):
+            raise ConfigurationError(
+                "a running service needs connections of its own, which an in-memory database or a"
+                " one-connection pool cannot give; use a file such as sqlite:///service.db"
+            )
+        return self.link_class(self.engine, self.dialect, tag)
+
+    def check_handler(self, handler: Callable[..., Any]) -> None:
+        if inspect.iscoroutinefunction(handler):
+            raise ConfigurationError(
+                f"{handler.__name__} is async, and the service's engine is not; give the service an AsyncEngine"
+            )
+
+    def write(
+        self, session: Any, work: Callable[[Sql], T], service: str, committed: Callable[[], None] | None
+    ) -> Any:
+        return self.write_on(self._connection_of(session), work, service, committed)
+
+    def write_on(
+        self,
+        connection: Connection,
+        work: Callable[[Sql], T],
+        service: str,
+        committed: Callable[[], None] | None,
+    ) -> T:
+        sql = ConnectionSql(connection, self.dialect)
+        if connection.engine not in self._known:
+            self._admit(connection, sql, service)
+        pooled = connection.connection
+        if isinstance(pooled, Guard):
+            if pooled.unit is not None:
+                pooled.unit.wrote = True
+        elif _commits_alone(connection):
+            raise TransactionError(
+                "this connection is in autocommit mode, so the message would commit without its change;"
+                " publish on one that has a transaction, without isolation_level='AUTOCOMMIT'"
+            )
+        elif committed is not None:
+            pooled.info.setdefault(_COMMITTED, {})[service] = committed
+        try:
+            return work(sql)
+        except DBAPIError as error:
+            if self.dialect.is_missing_table(error):
+                raise SchemaError(MISSING) from None
+            raise
+
+    def _connection_of(self, session: Any) -> Connection:
+        if isinstance(session, scoped_session):
+            session = session()
+        if isinstance(session, Connection):
+            return session
+        if not isinstance(session, Session):
+            raise TransactionError(
+                f"a message is written in an open transaction; pass its Session or Connection, not {type(session).__name__}"
+            )
+        # The entity's row is locked before the message takes its number, so numbers follow commit order.
+        if not session._flushing:
+            session.flush()
+        try:
+            return session.connection()
+        except UnboundExecutionError:
+            for bind in session.binds.values():
+                if self.is_on(bind.engine):
+                    return session.connection(bind_arguments={"bind": bind})
+            raise TransactionError(f"this session is not bound to the service's database, {self}") from None
+
+    def is_on(self, engine: Engine) -> bool:
+        """Whether an engine is known, by its URL or from before, to reach this database."""
+        return (
+            engine in self._known
+            or engine.pool is self.engine.pool
+            or _address(engine) == _address(self.engine)
+        )
+
+    def _admit(self, connection: Connection, sql: Sql, service: str) -> None:
+        # Another address may still be this database, as through a pooler. Then the service is registered there.
+        engine = connection.engine
+        alike = _address(engine)[:2] == _address(self.engine)[:2]
+        if not (self.is_on(engine) or (alike and registry.has_service(sql, service))):
+            raise TransactionError(
+                f"this transaction is on {place(engine)}, and the service's outbox is in {self};"
+                " publish in a transaction on the service's database"
+            )
+        check_driver(engine.dialect.name, engine.dialect.driver)
+        _instrument(engine)
+        self._known.add(engine)
+
+
+def _address(engine: Engine) -> tuple[object, ...]:
+    url = engine.url
+    if engine.dialect.name == "sqlite":
+        in_memory = url.database in (None, "", ":memory:")
+        return "sqlite", id(engine.pool) if in_memory else os.path.realpath(url.database or "")
+    return (
+        engine.dialect.name,
+        url.database,
+        url.host or url.query.get("host"),
+        url.port or url.query.get("port"),
+    )
+
+
+def _commits_alone(connection: Connection) -> bool:
+    if not connection.in_transaction():
+        connection.begin()  # as the first statement would; a "begin" listener may open the transaction
+    pooled: Any = connection.connection
+    driver = pooled.dbapi_connection
+    if connection.dialect.name == "sqlite":
+        automatic = driver.isolation_level is None or getattr(driver, "autocommit", None) is True
+        return automatic and not pooled.driver_connection.in_transaction
+    return driver.autocommit is True
+
+
+def _instrument(engine: Engine) -> None:
+    dialect: Any = engine.dialect
+    if dialect.name == "sqlite" and not event.contains(engine, "savepoint", _begin_before_savepoint):
+        event.listen(engine, "savepoint", _begin_before_savepoint)
+    if not dialect.__dict__.setdefault("_dostavka", False):
+        dialect._dostavka = True
+        commit = dialect.do_commit
+
+        # SQLAlchemy's own "commit" event comes before the commit, when a woken relay would find nothing.
+        def commit_and_wake(pooled: Any) -> None:
+            commit(pooled)
+            if isinstance(info := getattr(pooled, "info", None), dict) and _COMMITTED in info:
+                for committed in info.pop(_COMMITTED).values():
+                    committed()
+
+        dialect.do_commit = commit_and_wake
+
+
+def _begin_before_savepoint(connection: Connection, name: str | None) -> None:
+    # Python's sqlite3 begins only before a write, and releasing a savepoint that came first would commit.
+    pooled: Any = connection.connection
+    if (
+        not isinstance(pooled, Guard)
+        and not pooled.driver_connection.in_transaction
+        and not _commits_alone(connection)
+    ):
+        connection.exec_driver_sql("BEGIN IMMEDIATE")

@@ -1,0 +1,52 @@
+"""Makes an engine from a URL, with a driver that the library supports."""
+
+from typing import Any
+
+from sqlalchemy import URL, Engine, create_engine, make_url
+from sqlalchemy.exc import ArgumentError
+
+from dostavka.errors import ConfigurationError, require
+from dostavka.store.dialects import dialect_for
+
+# Each driver's module and the extra that brings it. A database's first driver is its default.
+DRIVERS: dict[str, dict[str, tuple[str, str]]] = {
+    "postgresql": {"psycopg": ("psycopg", "postgres")},
+    "sqlite": {"pysqlite": ("sqlite3", "all")},
+}
+
+
+def check_driver(database: str, driver: str) -> None:
+    dialect_for(database)
+    if driver not in DRIVERS[database]:
+        choices = " or ".join(f"{database}+{name}://" for name in DRIVERS[database])
+        raise ConfigurationError(
+            f"the driver {driver} is not supported; use a URL that starts with {choices}"
+        )
+
+
+def engine_for(given: str | URL) -> Engine:
+    try:
+        url = make_url(given)
+    except (ArgumentError, ValueError):
+        raise ConfigurationError(
+            "database= is not a URL; write it as postgresql://user:password@host/name or sqlite:///file.db"
+        ) from None
+    database, _, driver = url.drivername.partition("+")
+    database = "postgresql" if database == "postgres" else database
+    dialect_for(database)
+    driver = driver or next(iter(DRIVERS[database]))
+    check_driver(database, driver)
+    require(*DRIVERS[database][driver])
+    options: dict[str, Any] = {}
+    if database == "sqlite":
+        options = {"timeout": 30}
+    elif driver == "psycopg":
+        # A server that vanishes without closing its connections is noticed within a minute.
+        options = {
+            "connect_timeout": 10,
+            "keepalives_idle": 20,
+            "keepalives_interval": 5,
+            "tcp_user_timeout": 45_000,
+        }
+    options = {name: value for name, value in options.items() if name not in url.query}
+    return create_engine(url.set(drivername=f"{database}+{driver}"), connect_args=options)

@@ -1,0 +1,143 @@
+"""Gives handlers an ordinary Session that cannot end the group's transaction."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+from sqlalchemy import Connection, RootTransaction, event
+from sqlalchemy.orm import Session, SessionTransaction
+
+from dostavka.errors import TransactionError
+from dostavka.store.database import BACK_TO_FENCE
+from dostavka.store.sql import Sql
+
+_CONTROL = re.compile(
+    r"(?:\s|--[^\n]*\n|/\*.*?\*/)*+(?:(BEGIN|START\s+TRANSACTION)(?!\s+NOT\s+ATOMIC)"
+    r"|COMMIT|END|ABORT|ROLLBACK(?!\s+(?:WORK\s+|TRANSACTION\s+)?TO\b))\b",
+    re.IGNORECASE | re.DOTALL,
+)
+
+
+class Guard:
+    """Stands between SQLAlchemy and the driver. A commit waits for the group's; a rollback stops at the fence."""
+
+    def __init__(self, connection: Connection) -> None:
+        self.pooled: Any = connection.connection
+        self.cursor = self.pooled.cursor
+        self.unit: SessionUnit | None = None
+        self.rolled_back = False
+        self._connection = connection
+        connection._dbapi_connection = self  # type: ignore[assignment]
+        event.listen(connection, "before_cursor_execute", self._check, retval=True)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.pooled, name)
+
+    def commit(self) -> None:
+        pass
+
+    def rollback(self) -> None:
+        if self.unit is not None:
+            self.rolled_back = True
+            self.unit.sql.script(BACK_TO_FENCE)
+
+    def _check(
+        self, connection: Any, cursor: Any, statement: str, parameters: Any, *_: Any
+    ) -> tuple[str, Any]:
+        if self.unit is None or connection.connection is not self:
+            raise TransactionError(
+                "this handler's transaction has ended; use ctx.session only while the handler runs"
+            )
+        if control := _CONTROL.match(statement):
+            if not control[1]:
+                raise TransactionError(
+                    "a handler's transaction ends with its receipt; remove the COMMIT or ROLLBACK"
+                )
+            statement = "SELECT 1"  # it has begun already
+        return statement, parameters
+
+    def remove(self) -> None:
+        if self._connection._dbapi_connection is not None:
+            self._connection._dbapi_connection = self.pooled
+
+
+class HandlerSession(Session):
+    def begin(self, nested: bool = False) -> SessionTransaction:
+        return super().begin(nested=True)
+
+    def close(self) -> None:
+        self.flush()  # a handler's `with ctx.session:` must not drop what it added
+        super().close()
+
+
+class SessionUnit:
+    def __init__(self, connection: Connection, guard: Guard, sql: Sql) -> None:
+        self.sql = sql
+        self.wrote = False
+        self._connection = connection
+        self._guard = guard
+        self._root: RootTransaction | None = None
+        self._session: Session | None = None
+
+    @property
+    def session(self) -> Any:
+        return self.sync_session
+
+    @property
+    def sync_session(self) -> Session:
+        if self._guard.unit is not self:
+            raise TransactionError("this handler's transaction has ended; use its context only while it runs")
+        if self._session is None:
+            self._root = self._connection.begin()
+            self._session = HandlerSession(
+                self._connection, join_transaction_mode="rollback_only", expire_on_commit=False
+            )
+        return self._session
+
+    def call(self, handler: Callable[..., Any], *arguments: Any) -> None:
+        self._guard.rolled_back = False
+        self._invoke(handler, *arguments)
+        if (session := self._session) is None:
+            return
+        if self._guard.rolled_back or not session.is_active:
+            raise TransactionError(
+                "the handler rolled its work back, or hid a failed flush, and then returned; let the error"
+                " propagate, or put what may fail in `with ctx.session.begin_nested():`"
+            )
+        while nested := session.get_nested_transaction():
+            nested.commit()
+        # Flushed inside this message's fence, and forgotten, so that the next one's failure cannot touch it.
+        session.flush()
+        if session.identity_map or session.info:
+            session.commit()
+            session.expunge_all()
+            session.info.clear()
+        if self._root is not None and not self._root.is_active:
+            self.reset()
+
+    def _invoke(self, handler: Callable[..., Any], *arguments: Any) -> None:
+        result = handler(*arguments)
+        if result is not None and hasattr(result, "__await__"):
+            getattr(result, "close", bool)()
+            raise TransactionError(
+                "the handler returned an awaitable that nothing awaits; declare it with async def"
+            )
+
+    def write(self, work: Callable[[Sql], object]) -> None:
+        session = self.sync_session
+        if not session._flushing:
+            session.flush()
+        session.connection()  # opens any savepoint that the handler has asked for
+        self.wrote = True
+        work(self.sql)
+
+    def reset(self) -> None:
+        session, self._session, self._root = self._session, None, None
+        if session is None:
+            return
+        unit, self._guard.unit = self._guard.unit, None  # the caller decides what the database undoes
+        try:
+            self._connection.rollback()
+            Session.close(session)
+        finally:
+            self._guard.unit = unit

@@ -1,0 +1,1 @@
+"""Status, trace and repair: the one layer under Python callers, the command line and the console."""

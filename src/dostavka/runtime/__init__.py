@@ -1,0 +1,1 @@
+"""Threads, signals and health: what keeps the engine stepping."""

@@ -1,0 +1,212 @@
+"""What a user declares: a service, its handlers, and the messages that it writes."""
+
+import inspect
+import re
+from collections.abc import Callable, Iterable, Sequence
+from datetime import datetime, timedelta
+from typing import Any, TypeVar
+from weakref import WeakSet
+
+from dostavka.contracts import Command, Event, Message, Upcaster, spec_of
+from dostavka.delivery import topology
+from dostavka.delivery.declaration import Declaration, Retention
+from dostavka.delivery.retry import Retry, require_number
+from dostavka.delivery.subscription import BATCH, GROUP, TIMEOUT, Handler, Subscription
+from dostavka.delivery.writing import draft
+from dostavka.errors import ConfigurationError, require
+from dostavka.integrations.databases import database_for
+from dostavka.runtime.process import run_until_signal
+from dostavka.runtime.runtime import Only, Runtime
+from dostavka.store import outbox
+from dostavka.store.sql import Sql
+from dostavka.transports.port import Broker
+
+F = TypeVar("F", bound=Callable[..., Any])
+Delay = float | timedelta | None
+
+SERVICES: "WeakSet[Service]" = WeakSet()
+"""Where the save hook looks for the service of a session's database."""
+
+
+class Service(Declaration):
+    """Creating one does no I/O, so it is safe at import time."""
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        database: object,
+        broker: str | Sequence[str] | None = None,
+        namespace: str = "dostavka",
+        publishes: Iterable[type[Message]] = (),
+        concurrency: int = 4,
+        max_size: int = 1 << 20,
+        backlog: int = 20_000,
+        retention: Retention = Retention(),  # noqa: B008
+        schema: str | None = None,
+    ) -> None:
+        _check_name("a service's name", name)
+        _check_name("namespace=", namespace)
+        for option, value in (("concurrency=", concurrency), ("max_size=", max_size), ("backlog=", backlog)):
+            require_number(option, value, 1, whole=True)
+        adapter, transport = database_for(database, schema), _broker_for(broker, namespace, name)
+        super().__init__(name, namespace, adapter, transport, tuple(publishes), max_size, backlog, retention)
+        for contract in self.publishes:
+            spec_of(contract)
+        self.concurrency = concurrency
+        SERVICES.add(self)
+
+    def publish(
+        self,
+        session: Any,
+        event: Event,
+        *,
+        id: str | None = None,
+        correlation_id: str | None = None,
+        delay: Delay = None,
+        at: datetime | None = None,
+    ) -> Any:
+        """Write an event in the session's transaction and return its id. With an async session, await it."""
+        messages = draft(self, [event], id=id, correlation_id=correlation_id, delay=delay, at=at)
+        return self._write(session, lambda sql: messages.write(sql)[0])
+
+    def publish_many(
+        self, session: Any, events: Iterable[Event], *, delay: Delay = None, at: datetime | None = None
+    ) -> Any:
+        """Write several events, in order, and return their ids. If one is refused, none is written."""
+        return self._write(session, draft(self, events, delay=delay, at=at).write)
+
+    def send(
+        self,
+        session: Any,
+        command: Command,
+        *,
+        id: str | None = None,
+        correlation_id: str | None = None,
+        delay: Delay = None,
+        at: datetime | None = None,
+    ) -> Any:
+        """Write a command for its owner and return its id. The same id twice is one command."""
+        messages = draft(
+            self, [command], command=True, id=id, correlation_id=correlation_id, delay=delay, at=at
+        )
+        return self._write(session, lambda sql: messages.write(sql)[0])
+
+    def cancel(self, session: Any, message_id: str) -> Any:
+        """Withdraw a delayed message, in the session's transaction. False if it has fallen due, or never was."""
+        return self._write(session, lambda sql: outbox.cancel(sql, self.full_name, message_id))
+
+    def _write(self, session: Any, work: Callable[[Sql], object]) -> Any:
+        return self.database.write(session, work, self.full_name, self.wake_relay)
+
+    def on(
+        self,
+        *contracts: type[Message],
+        subscription: str | None = None,
+        retry: Retry = Retry(),  # noqa: B008
+        group: int = GROUP,
+        timeout: float = TIMEOUT,
+        hold_key: bool = True,
+        revision: str | None = None,
+    ) -> Callable[[F], F]:
+        """Declare `handler(message, ctx)`, called once for each message."""
+        return self._declare(subscription, contracts, False, retry, group, timeout, hold_key, revision)
+
+    def on_batch(
+        self,
+        *contracts: type[Message],
+        subscription: str | None = None,
+        retry: Retry = Retry(),  # noqa: B008
+        group: int = BATCH,
+        timeout: float = TIMEOUT,
+        hold_key: bool = True,
+        revision: str | None = None,
+    ) -> Callable[[F], F]:
+        """Declare `handler(messages, ctx)`, called with up to `group` messages, in order per key."""
+        return self._declare(subscription, contracts, True, retry, group, timeout, hold_key, revision)
+
+    def _declare(
+        self, subscription: str | None, contracts: tuple[type[Message], ...], *options: Any
+    ) -> Callable[[F], F]:
+        if not contracts or inspect.isfunction(contracts[0]):
+            raise ConfigurationError(
+                "name the contract that the handler takes, as in @service.on(OrderPlaced)"
+            )
+        for spec in map(spec_of, contracts):
+            if spec.is_command and spec.owner != self.name:
+                raise ConfigurationError(
+                    f"the command {spec.type} belongs to {spec.owner}, so {self.name} cannot handle it"
+                )
+
+        def declare(function: F) -> F:
+            self.database.check_handler(function)
+            target = self.subscription(subscription)
+            for spec in map(spec_of, contracts):
+                for other in self.handled:
+                    if spec.is_command and other is not target and spec.type in other.reader.types:
+                        raise ConfigurationError(
+                            f"the command {spec.type} is handled in {other.name} already; a command has one subscription"
+                        )
+            target.add(Handler(function, contracts, *options), self.upcasters)
+            return function
+
+        return declare
+
+    def subscription(
+        self, name: str | None = None, *, concurrency: int | None = None, queue: str | None = None
+    ) -> Subscription:
+        """Set a subscription's number of workers, or the existing `queue` of another system that it reads."""
+        name = self.name if name is None else name
+        _check_name("a subscription's name", name)
+        found = self.subscriptions.setdefault(
+            name, Subscription(name, self.namespace, self.concurrency, self.max_size)
+        )
+        if concurrency is not None:
+            require_number("concurrency=", concurrency, 1, whole=True)
+            found.concurrency = concurrency
+        if queue is not None:
+            if self.broker is None:
+                raise ConfigurationError(
+                    f"queue={queue!r} is read from a broker; give the service a broker= URL"
+                )
+            found.foreign_queue = queue
+        return found
+
+    def upcast(self, source: type[Message], target: type[Message]) -> Callable[[F], F]:
+        """Declare a function that turns a message of an older contract into a newer one."""
+
+        def declare(function: F) -> F:
+            self.upcasters.append(Upcaster(source, target, function))
+            for subscription in self.handled:
+                subscription.use(self.upcasters)
+            return function
+
+        return declare
+
+    def setup(self) -> None:
+        """Create or upgrade the tables and declare the topology, as `dostavka setup` does."""
+        topology.setup(self)
+
+    def start(self, only: Only = None) -> Runtime:
+        """Run in background threads of this process. Stop the result, or use it in a `with` block."""
+        return Runtime(self, only).start()
+
+    def run(self, only: Only = None) -> None:
+        """Run until SIGTERM or SIGINT, as `dostavka run` does."""
+        run_until_signal(Runtime(self, only))
+
+
+def _check_name(what: str, name: object) -> None:
+    if not isinstance(name, str) or not re.fullmatch(r"(?!amq(\.|$))[A-Za-z0-9][A-Za-z0-9_.-]{0,99}", name):
+        raise ConfigurationError(
+            f"{what} must be up to 100 letters, digits, dots, dashes and underscores, and not amq; got {name!r}"
+        )
+
+
+def _broker_for(urls: str | Sequence[str] | None, namespace: str, name: str) -> Broker | None:
+    if urls is None:
+        return None
+    require("pika", "rabbitmq")
+    from dostavka.transports.rabbitmq import RabbitMQ
+
+    return RabbitMQ([urls] if isinstance(urls, str) else list(urls), namespace, name=name)

@@ -1,0 +1,31 @@
+"""Which messages of a `resend` a subscription takes, whatever transport brings them."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from dostavka.store.records import FIRST_FILL, RESENT, Arrival, Reason, route_to, split_route
+
+EXPIRED = (
+    "it was resent, and is older than this subscription's receipts, so it may have been handled before;"
+    " replay it if it was not, or use `dostavka resend --first-fill` for a new subscription"
+)
+
+
+def admit_resent(
+    arrival: Arrival, headers: Mapping[str, Any], namespace: str, routes: Collection[str], oldest: float
+) -> Arrival | None:
+    """A resend holds all of a service's history, so drop what the subscription is not bound to.
+
+    `oldest` is the time from which its receipts are complete.
+    """
+    stamp, _, route = str(headers.get(RESENT, "")).partition(" ")
+    try:
+        written = float(stamp)
+    except ValueError:
+        return arrival
+    exchange, routing_key = split_route(route)
+    if route_to(namespace if exchange is None else exchange, routing_key) not in routes:
+        return None
+    if written < oldest and FIRST_FILL not in headers:
+        arrival.reason, arrival.error = Reason.EXPIRED, EXPIRED
+    return arrival
