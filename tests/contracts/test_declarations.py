@@ -1,6 +1,3 @@
-import os
-import subprocess
-import sys
 import uuid
 from decimal import Decimal
 
@@ -114,22 +111,3 @@ def test_ids_are_distinct_uuid7_in_time_order():
     assert len(set(ids)) == len(ids)
     assert all(uuid.UUID(id).version == 7 and str(uuid.UUID(id)) == id for id in ids)
     assert [id[:13] for id in ids] == sorted(id[:13] for id in ids)
-
-
-def test_a_fingerprint_is_the_same_in_every_process():
-    program = """
-from dostavka.contracts import *
-from tests.contracts.samples import *
-class V2(Paid, version=2, envelope=Envelope(source="s", id=lambda body, properties: body["x"])):
-    tags: frozenset[str] = frozenset("abcdef")
-up = Upcaster(Paid, V2, lambda old: [x for x in "ab" if x in {"a", "b", "c"}])
-print(Reader([V2, MaterialPublished], [up]).fingerprint)
-"""
-    root = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
-    printed = {
-        subprocess.check_output(
-            [sys.executable, "-c", program], env=os.environ | {"PYTHONHASHSEED": s}, cwd=root
-        )
-        for s in "12"
-    }
-    assert len(printed) == 1

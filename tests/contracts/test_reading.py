@@ -279,14 +279,3 @@ def test_ambiguous_declarations_are_refused():
         Reader([PaidV2], [TO_V2, Upcaster(Paid, PaidV2, print)])
     with pytest.raises(ConfigurationError, match="older one first"):
         Upcaster(PaidV2, Paid, print)
-
-
-def test_the_fingerprint_follows_what_a_reader_accepts():
-    class Lenient(Paid, version=1, unknown_fields="ignore"):
-        pass
-
-    mended = Upcaster(Paid, PaidV2, lambda old: PaidV2(**dict(old), currency="USD"))
-    readers = [READER, Reader([Paid], max_size=9), Reader([Lenient]), Reader([PaidV2])]
-    readers += [Reader([PaidV2], [TO_V2]), Reader([PaidV2], [mended])]
-    assert len({reader.fingerprint for reader in readers}) == len(readers)
-    assert Reader([Paid, PaidV2]).fingerprint == Reader([PaidV2, Paid, Paid]).fingerprint

@@ -1,10 +1,7 @@
 """One subscription's reader: finds a delivery's wire form, its identity and its contract."""
 
-import hashlib
 import json
 from collections.abc import Mapping, Sequence
-from functools import cached_property
-from types import CodeType
 from typing import Any
 
 from dostavka.contracts import cloudevents, foreign
@@ -12,7 +9,6 @@ from dostavka.contracts.arrival import HEADER, Decoded, Identity, label
 from dostavka.contracts.envelope import Envelope
 from dostavka.contracts.foreign import Shape
 from dostavka.contracts.message import Message
-from dostavka.contracts.schema import data_schema
 from dostavka.contracts.times import parse_time
 from dostavka.contracts.validation import BOM, parse, quoted, validate
 from dostavka.contracts.versions import Route, Upcaster, plan
@@ -136,16 +132,6 @@ class Reader:
             f"(known: {', '.join(map(str, known))}); deploy a handler or an upcaster for it"
         )
 
-    @cached_property
-    def fingerprint(self) -> str:
-        """Equal in processes that would read, and refuse, the same messages."""
-        parts: list[object] = [self.max_size]
-        for _, route in sorted(self._routes.items()):
-            spec = route.spec
-            parts += [str(spec), spec.key, spec.key_space, data_schema(route.contract)]
-            parts += [spec.envelope and vars(spec.envelope), [(str(s), s.function) for s in route.steps]]
-        return hashlib.sha256(json.dumps(parts, sort_keys=True, default=_stable).encode()).hexdigest()
-
 
 def _decoded(
     route: Route, data: Any, identity: Identity, time: Any, cause: object, attributes: Mapping[str, Any]
@@ -177,13 +163,3 @@ def _salvage(body: bytes) -> Any:
         return json.loads(body.removeprefix(BOM).decode())
     except (ValueError, RecursionError):
         return None
-
-
-def _stable(value: object) -> object:
-    """A function as JSON that follows its code, and holds no address or hash order."""
-    code = getattr(value, "__code__", value)
-    if isinstance(code, CodeType):
-        return [code.co_code.hex(), code.co_names, code.co_consts]
-    if isinstance(value, frozenset):
-        return sorted(map(repr, value))
-    return getattr(value, "__qualname__", type(value).__qualname__) if callable(value) else repr(value)

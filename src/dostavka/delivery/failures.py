@@ -5,7 +5,7 @@ import traceback
 from dataclasses import replace
 
 from dostavka.delivery.retry import Retry
-from dostavka.delivery.subscription import Handler, Subscription
+from dostavka.delivery.subscription import Handler
 from dostavka.errors import ContractError, Reject, clean, summary
 from dostavka.store.records import Delivery, Failure, Reason
 
@@ -44,10 +44,9 @@ def of_error(delivery: Delivery, handler: Handler, error: BaseException) -> Fail
     return replace(counted(seq, key, attempts, handler, Reason.FAILED, summary(error), retry), detail=detail)
 
 
-def of_refusal(delivery: Delivery, subscription: Subscription, error: ContractError) -> Failure:
+def of_refusal(delivery: Delivery, error: ContractError) -> Failure:
     """It holds its key whatever the handler says: an upgraded worker may yet read it, in its turn."""
-    text, reader = clean(str(error), 1000), subscription.reader.fingerprint
-    return Failure(delivery.seq, delivery.key, delivery.attempts, Reason.CONTRACT, text, refused_by=reader)
+    return Failure(delivery.seq, delivery.key, delivery.attempts, Reason.CONTRACT, clean(str(error), 1000))
 
 
 def report(queue: str, delivery: Delivery, failure: Failure) -> None:

@@ -38,7 +38,7 @@ def take_over(sql: Sql, subscription: Subscription, board: Board, process: str) 
 def release_readable(sql: Sql, subscription: Subscription, tried: set[int]) -> None:
     """Release the dead letters that another version of the code refused and this one can read."""
     name, reader = subscription.queue_name, subscription.reader
-    refused = inbox.refused(sql, name, reader.fingerprint)
+    refused = inbox.refused(sql, name)
     tried &= {seq for seq, _ in refused}
     released = 0
     for seq, reason in refused:

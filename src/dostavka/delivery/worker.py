@@ -179,7 +179,7 @@ class Transaction:
             try:
                 decoded = reader.decode(body, properties)
             except ContractError as error:
-                self._fail(delivery, failures.of_refusal(delivery, self._subscription, error))
+                self._fail(delivery, failures.of_refusal(delivery, error))
             else:
                 yield Context(self._service, self._subscription, unit, delivery, decoded, body, properties)
 

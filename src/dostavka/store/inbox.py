@@ -92,7 +92,7 @@ def fail(sql: Sql, subscription: str, failure: Failure) -> None:
     with sql.transaction():
         if not sql.run(
             "UPDATE {inbox} SET state = :state, attempts = :attempts, due_at = {now} + :delay, failed_at = {now},"
-            " reason = :reason, error = :error, passed = :passed, refused_by = :refused_by,"
+            " reason = :reason, error = :error, passed = :passed,"
             f" suspicion = :suspicion WHERE {READY} AND seq = :seq",
             state=int(State.DEAD if failure.delay is None else State.WAITING),
             attempts=failure.attempts,
@@ -100,7 +100,6 @@ def fail(sql: Sql, subscription: str, failure: Failure) -> None:
             reason=str(failure.reason),
             error=failure.error,
             passed=int(failure.passed),
-            refused_by=failure.refused_by,
             suspicion=int(failure.suspicion),
             subscription=subscription,
             seq=failure.seq,
@@ -170,13 +169,12 @@ def hasten(sql: Sql, subscription: str) -> None:
         )
 
 
-def refused(sql: Sql, subscription: str, fingerprint: str) -> list[Row]:
-    """The number and reason of each dead letter that was refused by a reader other than this one."""
+def refused(sql: Sql, subscription: str) -> list[Row]:
+    """The number and reason of each dead letter that a reader refused."""
     return sql.rows(
         "SELECT seq, reason FROM {inbox} WHERE subscription = :subscription AND state = 2"
-        " AND reason IN ('contract', 'unreadable') AND coalesce(refused_by, '') <> :fingerprint ORDER BY seq",
+        " AND reason IN ('contract', 'unreadable') ORDER BY seq",
         subscription=subscription,
-        fingerprint=fingerprint,
     )
 
 
@@ -184,7 +182,7 @@ def revive(sql: Sql, subscription: str, seq: int, event: str) -> bool:
     """Give a dead letter a fresh set of attempts. It keeps its number, and so its place in its key."""
     with sql.transaction():
         revived = sql.run(
-            "UPDATE {inbox} SET state = 0, attempts = 0, passed = 0, reason = NULL, error = NULL, refused_by = NULL"
+            "UPDATE {inbox} SET state = 0, attempts = 0, passed = 0, reason = NULL, error = NULL"
             " WHERE subscription = :subscription AND state = 2 AND seq = :seq",
             subscription=subscription,
             seq=seq,

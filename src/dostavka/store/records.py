@@ -113,7 +113,6 @@ class Failure:
     detail: str = ""
     delay: float | None = None
     passed: bool = False
-    refused_by: str | None = None
     suspicion: int = 0
 
 
