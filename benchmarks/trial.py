@@ -168,7 +168,7 @@ class Trial(ExitStack):
         memory = []
         done = self.job.start
         began = looked = moved = time.perf_counter()
-        pause = 0.1
+        pause = 0.02
         while done < self.job.stop:
             time.sleep(pause)
             for child in children:
@@ -179,7 +179,7 @@ class Trial(ExitStack):
             if gained:
                 moved = now
                 left = (self.job.stop - done) * (now - began) / (done - self.job.start)
-                pause = min(0.5, max(0.005, left / 4))
+                pause = max(0.005, min(0.5, left / 4, (now - began) / 10))
             elif now - moved > STALL:
                 logs = "\n".join(str(child.failure("wrote:")) for child in children)
                 raise RunFailed(f"stalled at {done:,} of {self.job.stop:,} events\n{logs}")
