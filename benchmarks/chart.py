@@ -5,7 +5,7 @@ from html import escape
 from .catalog import STACKS
 from .targets import median
 
-WIDTH, LABELS, BARS, TOP, ROW = 780, 290, 370, 52, 30
+WIDTH, LABELS, BARS, TOP, ROW = 820, 310, 370, 52, 30
 
 # The chart brings its own background: a page's theme need not be the one that the browser reports.
 STYLE = """
@@ -20,7 +20,7 @@ text.ours, .title { font-weight: 600 }
 
 
 def svg(cases: dict[str, list[dict]]) -> str:
-    title = "Events per second from outbox to committed effect (median and range)"
+    title = "Events per second, outbox to committed effect (median, range, × textbook)"
     scale = BARS / max(run["value"] for runs in cases.values() for run in runs)
     height = TOP + ROW * len(cases) + 8
     shapes = []
