@@ -55,4 +55,4 @@ class Blocking:
         return lambda message, ctx: function(message, ctx, Work(ctx.service, ctx.session))
 
 
-STACKS = [Blocking("postgresql"), Blocking("sqlite")]
+STACKS = [Blocking("postgresql"), Blocking("sqlite"), Blocking("mysql")]

@@ -164,6 +164,10 @@ def _commits_alone(connection: Connection) -> bool:
     if connection.dialect.name == "sqlite":
         automatic = driver.isolation_level is None or getattr(driver, "autocommit", None) is True
         return automatic and not pooled.driver_connection.in_transaction
+    if connection.dialect.driver == "pymysql":
+        return (
+            bool(driver.get_autocommit()) and not driver.server_status & 1
+        )  # the bit of an open transaction
     return driver.autocommit is True
 
 

@@ -11,6 +11,8 @@ from dostavka.store.dialects import dialect_for
 # Each driver's module and the extra that brings it. A database's first driver is its default.
 DRIVERS: dict[str, dict[str, tuple[str, str]]] = {
     "postgresql": {"psycopg": ("psycopg", "postgres")},
+    "mysql": {"pymysql": ("pymysql", "mysql")},
+    "mariadb": {"pymysql": ("pymysql", "mysql")},
     "sqlite": {"pysqlite": ("sqlite3", "all")},
 }
 

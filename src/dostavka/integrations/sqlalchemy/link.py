@@ -44,14 +44,16 @@ class EngineLink:
                 f"cannot connect to {place(self._engine)}: {cause}; check the URL and the server"
             ) from None
         try:
-            level = (
-                connection.get_execution_options().get("isolation_level")
-                or connection.default_isolation_level
-            )
+            level = connection.get_execution_options().get("isolation_level")
+            level = level or self._engine.dialect._on_connect_isolation_level  # type: ignore[attr-defined]
+            connection.rollback()
+            if self._dialect.name != "mysql":
+                level = level or connection.default_isolation_level
+            elif not self._tag:  # the pool restores the level
+                connection.execution_options(isolation_level="READ COMMITTED")
             self._isolation = (
                 "READ COMMITTED" if level in (None, "AUTOCOMMIT") else str(level).replace("_", " ")
             )
-            connection.rollback()
             connection.execution_options(isolation_level="AUTOCOMMIT")
             self._driver = connection.connection.driver_connection
             sql = Sql(connection.connection.cursor(), self._dialect, self._engine.dialect.driver, self._tag)

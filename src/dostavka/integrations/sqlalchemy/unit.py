@@ -9,6 +9,7 @@ from sqlalchemy.orm import Session, SessionTransaction
 
 from dostavka.errors import TransactionError
 from dostavka.store.database import BACK_TO_FENCE
+from dostavka.store.dialects.mysql import COMMITS
 from dostavka.store.sql import Sql
 
 _CONTROL = re.compile(
@@ -54,6 +55,11 @@ class Guard:
                     "a handler's transaction ends with its receipt; remove the COMMIT or ROLLBACK"
                 )
             statement = "SELECT 1"  # it has begun already
+        elif self.unit.sql.dialect.name == "mysql" and COMMITS.match(statement):
+            raise TransactionError(
+                "on MySQL this statement would commit the handler's work without its receipt;"
+                " run it on a connection of its own"
+            )
         return statement, parameters
 
     def remove(self) -> None:

@@ -2,10 +2,16 @@
 
 from dostavka.errors import ConfigurationError
 from dostavka.store.dialects.base import Dialect
+from dostavka.store.dialects.mysql import MySQL
 from dostavka.store.dialects.postgresql import PostgreSQL
 from dostavka.store.dialects.sqlite import SQLite
 
-DIALECTS: dict[str, type[Dialect]] = {"postgresql": PostgreSQL, "sqlite": SQLite}
+DIALECTS: dict[str, type[Dialect]] = {
+    "postgresql": PostgreSQL,
+    "mysql": MySQL,
+    "mariadb": MySQL,
+    "sqlite": SQLite,
+}
 
 
 def dialect_for(name: str, schema: str | None = None) -> Dialect:

@@ -1,0 +1,168 @@
+"""MySQL and MariaDB, on InnoDB."""
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from decimal import Decimal
+from typing import Any
+
+from dostavka.errors import ConfigurationError
+from dostavka.store.dialects.base import Dialect, causes
+from dostavka.store.schema.table import Table
+from dostavka.store.sql import Row, Sql
+
+COMMITS = re.compile(
+    r"(?:\s|--[^\n]*\n|#[^\n]*\n|/\*.*?\*/)*+(?:(?:CREATE|DROP)\b(?!\s+(?:OR\s+REPLACE\s+)?TEMPORARY|\s+PREPARE)"
+    r"|(?:ALTER|RENAME|TRUNCATE|LOCK|GRANT|REVOKE|FLUSH|OPTIMIZE|REPAIR|(?:ANALYZE|CHECK)\s+TABLE)\b"
+    r"|SET\s+(?:SESSION\s+|@@(?:SESSION\.)?)?autocommit\b)",
+    re.IGNORECASE | re.DOTALL,
+)
+"""Statements that commit the open transaction without saying so, which a handler must not run."""
+
+_OLDEST = {"MySQL": (8, 0, 13), "MariaDB": (10, 6, 0)}
+_VARBINARY = (15, 253, 254)  # the protocol's short string types; bodies come as blobs
+_SETUP = "LEFT(CONCAT('dostavka setup ', DATABASE()), 64)"
+_CHANGE = re.compile(
+    r"(?:UPDATE|(DELETE) FROM) (\{(?:outbox|inbox|scheduled)\})(?= SET| WHERE.* seq (IN|=) )"
+)
+
+
+class MySQL(Dialect):
+    name = "mysql"
+    types = {
+        "identity": "bigint NOT NULL AUTO_INCREMENT",
+        # Every text collation folds case, accents or trailing spaces, and would merge distinct ids.
+        "name": "varbinary(255)",
+        "route": "varbinary(511)",
+        "text": "longtext",
+        "bytes": "longblob",
+        "small": "smallint",
+        "int": "integer",
+        "big": "bigint",
+        "time": "double",
+    }
+    # UNIX_TIMESTAMP goes through the session's time zone, where an hour occurs twice a year.
+    clock = "(TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6)) / 1e6)"
+
+    def parse(self, statement: str) -> tuple[list[str], list[str]]:
+        # On a short queue the planner would scan, and wait at every row that an open transaction has written.
+        if change := _CHANGE.match(statement):
+            verb, table = f"DELETE {change[2]} FROM" if change[1] else "UPDATE", change[2]
+            index = "dostavka_number" if table == "{scheduled}" else "PRIMARY"
+            statement = f"{verb} {table} FORCE INDEX ({index}){statement[change.end() :]}"
+        return super().parse(statement)
+
+    def fetch(self, cursor: Any) -> list[Row]:
+        description = getattr(cursor, "cursor", cursor).description  # a SQLAlchemy result wraps its cursor
+        names = [column[1] in _VARBINARY for column in description or ()]
+        return [tuple(map(_plain, row, names)) for row in cursor.fetchall()]
+
+    def upsert(self, key: Sequence[str], columns: Sequence[str] = ()) -> str:
+        changes = ", ".join(f"{column} = VALUES({column})" for column in columns)
+        return f"ON DUPLICATE KEY UPDATE {changes or f'{key[0]} = {key[0]}'}"
+
+    def create(self, table: Table) -> Iterator[str]:
+        # DDL commits, so each table is one statement that an interrupted setup can repeat.
+        lines = [*self.columns(table), f"PRIMARY KEY ({table.key})"]
+        lines += [
+            f"UNIQUE KEY dostavka_number ({name})"
+            for name, kind, _ in table.parsed_columns()
+            if kind == "identity"
+        ]
+        lines += [
+            f"{'UNIQUE ' if index.unique else ''}KEY dostavka_{index.name} ({index.columns})"
+            for index in table.indexes
+        ]
+        yield (
+            f"CREATE TABLE IF NOT EXISTS {self.table(table.name)} (\n    "
+            + ",\n    ".join(lines)
+            + "\n) ENGINE=InnoDB ROW_FORMAT=DYNAMIC CHARSET=utf8mb4 COLLATE=utf8mb4_bin"
+        )
+
+    def has_table(self, sql: Sql, name: str) -> bool:
+        check_server(*sql.rows("SELECT VERSION(), @@character_set_client")[0])  # setup and run both ask first
+        return bool(
+            sql.rows(
+                "SELECT 1 FROM information_schema.tables WHERE table_schema = DATABASE() AND table_name = :name",
+                name=self.table(name),
+            )
+        )
+
+    @contextmanager
+    def migrating(self, sql: Sql) -> Iterator[None]:
+        while sql.value(f"SELECT GET_LOCK({_SETUP}, 60)") == 0:
+            pass
+        try:
+            yield
+        finally:
+            sql.script(f"DO RELEASE_LOCK({_SETUP})")
+
+    def connected(self, sql: Sql, driver_connection: Any) -> None:
+        # At the server's default level even a lone statement locks the gaps in which writers insert.
+        sql.script("SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED")
+        if sql.value("SELECT @@character_set_client") in ("utf8", "utf8mb3"):
+            sql.script("SET NAMES utf8mb4")
+
+    def begin(self, tag: str, isolation: str | None) -> list[str]:
+        # A deadlock undoes the whole transaction. With autocommit on, a handler that swallowed it would
+        # go on to commit each further statement alone.
+        own, process = (f"CONCAT('{name}#', CONNECTION_ID())" for name in (tag, tag.rpartition(":")[0]))
+        return [
+            f"SET autocommit = 0, @dostavka_own = {own}, @dostavka_process = {process},"
+            f" @dostavka = GET_LOCK({own}, 0) + GET_LOCK({process}, 0)",
+            f"SET TRANSACTION ISOLATION LEVEL {isolation or 'READ COMMITTED'}",
+            "START TRANSACTION",
+        ]
+
+    def end(self, how: str) -> list[str]:
+        return [
+            how,
+            "SET autocommit = 1, @dostavka = RELEASE_LOCK(@dostavka_own) + RELEASE_LOCK(@dostavka_process)",
+        ]
+
+    def transactions(self, sql: Sql, tag: str) -> list[int]:
+        return sql.column(
+            "SELECT id FROM information_schema.processlist"
+            " WHERE id <> CONNECTION_ID() AND IS_USED_LOCK(CONCAT(:tag, '#', id)) IS NOT NULL",
+            tag=tag,
+        )
+
+    def terminate(self, sql: Sql, tag: str) -> None:
+        for connection in self.transactions(sql, tag):
+            with suppress(Exception):  # it has ended since
+                sql.script(f"KILL {connection:d}")
+
+    def is_conflict(self, error: BaseException) -> bool:
+        # A stale snapshot, a lock wait, a deadlock, and the savepoint that a deadlock has taken with it.
+        return bool(_codes(error) & {1020, 1205, 1213, 1305})
+
+    def is_missing_table(self, error: BaseException) -> bool:
+        return "dostavka_" in str(error) and 1146 in _codes(error)
+
+    def move(self, sql: Sql, source: str, target: str, columns: str, where: str, **values: Any) -> None:
+        with sql.transaction():
+            sql.run(
+                f"INSERT INTO {target} ({columns}) SELECT {columns} FROM {source} FORCE INDEX (PRIMARY)"
+                f" WHERE {where} FOR UPDATE",
+                **values,
+            )
+            sql.run(f"DELETE FROM {source} WHERE {where}", **values)
+
+
+def check_server(version: str, charset: str) -> None:
+    product = "MariaDB" if "MariaDB" in version else "MySQL"
+    if tuple(map(int, re.findall(r"\d+", version.removeprefix("5.5.5-"))[:3])) < _OLDEST[product]:
+        oldest = ".".join(map(str, _OLDEST[product]))
+        raise ConfigurationError(f"{product} {version} is not supported; upgrade to {oldest} or later")
+    if not charset.startswith("utf8"):
+        raise ConfigurationError(f"the connection's charset {charset} cannot carry every id; use utf8mb4")
+
+
+def _plain(value: Any, is_name: bool) -> Any:
+    if type(value) is Decimal:
+        return int(value) if value == int(value) else float(value)
+    return value.decode(errors="replace") if is_name and type(value) is bytes else value
+
+
+def _codes(error: BaseException) -> set[int]:
+    return {cause.args[0] for cause in causes(error) if len(cause.args) == 2 and type(cause.args[0]) is int}
