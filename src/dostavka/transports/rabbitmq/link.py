@@ -200,8 +200,9 @@ class Link:
             if self._awaited():
                 self.lock.notify_all()
 
-    def _lost(self, _: Stream, error: BaseException) -> None:
-        self.fail(explain(error, self.node))
+    def _lost(self, stream: Stream, error: BaseException) -> None:
+        hint = " while a backlog waited unread, which the broker allows for 30 s" if stream.is_paused else ""
+        self.fail(explain(error, self.node) + hint)
         self._loop.stop()
 
     def _leave(self) -> None:

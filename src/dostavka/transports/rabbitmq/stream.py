@@ -86,14 +86,18 @@ class Stream(pika.SelectConnection):  # type: ignore[misc]
                 self._socket = None
             self._unsent.clear()
 
+    @property
+    def is_paused(self) -> bool:
+        return self._pulse is not None
+
     def pause_reading(self) -> None:
-        if self._pulse is None and self._socket is not None:
+        if not self.is_paused and self._socket is not None:
             self._nbio.remove_reader(self._socket.fileno())
             self._transport._on_socket_readable = lambda: None  # Under TLS, pika also calls it unprompted.
             self._excuse_silence()
 
     def resume_reading(self) -> None:
-        if self._pulse is not None and self._socket is not None:
+        if self.is_paused and self._socket is not None:
             self.ioloop.remove_timeout(self._pulse)
             self._pulse = None
             del self._transport._on_socket_readable
