@@ -55,7 +55,8 @@ def test_memory_is_bounded_while_nobody_takes(broker, queue, publisher, closing)
     tracemalloc.start()
     try:
         consumer = closing(broker.consumer(queue))
-        until(lambda: consumer._paused or len(consumer._link.reader.messages) == 80)
+        until(lambda: consumer._paused)
+        assert not consumer._link.wait(lambda: len(consumer._link.reader.messages) > 20, 1)
         seen = 0
         while seen < 80:
             sizes = [len(each.body) for each in consumer.take(20)]

@@ -41,6 +41,12 @@ def test_a_full_queue_nacks_only_its_own_messages(namespace, queue, publisher, o
         [message(route=route) for route in [route_to("", full), "thing.happened"] * 200]
     )
     assert fates(outcomes) == ["nacked", "confirmed"] * 200
+    for _ in range(20):
+        assert fates(publisher.send([message(route=route_to("", full)), message()])) == [
+            "nacked",
+            "confirmed",
+        ]
+    until(lambda: len(publisher._link.stream._channels) <= 2, message="replaced channels stay open")
 
 
 @pytest.mark.parametrize(

@@ -52,6 +52,9 @@ class Channel:
             if self.raw.is_open:  # A frame on a closed channel would cost the whole connection.
                 self.link.stream.write(data)
 
+    def close(self) -> None:
+        self.link.soon(lambda: self.raw.is_open and self.raw.close())
+
     def _closed(self, _: Any, reason: BaseException) -> None:
         if isinstance(reason, pika.exceptions.ChannelClosedByBroker):
             self.error = ChannelError(reason.reply_code, reason.reply_text)

@@ -64,6 +64,7 @@ class Publisher:
     def _open_channel(self) -> None:
         self._channel: Channel = self._link.channel()
         self._tag = self._settled_up_to = 0
+        self._nacked = False
         try:
             self._channel.call("confirm_delivery", lambda _: None)
         except ChannelError as error:
@@ -71,7 +72,9 @@ class Publisher:
 
     def _pipeline(self, wave: dict[int, Outgoing]) -> dict[int, Outcome]:
         """The outcomes that are known. Some are missing only if the broker closed the channel."""
-        if self._channel.error:
+        if self._channel.error or self._nacked:
+            # A channel that first meets a queue during its election goes on nacking after it (seen on 3.10).
+            self._channel.close()
             self._open_channel()
         link, channel, namespace = self._link, self._channel, self._namespace
         number, frame_max, publish = channel.number, link.stream.params.frame_max, frames.publish
@@ -103,6 +106,7 @@ class Publisher:
         confirms = self._link.reader.confirms
         for kind, tag, flags in confirms:
             outcome = CONFIRMED if kind == frames.ACK else NACKED
+            self._nacked |= outcome is NACKED
             first = tag
             if flags & 1:
                 first, self._settled_up_to = self._settled_up_to + 1, max(tag, self._settled_up_to)
