@@ -3,7 +3,7 @@ PYTHON ?= python3
 OLDEST_PYTHON ?= python3.11
 NEWEST_PYTHON ?= python3.13
 WORKERS ?= 3
-DEMO_EXTRAS = postgres,rabbitmq
+DEMO_EXTRAS = postgres,rabbitmq,console
 
 # $(call install,PYTHON,PIP ARGUMENTS) fills the environment whose stamp file is the target.
 define install

@@ -8,12 +8,14 @@ from pathlib import Path
 import pika.channel
 import pytest
 
+from dostavka.transports.rabbitmq import broker
 from tests import servers
 
 BROKER = pytest.StashKey()
 
 
 def pytest_configure(config):
+    broker.SETTLE = 0  # Only a broker that crashes needs the pause, and those tests save its queues.
     # Tests use pika's blocking client because the oldest supported pika has no other.
     config.addinivalue_line("filterwarnings", r"ignore:BlockingConnection:DeprecationWarning:tests\..*")
 

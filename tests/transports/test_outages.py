@@ -36,7 +36,7 @@ def test_a_node_that_hangs_up_is_not_taken_for_a_wrong_password(rabbitmq, proxy)
 def test_a_silent_node_is_passed_over_and_not_tried_again(rabbitmq, namespace, proxy):
     proxy.silence()
     broker = RabbitMQ([proxy.through(rabbitmq) + "?connection_timeout=300", rabbitmq], namespace)
-    assert broker.declare(queue_in(namespace))
+    broker.declare(queue_in(namespace))
     assert broker.alarm() is None
     assert proxy.connections == 1
 

@@ -74,6 +74,10 @@ def test_a_user_who_may_only_publish(server, namespace, queue, closing):
     outcomes = closing(broker.publisher()).send([message(route=route_to("amq.topic", "k")), message()])
     assert fates(outcomes) == ["refused", "confirmed"]
     assert "403 ACCESS_REFUSED" in outcomes[0].reason
+    server.ctl("set_permissions", "writer", f"^{namespace}$", "^$", "^$")
+    with pytest.raises(BrokerUnavailable, match="403 ACCESS_REFUSED"):
+        closing(broker.publisher()).send([message()])
+    server.ctl("set_permissions", "writer", "^$", f"^{namespace}$", "^$")
     assert broker.alarm() is None
     for action in (broker.declare, broker.consumer):
         with pytest.raises(TopologyError, match=f"refuses user 'writer' the use of queue '{queue.name}'"):

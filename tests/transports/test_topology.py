@@ -6,12 +6,15 @@ from tests.transports.amqp import fates, message, queue_in, receive
 from tests.waiting import until
 
 
-def test_only_the_first_declaration_is_new(broker, namespace, other_client):
+def test_declaring_is_repeatable_and_restores_a_deleted_queue(broker, namespace, other_client):
     queue = queue_in(namespace)
+    broker.declare()
     assert broker.inspect(queue.name) is None
-    assert [broker.declare(), broker.declare(queue), broker.declare(queue)] == [False, True, False]
+    broker.declare(queue)
+    broker.declare(queue)
     other_client.queue_delete(queue.name)
-    assert broker.declare(queue)
+    broker.declare(queue)
+    assert broker.inspect(queue.name) == QueueState(0, 0)
 
 
 def test_inspect_counts_messages_and_consumers(broker, queue, publisher, closing):
@@ -44,7 +47,7 @@ def test_a_foreign_exchange_is_bound_but_never_declared(broker, namespace, other
         with pytest.raises(TopologyError, match=f"exchange '{foreign}'.* does not exist"):
             broker.declare(queue)
     other_client.exchange_declare(foreign, "direct")
-    assert broker.declare(queue), "the failed attempts must not hide that the queue is new"
+    broker.declare(queue)
     other_client.basic_publish(foreign, "k", b"theirs")
     assert receive(closing(broker.consumer(queue)), 1)[0].body == b"theirs"
 
@@ -57,7 +60,7 @@ def test_a_foreign_queue_is_read_but_never_declared_or_bound(
         with pytest.raises(TopologyError, match="belongs to another system"):
             action(queue)
     other_client.queue_declare(queue.name, durable=True)
-    assert not broker.declare(queue)
+    broker.declare(queue)
     assert fates(publisher.send([message()])) == ["unrouted"]
     other_client.basic_publish("", queue.name, b"theirs")
     assert receive(closing(broker.consumer(queue)), 1)[0].body == b"theirs"

@@ -104,8 +104,8 @@ class Broker(Protocol):
     def consumer(self, queue: Queue) -> Consumer:
         """Connect and consume. The queue must exist."""
 
-    def declare(self, queue: Queue | None = None) -> bool:
-        """Declare the exchange, the queue and its bindings. True if the queue is new."""
+    def declare(self, queue: Queue | None = None) -> None:
+        """Declare the exchange, the queue and its bindings."""
 
     def unbind(self, queue: str, bindings: Sequence[Binding]) -> None:
         """Remove bindings that are no longer declared. A missing queue or binding is no error."""

@@ -1,6 +1,7 @@
 """The broker: a list of nodes, and a connection of its own for every job."""
 
 import math
+import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TypeVar
@@ -15,6 +16,10 @@ from dostavka.transports.rabbitmq.publisher import Publisher
 from dostavka.transports.rabbitmq.topology import Topology, missing_queue
 
 T = TypeVar("T")
+
+SETTLE = 1.5
+"""RabbitMQ saves a new quorum queue's name a moment late, and a crash before then loses the queue with
+its confirmed messages. So nothing is routed to one for this many seconds."""
 
 
 class RabbitMQ:
@@ -36,8 +41,6 @@ class RabbitMQ:
         self._name = name or namespace
         self._confirm_timeout = confirm_timeout
         self._first = 0
-        # Found missing and not yet reported as new: a `declare` that fails halfway must not hide a gap.
-        self._new_queues: set[str] = set()
 
     def __str__(self) -> str:
         return ", ".join(map(str, self._nodes))
@@ -51,24 +54,23 @@ class RabbitMQ:
     def consumer(self, queue: Queue) -> Consumer:
         return self._start(f"consumer of {queue.name}", lambda link: Consumer(link, queue))
 
-    def declare(self, queue: Queue | None = None) -> bool:
+    def declare(self, queue: Queue | None = None) -> None:
         with self._connect("setup") as link:
             topology = Topology(link)
             topology.declare_exchange(self._namespace)
             if queue is None:
-                return False
-            if topology.inspect(queue.name) is None:
-                if not queue.owned:
+                return
+            is_new = topology.inspect(queue.name) is None
+            if not queue.owned:
+                if is_new:
                     raise missing_queue(queue.name, owned=False)
-                self._new_queues.add(queue.name)
-            if queue.owned:
-                topology.declare_queue(queue.name)
-                # Ours first, so that a missing foreign exchange costs none of our own messages.
-                for binding in sorted(queue.bindings, key=lambda each: each.exchange != self._namespace):
-                    topology.bind(queue.name, binding)
-        is_new = queue.name in self._new_queues
-        self._new_queues.discard(queue.name)
-        return is_new
+                return
+            topology.declare_queue(queue.name)
+            if is_new:
+                time.sleep(SETTLE)
+            # Ours first, so that a missing foreign exchange costs none of our own messages.
+            for binding in sorted(queue.bindings, key=lambda each: each.exchange != self._namespace):
+                topology.bind(queue.name, binding)
 
     def unbind(self, queue: str, bindings: Sequence[Binding]) -> None:
         if bindings:

@@ -154,7 +154,7 @@ class Publisher:
         exchange, _ = split_route(message.route)
         if error.code == PRECONDITION_FAILED:
             return Outcome(Fate.REFUSED, str(error))
-        if error.code == FORBIDDEN:
+        if error.code == FORBIDDEN and exchange is not None:  # our own would refuse every message alike
             self._suspects.add(message.route)
             return Outcome(Fate.REFUSED, str(error))
         if error.code == NOT_FOUND and exchange not in (None, self._namespace):
