@@ -5,6 +5,7 @@ from dostavka.delivery.context import Context
 from dostavka.delivery.declaration import Retention
 from dostavka.delivery.retry import Retry
 from dostavka.errors import DostavkaError, Reject
+from dostavka.integrations.sqlalchemy.hook import RecordsEvents
 from dostavka.runtime.runtime import Health, Runtime
 from dostavka.service import Service
 
@@ -15,6 +16,7 @@ __all__ = [
     "Envelope",
     "Event",
     "Health",
+    "RecordsEvents",
     "Refusal",
     "Reject",
     "Retention",

@@ -23,7 +23,7 @@ from dostavka.delivery.dispatcher import Dispatcher
 from dostavka.delivery.floor import FLOOR
 from dostavka.delivery.scheduler import GROUP_SECONDS, Group, Lane
 from dostavka.delivery.subscription import Handler
-from dostavka.delivery.writing import current_cause
+from dostavka.delivery.writing import current_cause, current_service
 from dostavka.errors import ConnectionLost, ContractError
 from dostavka.store import holds, inbox, revisions
 from dostavka.store.database import BACK_TO_FENCE, FENCE, PASS_FENCE, Link, Unit
@@ -254,10 +254,11 @@ class Transaction:
             self.handler = handler
             context = contexts[0].for_batch(contexts) if handler.batch else contexts[0]
             argument = [one.message for one in contexts] if handler.batch else context.message
-            token = current_cause.set(context.cause)
+            cause, service = current_cause.set(context.cause), current_service.set(self._service)
             self._group.running = time.monotonic(), handler, deliveries
             try:
                 with nullcontext() if observer is None else observer.handling(self._name, contexts):
                     unit.call(handler.function, argument, context)
             finally:
-                current_cause.reset(token)
+                current_cause.reset(cause)
+                current_service.reset(service)

@@ -27,6 +27,8 @@ class Cause(Protocol):
 
 current_cause: ContextVar[Cause | None] = ContextVar("dostavka_cause", default=None)
 """The message being handled, so that every way of publishing within its handler continues its chain."""
+current_service: ContextVar[Declaration | None] = ContextVar("dostavka_service", default=None)
+"""The service whose handler is running."""
 
 
 @dataclass(slots=True)
@@ -90,7 +92,7 @@ def draft(
 
     rows = []
     for message in messages:
-        spec = _spec(message, command)
+        spec = spec_for(message, command)
         if service.observer is None:
             result = encoded(message, None)
         else:
@@ -117,7 +119,7 @@ def draft(
     return Draft(rows, None if delay is None else float(delay), None if at is None else at.timestamp())
 
 
-def _spec(message: Message, command: bool | None) -> Spec:
+def spec_for(message: Message, command: bool | None) -> Spec:
     if isinstance(message, type):
         raise ContractError(f"{message.__name__} is a class; pass an instance, as in {message.__name__}(...)")
     spec = spec_of(type(message))

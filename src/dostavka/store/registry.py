@@ -165,12 +165,15 @@ def take_relay(sql: Sql, service: str, process: str, seconds: float) -> bool:
 
 
 def _lease(sql: Sql, service: str, process: str, seconds: float, condition: str) -> bool:
-    return sql.run(
-        f"UPDATE {{services}} SET relay = :process, relay_until = {{now}} + :seconds WHERE name = :service AND {condition}",
-        service=service,
-        process=process,
-        seconds=seconds,
-    ) > 0
+    return (
+        sql.run(
+            f"UPDATE {{services}} SET relay = :process, relay_until = {{now}} + :seconds WHERE name = :service AND {condition}",
+            service=service,
+            process=process,
+            seconds=seconds,
+        )
+        > 0
+    )
 
 
 def leave_relay(sql: Sql, service: str, process: str) -> None:
