@@ -1,0 +1,183 @@
+"""`status`: what waits in a service's outbox and subscriptions, and who is working on it."""
+
+from dataclasses import dataclass, replace
+from datetime import datetime
+from functools import partial
+
+from dostavka.delivery.declaration import Declaration
+from dostavka.delivery.presence import SILENT
+from dostavka.delivery.topology import gap_advice
+from dostavka.errors import DostavkaError, clean, summary
+from dostavka.operations.common import Question, maybe_moment, moment, run, short_name, span
+from dostavka.store import holds, registry
+from dostavka.store.records import State
+from dostavka.store.reports import counts
+from dostavka.store.sql import Sql
+
+RATE_WINDOW = 60.0
+
+
+@dataclass(frozen=True)
+class Process:
+    id: str
+    host: str
+    pid: int
+    live: bool
+    silence: float
+    relay: str | None
+    """"leading", "standby", or None if it runs no relay."""
+    subscriptions: tuple[str, ...]
+    problems: dict[str, str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Load:
+    backlog: int
+    """Messages that are ready, retrying or behind a held key. Dead and unrouted ones are counted apart."""
+    oldest_age: float | None
+    rate: float
+    """Messages a second over the last minute."""
+    retrying: int
+    held_keys: int
+    dead: int
+    processes: int
+    """The live processes that work on it."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class OutboxStatus(Load):
+    unrouted: int
+    scheduled: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class SubscriptionStatus(Load):
+    name: str
+    declared: bool
+    """False once its handlers are gone from the code."""
+    skipped: int
+    idle: float
+    """Seconds since it last received a message, or since it was created."""
+    paused_at: datetime | None
+    tripped_at: datetime | None
+    gap_at: datetime | None
+    gap_advice: str | None
+    queued: int | None = None
+    """Messages that wait at the broker, beside `backlog`. None if there is no queue, or no answer."""
+    consumers: int | None = None
+    queue_problem: str | None = None
+
+
+@dataclass(frozen=True)
+class Status:
+    service: str
+    namespace: str
+    at: datetime
+    outbox: OutboxStatus
+    subscriptions: tuple[SubscriptionStatus, ...]
+    processes: tuple[Process, ...]
+
+    def breaches(
+        self, *, max_age: float | None = None, max_backlog: int | None = None, max_dead: int | None = None
+    ) -> list[str]:
+        """What is over a threshold. Each applies to the outbox and to every subscription separately."""
+        found = []
+        for load in (self.outbox, *self.subscriptions):
+            name, backlog = f"the outbox of {self.service}", load.backlog
+            if isinstance(load, SubscriptionStatus):
+                name, backlog = f"the subscription {load.name}", backlog + (load.queued or 0)
+                # What waits at the broker has no visible age, and must not pass for nothing waiting.
+                if load.queue_problem and (max_age is not None or max_backlog is not None):
+                    found.append(f"the queue of {load.name} cannot be measured: {load.queue_problem}")
+                elif max_age is not None and load.queued and not load.consumers and load.idle > max_age:
+                    found.append(
+                        f"{name} has {load.queued} at the broker and has received nothing for {span(load.idle)}"
+                    )
+            if max_age is not None and (age := load.oldest_age or 0) > max_age:
+                found.append(f"{name} has a message that has waited {span(age)} (limit {span(max_age)})")
+            if max_backlog is not None and backlog > max_backlog:
+                found.append(f"{name} has a backlog of {backlog} (limit {max_backlog})")
+            if max_dead is not None and load.dead > max_dead:
+                found.append(f"{name} has {load.dead} dead (limit {max_dead})")
+        return found
+
+
+def status(service: Declaration, *, broker_timeout: float | None = 3.0) -> Status:
+    """With `broker_timeout=None` only the database is read."""
+    questions = {}
+    if service.broker is not None and broker_timeout is not None:
+        questions = {
+            one.name: Question(partial(service.broker.inspect, one.queue.name), broker_timeout)
+            for one in service.handled
+        }
+    found = run(service, _read, service)
+
+    def with_queue(one: SubscriptionStatus) -> SubscriptionStatus:
+        if one.name not in questions:
+            return one
+        try:
+            queue = questions[one.name].answer()
+        except DostavkaError as error:
+            return replace(one, queue_problem=summary(error))
+        if queue is None:
+            return replace(one, queue_problem="its queue is missing at the broker; run `dostavka setup APP`")
+        return replace(one, queued=queue.messages, consumers=queue.consumers)
+
+    return replace(found, subscriptions=tuple(map(with_queue, found.subscriptions)))
+
+
+def processes(sql: Sql, service: Declaration) -> tuple[Process, ...]:
+    return tuple(
+        Process(
+            process,
+            report.get("host", ""),
+            report.get("pid", 0),
+            silence <= SILENT,
+            max(0.0, silence),
+            report.get("relay"),
+            tuple(short_name(service, name) for name in report.get("subscriptions", ())),
+            {part: clean(problem) for part, problem in report.get("problems", {}).items()},
+        )
+        for process, (silence, report) in sorted(registry.processes(sql, service.full_name).items())
+    )
+
+
+def _read(sql: Sql, service: Declaration) -> Status:
+    now, everyone = counts.now(sql), processes(sql, service)
+    live = [process for process in everyone if process.live]
+
+    def load(line: holds.Line, workers: int) -> tuple[Load, int]:
+        states = counts.by_state(sql, line)
+        number = {state: states[state][0] if state in states else 0 for state in State}
+        waiting = [states[state] for state in (State.READY, State.WAITING, State.PARKED) if state in states]
+        return Load(
+            backlog=sum(count for count, _ in waiting),
+            oldest_age=max((max(0.0, now - since) for _, since in waiting), default=None),
+            rate=counts.moved(sql, line, now - RATE_WINDOW, now)[0] / RATE_WINDOW,
+            retrying=number[State.WAITING],
+            held_keys=counts.held_keys(sql, line),
+            dead=number[State.DEAD],
+            processes=workers,
+        ), number[State.UNROUTED]
+
+    outgoing, unrouted = load(holds.outbox_line(service.full_name), sum(bool(one.relay) for one in live))
+    scheduled = counts.scheduled(sql, service.full_name)[0]
+    subscriptions = []
+    for queue, created_at, paused_at, tripped_at, gap_at in counts.subscriptions(sql, service.full_name):
+        name = short_name(service, queue)
+        incoming, _ = load(holds.inbox_line(queue), sum(name in one.subscriptions for one in live))
+        subscriptions.append(
+            SubscriptionStatus(
+                **vars(incoming),
+                name=name,
+                declared=any(one.name == name for one in service.handled),
+                skipped=counts.skipped(sql, queue),
+                idle=max(0.0, now - (counts.last_received(sql, queue) or created_at)),
+                paused_at=maybe_moment(paused_at),
+                tripped_at=maybe_moment(tripped_at),
+                gap_at=maybe_moment(gap_at),
+                gap_advice=None if gap_at is None else gap_advice(name, created_at),
+            )
+        )
+    outbox = OutboxStatus(**vars(outgoing), unrouted=unrouted, scheduled=scheduled)
+    return Status(service.name, service.namespace, moment(now), outbox, tuple(subscriptions), everyone)

@@ -1,0 +1,118 @@
+"""What the operations share: names, times, keys, and asking the broker without waiting on it."""
+
+import contextlib
+import shlex
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from datetime import UTC, datetime
+from typing import Concatenate, Generic, ParamSpec, TypeVar
+
+from dostavka.delivery.declaration import Declaration
+from dostavka.errors import BrokerUnavailable, DostavkaError
+from dostavka.store import holds, migrations
+from dostavka.store.holds import Line
+from dostavka.store.records import SEPARATOR
+from dostavka.store.reports import counts
+from dostavka.store.sql import Sql
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class OperationError(DostavkaError):
+    """An operator's request names something that does not exist, or is not precise enough."""
+
+
+def run(
+    service: Declaration, work: Callable[Concatenate[Sql, P], T], /, *args: P.args, **kwargs: P.kwargs
+) -> T:
+    """Run statements on the service's database, once its tables are known to be of this version."""
+
+    def checked(sql: Sql) -> T:
+        migrations.check(sql)
+        return work(sql, *args, **kwargs)
+
+    return service.database.link().run(checked)
+
+
+def short_name(service: Declaration, queue_name: str) -> str:
+    return queue_name.removeprefix(f"{service.namespace}.")
+
+
+def lines(sql: Sql, service: Declaration) -> dict[str | None, Line]:
+    """The outbox under None, then each inbox by its subscription's name, even if its handlers are gone."""
+    found: dict[str | None, Line] = {None: holds.outbox_line(service.full_name)}
+    for name, *_ in counts.subscriptions(sql, service.full_name):
+        found[short_name(service, name)] = holds.inbox_line(name)
+    return found
+
+
+def subscription_name(sql: Sql, service: Declaration, name: str) -> str:
+    """The name of one of the service's subscriptions, given with or without its namespace."""
+    known = [one for one in lines(sql, service) if one is not None]
+    for spelling in (name, short_name(service, name)):
+        if spelling in known:
+            return spelling
+    fix = f"it has {', '.join(known)}" if known else "it has none"
+    if name in service.subscriptions:
+        fix = "run `dostavka setup APP` to create it"
+    raise OperationError(f"{service.name} has no subscription {name!r} in its database; {fix}")
+
+
+def moment(seconds: float) -> datetime:
+    return datetime.fromtimestamp(seconds, UTC)
+
+
+def maybe_moment(seconds: float | None) -> datetime | None:
+    return None if seconds is None else moment(seconds)
+
+
+def span(seconds: float) -> str:
+    """A length of time in its largest unit that leaves two digits of precision or so."""
+    for unit, size in (("d", 86_400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds / size:.0f} {unit}"
+    return f"{seconds:.1f} s" if seconds < 10 else f"{seconds:.0f} s"
+
+
+def split_key(stored: str | None) -> tuple[str | None, str | None]:
+    """A stored key's value and its key space."""
+    if stored is None or SEPARATOR not in stored:
+        return stored, None
+    value, _, space = stored.rpartition(SEPARATOR)
+    return value, space
+
+
+def command(verb: str, *arguments: str) -> str:
+    """A command to paste. Ids come from messages, so they are quoted for the shell."""
+    return shlex.join(["dostavka", *verb.split(), "APP", *arguments])
+
+
+def replay_command(subscription: str | None, message_id: str) -> str:
+    place = ["--outbox"] if subscription is None else ["--subscription", subscription]
+    return command("dead replay", *place, "--id", message_id)
+
+
+class Question(Generic[T]):
+    """A question to the broker, on a thread of its own: a silent broker must not hold up a report."""
+
+    def __init__(self, ask: Callable[[], T], timeout: float) -> None:
+        self._timeout = timeout
+        self._deadline = time.monotonic() + timeout
+        self._answer: Future[T] = Future()
+        threading.Thread(target=self._ask, args=(ask,), name="dostavka-question", daemon=True).start()
+
+    def _ask(self, ask: Callable[[], T]) -> None:
+        try:
+            self._answer.set_result(ask())
+        except Exception as error:
+            self._answer.set_exception(error)
+
+    def answer(self) -> T:
+        with contextlib.suppress(TimeoutError):
+            return self._answer.result(max(0.0, self._deadline - time.monotonic()))
+        raise BrokerUnavailable(
+            f"the broker did not answer within {self._timeout:g} s; check that it is running and reachable"
+        )

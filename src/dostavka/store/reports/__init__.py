@@ -1,0 +1,1 @@
+"""The queries behind `dostavka.operations`. Each takes a `Line`, or names its owner."""
