@@ -175,8 +175,7 @@ def _show(letter: DeadLetterDetail) -> None:
     render.block(letter.body_text, "    ")
     previous = None
     for entry in letter.history:
-        what = entry.event if entry.error is None else f"attempt {entry.attempt} {entry.event}: {entry.error}"
-        render.line(f"{render.stamp(entry.at)}  {what}")
+        render.line(f"{render.stamp(entry.at)}  {entry}")
         if entry.traceback and entry.traceback != previous:
             render.block(previous := entry.traceback, "    ")
     click.echo()

@@ -5,7 +5,9 @@ Advice names the service as APP, for a front end to fill in.
 """
 
 from dostavka.operations.backlogs import Load, OutboxStatus, Process, Status, SubscriptionStatus, status
+from dostavka.operations.checkup import Finding, doctor
 from dostavka.operations.common import OperationError
+from dostavka.operations.journeys import Caused, Journey, Reception, Step, Trace
 from dostavka.operations.letters import (
     ALL,
     DeadGroup,
@@ -17,31 +19,61 @@ from dostavka.operations.letters import (
     dead_letter_details,
     dead_letters,
 )
+from dostavka.operations.overview import (
+    Flow,
+    HeldKey,
+    MappedService,
+    Point,
+    ServiceMap,
+    held_keys,
+    series,
+    service_map,
+)
 from dostavka.operations.repairs import Repair, Resent, clear_gap, discard, pause, replay, resend, resume
+from dostavka.operations.tracing import has_handled, trace
+from dostavka.operations.waits import Wait
 
 __all__ = [
     "ALL",
+    "Caused",
     "DeadGroup",
     "DeadLetter",
     "DeadLetterDetail",
     "Entry",
+    "Finding",
+    "Flow",
+    "HeldKey",
+    "Journey",
     "Load",
+    "MappedService",
     "OperationError",
     "OutboxStatus",
+    "Point",
     "Process",
+    "Reception",
     "Repair",
     "Resent",
     "Selection",
+    "ServiceMap",
     "Status",
+    "Step",
     "SubscriptionStatus",
+    "Trace",
+    "Wait",
     "clear_gap",
     "dead_groups",
     "dead_letter_details",
     "dead_letters",
     "discard",
+    "doctor",
+    "has_handled",
+    "held_keys",
     "pause",
     "replay",
     "resend",
     "resume",
+    "series",
+    "service_map",
     "status",
+    "trace",
 ]

@@ -69,6 +69,11 @@ def maybe_moment(seconds: float | None) -> datetime | None:
     return None if seconds is None else moment(seconds)
 
 
+def rfc3339(seconds: float) -> str:
+    """The whole second at or before a time."""
+    return moment(int(seconds)).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
 def span(seconds: float) -> str:
     """A length of time in its largest unit that leaves two digits of precision or so."""
     for unit, size in (("d", 86_400), ("h", 3600), ("min", 60)):

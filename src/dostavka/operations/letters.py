@@ -15,6 +15,7 @@ from pydantic_core import from_json
 from dostavka.contracts import bounded
 from dostavka.delivery.declaration import Declaration
 from dostavka.operations.common import lines, moment, run, split_key, subscription_name
+from dostavka.store.records import Reason
 from dostavka.store.reports import letters
 from dostavka.store.sql import Sql
 
@@ -92,6 +93,14 @@ class Entry:
     event: str
     error: str | None
     traceback: str | None
+
+    def __str__(self) -> str:
+        if self.error is None:
+            return self.event
+        if self.event in (Reason.CONTRACT, Reason.PROBE):  # these spend no attempt
+            return f"{'probe failed' if self.event == Reason.PROBE else 'refused'}: {self.error}"
+        outcome = "timed out" if self.event == Reason.TIMEOUT else self.event
+        return f"attempt {self.attempt} {outcome}: {self.error}"
 
 
 @dataclass(frozen=True)

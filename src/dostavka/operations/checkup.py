@@ -1,0 +1,160 @@
+"""`doctor`: checks a service's surroundings against its declaration, and changes nothing."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Literal
+
+from dostavka.delivery.declaration import Declaration
+from dostavka.errors import BrokerUnavailable, DatabaseError, DostavkaError, SchemaError, summary
+from dostavka.operations.backlogs import Status, status
+from dostavka.operations.common import Question, command, run, short_name, span
+from dostavka.store import migrations, registry
+from dostavka.store.records import split_route
+from dostavka.store.reports import server
+from dostavka.transports.port import Broker, Queue
+
+
+@dataclass(frozen=True)
+class Finding:
+    check: str
+    level: Literal["ok", "warning", "error"]
+    """An error stops messages now or may have lost some. A warning may be as intended."""
+    text: str
+    fix: str | None = None
+
+
+def doctor(
+    service: Declaration, *, old_transaction: float = 60.0, broker_timeout: float = 10.0
+) -> list[Finding]:
+    findings: list[Finding] = []
+    try:
+        report = status(service, broker_timeout=None)
+        findings.append(Finding("database", "ok", f"connected to {service.database}"))
+        findings.append(Finding("schema", "ok", f"the tables are at version {len(migrations.STEPS)}"))
+        findings += [*_bindings(service), *_work(report), *_transactions(service, old_transaction)]
+    except SchemaError as error:
+        findings.append(_failed("schema", error, command("setup")))
+    except DatabaseError as error:
+        findings.append(_failed("database", error, "check the URL, the server and the user's rights"))
+    if service.broker is not None:
+        try:
+            findings.extend(_broker(service, service.broker, broker_timeout))
+        except BrokerUnavailable as error:
+            findings.append(_failed("broker", error, "check the URL and the server"))
+    return findings
+
+
+def _failed(check: str, error: DostavkaError, otherwise: str) -> Finding:
+    """The library's errors give the cause, a semicolon and the fix."""
+    cause, found, fix = summary(error).rpartition("; ")
+    return Finding(check, "error", cause, fix) if found else Finding(check, "error", fix, otherwise)
+
+
+def _bindings(service: Declaration) -> Iterator[Finding]:
+    wanted = {(one.queue_name, route) for one in service.handled for route in one.routes}
+    made = set(run(service, registry.bindings, service.full_name))
+    for queue, route in sorted(wanted ^ made):
+        name, key = short_name(service, queue), split_route(route)[1]
+        if (queue, route) in wanted:
+            yield Finding(
+                "bindings", "error", f"{name} handles {key} but is not bound to it", command("setup")
+            )
+        else:
+            text = f"{name} has a stale binding to {key}, which it does not handle"
+            yield Finding("bindings", "warning", text, command("setup"))
+    if wanted and wanted == made:
+        yield Finding("bindings", "ok", "those that setup made match the handlers")
+
+
+def _work(report: Status) -> Iterator[Finding]:
+    if report.outbox.processes:
+        yield Finding("relay", "ok", "a relay is running")
+    else:
+        text = f"no relay is running; {report.outbox.backlog:,} waiting"
+        yield Finding("relay", "error" if report.outbox.backlog else "warning", text, command("run"))
+    if report.outbox.unrouted:
+        text = f"no subscription takes {report.outbox.unrouted:,} of its messages"
+        yield Finding("unrouted", "warning", text, "dostavka setup SUBSCRIBER_APP")
+    for one in report.subscriptions:
+        if one.processes:
+            yield Finding("workers", "ok", f"{one.name} is running")
+        elif one.declared or one.backlog:
+            text = f"no process is running {one.name}; {one.backlog:,} waiting in its inbox"
+            fix = command("run") if one.declared else "bring its handlers back until it has drained"
+            yield Finding("workers", "error" if one.backlog else "warning", text, fix)
+        if one.paused_at:
+            yield Finding("workers", "warning", f"{one.name} is paused", command("resume", one.name))
+        if one.tripped_at:
+            text = f"{one.name} is waiting for a dependency"
+            yield Finding(
+                "workers", "error", text, "restore what its handlers call; its log has their errors"
+            )
+        if one.gap_advice:
+            cause, _, fix = one.gap_advice.partition("; ")
+            yield Finding(
+                "gap", "error", cause, f"{fix}, then `{command('resume', one.name, '--gap-filled')}`"
+            )
+    if dead := report.outbox.dead + sum(one.dead for one in report.subscriptions):
+        yield Finding("dead letters", "warning", f"{dead:,} to replay or discard", command("dead list"))
+    for process in report.processes:
+        who = f"the process {process.pid} on {process.host}"
+        if not process.live:
+            text = f"{who} has been silent for {span(process.silence)}"
+            yield Finding(
+                "processes", "warning", text, "end it if it is frozen; a running one takes its work"
+            )
+        for part, problem in process.problems.items() if process.live else ():
+            yield Finding("processes", "error", f"{who}, {part}: {problem}", "see its log; it keeps trying")
+
+
+def _transactions(service: Declaration, seconds: float) -> Iterator[Finding]:
+    try:
+        old = run(service, server.old_transactions, seconds)
+    except DatabaseError as error:
+        text = f"open transactions cannot be listed: {summary(error)}"
+        yield Finding(
+            "transactions", "warning", text, "grant PROCESS (MySQL) or pg_read_all_stats (PostgreSQL)"
+        )
+        return
+    for connection, age, end in old or ():
+        text = (
+            f"connection {connection} has had a transaction open for {span(age)};"
+            " deleted rows pile up behind it and slow the queues"
+        )
+        yield Finding("transactions", "warning", text, f"have it commit, or end it with `{end}`")
+    if old == []:
+        yield Finding("transactions", "ok", f"none has been open for more than {span(seconds)}")
+
+
+def _broker(service: Declaration, broker: Broker, timeout: float) -> Iterator[Finding]:
+    try:
+        if alarm := Question(broker.alarm, timeout).answer():
+            fix = "free the broker's memory or disk; messages wait in the outbox meanwhile"
+            yield Finding("broker", "error", f"an alarm blocks publishers: {alarm}", fix)
+        else:
+            yield Finding("broker", "ok", f"connected to {broker}, with no alarm")
+    except BrokerUnavailable:
+        raise
+    except DostavkaError as error:
+        yield _failed("broker", error, "check the user's permissions")
+    queues: list[Queue | None] = [one.queue for one in service.handled]
+    for queue in queues or [None]:
+        try:
+            Question(partial(broker.verify, queue), timeout).answer()
+            if queue is None:
+                continue
+            state = Question(partial(broker.inspect, queue.name), timeout).answer()
+        except BrokerUnavailable:
+            raise
+        except DostavkaError as error:
+            yield _failed("topology", error, command("setup"))
+            continue
+        if state is None:
+            fix = command("setup") if queue.owned else "have its owner create it, or correct the name"
+            yield Finding("topology", "error", f"the queue {queue.name} does not exist", fix)
+        elif not state.consumers:
+            text = f"the queue {queue.name} has no consumer; {state.messages:,} waiting"
+            yield Finding("consumers", "error" if state.messages else "warning", text, command("run"))
+        else:
+            yield Finding("consumers", "ok", f"the queue {queue.name} is as declared, and has a consumer")

@@ -1,0 +1,147 @@
+"""The wider picture: who sends what to whom, rates and lag over time, and held keys."""
+
+from dataclasses import dataclass
+from datetime import datetime
+
+from dostavka.contracts import spec_of
+from dostavka.delivery.declaration import Declaration
+from dostavka.operations.common import OperationError, lines, moment, run, split_key, subscription_name
+from dostavka.operations.waits import Scene, Wait
+from dostavka.store.reports import counts, letters
+from dostavka.store.sql import Sql
+
+_SAMPLE = 5000
+
+
+@dataclass(frozen=True)
+class MappedService:
+    name: str
+    namespace: str
+    declared: tuple[str, ...]
+    """The types in its `publishes=`."""
+    seen: tuple[str, ...]
+    """The types among its latest messages."""
+    subscriptions: dict[str, tuple[str, ...]]
+    """The types that each subscription handles."""
+
+
+@dataclass(frozen=True)
+class Flow:
+    """One type's way. An end is None if it is none of the services mapped."""
+
+    type: str
+    producer: str | None
+    service: str | None
+    subscription: str | None
+
+
+@dataclass(frozen=True)
+class ServiceMap:
+    services: tuple[MappedService, ...]
+    flows: tuple[Flow, ...]
+
+
+@dataclass(frozen=True)
+class Point:
+    at: datetime
+    """The end of its interval."""
+    messages: int
+    rate: float
+    lag: float | None
+    """The longest wait among them, in seconds: from writing to confirmation, or from arrival to handling."""
+
+
+@dataclass(frozen=True)
+class HeldKey:
+    service: str
+    subscription: str | None
+    key: str | None
+    key_space: str | None
+    id: str
+    """The message that holds it."""
+    type: str
+    since: datetime
+    behind: int
+    wait: Wait
+
+
+def service_map(*services: Declaration) -> ServiceMap:
+    mapped = tuple(
+        MappedService(
+            service.name,
+            service.namespace,
+            tuple(sorted({spec_of(contract).type for contract in service.publishes})),
+            tuple(sorted(run(service, counts.recent_types, service.full_name, _SAMPLE))),
+            {one.name: tuple(sorted(one.reader.types)) for one in service.handled},
+        )
+        for service in services
+    )
+    flows = []
+    for namespace in dict.fromkeys(one.namespace for one in mapped):
+        here = [one for one in mapped if one.namespace == namespace]
+        sent = [(kind, one.name) for one in here for kind in sorted({*one.declared, *one.seen})]
+        taken = [
+            (kind, one.name, name)
+            for one in here
+            for name, kinds in one.subscriptions.items()
+            for kind in kinds
+        ]
+        for kind in sorted({row[0] for row in (*sent, *taken)}):
+            producers: list[str | None] = [name for each, name in sent if each == kind]
+            takers: list[tuple[str | None, str | None]] = [
+                (one, name) for each, one, name in taken if each == kind
+            ]
+            flows += [
+                Flow(kind, one, *taker) for one in producers or [None] for taker in takers or [(None, None)]
+            ]
+    return ServiceMap(mapped, tuple(flows))
+
+
+def series(
+    service: Declaration, subscription: str | None = None, *, window: float = 900.0, points: int = 60
+) -> list[Point]:
+    """The rate and lag of a subscription, or of the outbox, over the last `window` seconds, oldest first."""
+    if not 0 < window <= 1e9 or not 1 <= points <= 1000:
+        raise OperationError("window must be seconds above zero, and points from 1 to 1000")
+
+    def read(sql: Sql) -> list[Point]:
+        name = None if subscription is None else subscription_name(sql, service, subscription)
+        line, now, step = lines(sql, service)[name], counts.now(sql), window / points
+        found = []
+        for back in range(points, 0, -1):
+            end = now - (back - 1) * step
+            messages, lag = counts.moved(sql, line, now - back * step, end)
+            found.append(Point(moment(end), messages, messages / step, lag))
+        return found
+
+    return run(service, read)
+
+
+def held_keys(
+    service: Declaration, subscription: str | None = None, *, limit: int = 100, offset: int = 0
+) -> list[HeldKey]:
+    """The keys that wait for a message: one subscription's, or the outbox's and then every subscription's."""
+
+    def read(sql: Sql) -> list[HeldKey]:
+        scene, end = Scene(sql, service), offset + limit
+        names = list(scene.lines) if subscription is None else [subscription_name(sql, service, subscription)]
+        page = [(name, key, seq) for name in names for key, seq in counts.holds(sql, scene.lines[name], end)][
+            offset:end
+        ]
+        found = []
+        for name in names:
+            if not (seqs := {key: seq for place, key, seq in page if place == name}):
+                continue
+            heads = letters.pending(sql, scene.lines[name], list(seqs.values()))
+            behind = counts.behind(sql, scene.lines[name], list(seqs))
+            for key, seq in seqs.items():
+                if head := heads.get(seq):  # otherwise it is done, and its hold about to be lifted
+                    since, wait = moment(head.entered_at), scene.pending(sql, name, head)
+                    found.append(
+                        HeldKey(
+                            service.name, name, *split_key(key), head.id, head.type, since, behind[key], wait
+                        )
+                    )
+        return found
+
+    return run(service, read)

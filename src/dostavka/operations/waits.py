@@ -1,0 +1,136 @@
+"""Why a message waits, and the one command that sets it going."""
+
+from dataclasses import dataclass, replace
+from datetime import datetime
+
+from dostavka.delivery.declaration import Declaration
+from dostavka.operations.backlogs import processes
+from dostavka.operations.common import command, lines, maybe_moment, replay_command, rfc3339, span
+from dostavka.store import registry
+from dostavka.store.records import Reason, State
+from dostavka.store.reports import counts, letters, search
+from dostavka.store.reports.letters import Pending
+from dostavka.store.sql import Sql
+
+
+@dataclass(frozen=True)
+class Wait:
+    state: str
+    """dead, held, paused, no_worker, no_relay, unrouted, scheduled, retrying, tripped, blocked, running,
+    queued, in_transit or missed."""
+    why: str
+    service: str
+    """The service that APP stands for in `fix`."""
+    fix: str | None = None
+    """None if it will go on by itself."""
+    due_at: datetime | None = None
+    behind: str | None = None
+    """The id of the message that holds its key."""
+
+
+class Scene:
+    """The state of one service that all its messages share, read once for a trace."""
+
+    def __init__(self, sql: Sql, service: Declaration) -> None:
+        self.service = service
+        self.now = counts.now(sql)
+        self.lines = lines(sql, service)
+        self._live = [process for process in processes(sql, service) if process.live]
+        rows = counts.subscriptions(sql, service.full_name)
+        self.queues = [row[0] for row in rows]
+        self._times = {row[0]: (row[1], row[4]) for row in rows}
+        self._boards = {queue: registry.read_board(sql, queue) for queue in self.queues}
+
+    def _wait(self, state: str, why: str, fix: str | None = None) -> Wait:
+        return Wait(state, why, self.service.name, fix)
+
+    def scheduled(self, due_at: float) -> Wait:
+        if due_at > self.now:
+            wait = self._wait("scheduled", f"it is scheduled, and due in {span(due_at - self.now)}")
+        else:
+            wait = self._stopped(None) or self._wait("queued", "it has just fallen due")
+        return replace(wait, due_at=maybe_moment(due_at))
+
+    def pending(self, sql: Sql, subscription: str | None, row: Pending) -> Wait:
+        """For a row of the outbox, or of a subscription's inbox."""
+        if row.state == State.DEAD:
+            return self._dead(subscription, row, "it is a dead letter")
+        if row.state == State.UNROUTED:
+            why = f"it is unrouted: no subscription takes {row.type} yet"
+            return self._wait("unrouted", why, "dostavka setup SUBSCRIBER_APP")
+        line = self.lines[subscription]
+        seq = None if row.key is None else search.first_hold(sql, line, row.key)
+        head = letters.pending(sql, line, [seq]).get(seq) if seq is not None and seq < row.seq else None
+        if head is None:
+            return self._stopped(subscription) or self._moving(subscription, row)
+        why = f"its key is held by {head.id}"
+        if head.state == State.DEAD:
+            wait = self._dead(subscription, head, f"{why}, a dead letter")
+        else:
+            wait = self._stopped(subscription) or self._moving(subscription, head)
+            wait = replace(wait, why=f"{why}: {wait.why}")
+        return replace(wait, state="held", behind=head.id)
+
+    def _dead(self, subscription: str | None, row: Pending, what: str) -> Wait:
+        why = f"{what} ({row.reason}: {row.error})"
+        if row.reason == Reason.CONTRACT:
+            return self._wait("dead", f"{why}; a worker whose code can read it releases it", command("run"))
+        return self._wait("dead", why, replay_command(subscription, row.id))
+
+    def _stopped(self, subscription: str | None) -> Wait | None:
+        """What keeps a whole outbox or inbox from moving."""
+        if subscription is not None:
+            if self._boards[self.lines[subscription].name].paused:
+                return self._wait("paused", f"{subscription} is paused", command("resume", subscription))
+            return self._unattended(subscription)
+        relays = [process for process in self._live if process.relay]
+        if not relays:
+            return self._wait("no_relay", f"no relay of {self.service.name} is running", command("run"))
+        problems = [process.problems.get(f"{self.service.name} relay") for process in relays]
+        if all(problems):
+            return self._wait("blocked", f"the relay cannot send: {problems[0]}", command("doctor"))
+        return None
+
+    def _unattended(self, subscription: str) -> Wait | None:
+        if any(subscription in process.subscriptions for process in self._live):
+            return None
+        return self._wait("no_worker", f"no process is running {subscription}", command("run"))
+
+    def _moving(self, subscription: str | None, row: Pending) -> Wait:
+        board = None if subscription is None else self._boards[self.lines[subscription].name]
+        if board is not None and board.tripped:
+            why = f"{subscription} is waiting for a dependency, and goes on as soon as a probe succeeds"
+            return self._wait("tripped", f"{why} (last error: {row.error})" if row.error else why)
+        if row.state == State.WAITING and row.due_at is not None:
+            left = span(max(0.0, row.due_at - self.now))
+            wait = self._wait("retrying", f"attempt {row.attempts + 1} is due in {left}, after {row.error}")
+            return replace(wait, due_at=maybe_moment(row.due_at))
+        if board is not None and any(row.seq in seqs for _, seqs in board.claims.values()):
+            return self._wait("running", "a worker has taken it")
+        return self._wait("queued", f"it is in line for {'a worker' if board else 'the relay'}")
+
+    def not_received(self, subscription: str, producer: str, created_at: float, sent_at: float) -> Wait:
+        """For a confirmed message that a subscription takes by its type, and has no receipt for."""
+        queue = self.lines[subscription].name if subscription in self.lines else None
+        if queue is None:
+            return self._wait("missed", f"{subscription} has not been set up", command("setup"))
+        began, gap_at = self._times[queue]
+        again = command("resend", "--to", subscription, "--since", rfc3339(created_at))
+        if sent_at < began:
+            why = f"it was sent before {subscription} existed"
+            return Wait("missed", why, producer, f"{again} --first-fill")
+        if sent_at < self.now - self.service.retention.receipts:
+            return self._wait(
+                "missed", "it is older than the receipts, so it may or may not have been handled"
+            )
+        if gap_at is not None and sent_at <= gap_at:
+            return Wait("missed", f"the queue of {subscription} was deleted", producer, again)
+        if self.service.broker is None:
+            return Wait("missed", f"{subscription} did not take this type then", producer, again)
+        if idle := self._unattended(subscription):
+            return replace(idle, why=f"it should be in the broker's queue, and {idle.why}")
+        if self._boards[queue].paused:
+            why = f"it should be in the broker's queue, and {subscription} is paused"
+            return self._wait("paused", why, command("resume", subscription))
+        why = f"it should be in the broker's queue, where it went {span(max(0.0, self.now - sent_at))} ago"
+        return self._wait("in_transit", why, command("doctor") if self.now - sent_at > 10 else None)

@@ -1,0 +1,139 @@
+"""Finding messages by id, key or correlation id, wherever they are."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+from dostavka.store.holds import Line
+from dostavka.store.records import SEPARATOR
+from dostavka.store.sql import Row, Sql
+
+# A key's space follows its value after the separator, so all of a value's spaces lie in one range.
+_MATCHES = {
+    "id": ("id = :term",),
+    "key": ("message_key = :term", "message_key > :low AND message_key < :high"),
+    "correlation": ("id = :term", "correlation_id = :term"),  # a chain is named after its first message
+}
+KINDS = tuple(_MATCHES)
+
+# The history's key begins with its owner. Wrapping the owner keeps planners from walking all its rows.
+_SERVICE = "coalesce(service, '') = :service"
+_SUBSCRIPTIONS = "coalesce(subscription, '') IN :subscriptions"
+
+
+@dataclass(frozen=True, slots=True)
+class Written:
+    """A row of `scheduled` (with `due_at`), the outbox (with neither time) or `sent` (with `sent_at`)."""
+
+    seq: int
+    id: str
+    source: str | None
+    type: str
+    key: str | None
+    route: str
+    correlation_id: str | None
+    causation_id: str | None
+    created_at: float
+    due_at: float | None
+    sent_at: float | None
+
+
+@dataclass(frozen=True, slots=True)
+class Receipt:
+    seq: int
+    at: float
+    subscription: str
+    id: str
+    source: str
+    type: str
+    key: str | None
+    correlation_id: str | None
+
+
+def find(
+    sql: Sql, service: str, subscriptions: list[str], term: str, kinds: Collection[str], limit: int
+) -> list[Row]:
+    """The id and time of the latest matches in each place, up to `limit` for each way of matching."""
+    matches = list(dict.fromkeys(match for kind in kinds for match in _MATCHES[kind]))
+    # The queue tables have no index for this, since writers would pay for it. They are read once.
+    either = " OR ".join(f"({match})" for match in matches)
+    places = [
+        f"min(created_at) FROM {table} WHERE service = :service AND ({either})"
+        for table in ("{scheduled}", "{outbox}")
+    ]
+    places += [f"min(created_at) FROM {{sent}} WHERE {_SERVICE} AND {match}" for match in matches]
+    if subscriptions:
+        places += [f"min(at) FROM {{receipts}} WHERE {_SUBSCRIPTIONS} AND {match}" for match in matches]
+    values = {"term": term, "low": term + SEPARATOR, "high": term + chr(ord(SEPARATOR) + 1)}
+    return [
+        row
+        for place in places
+        for row in sql.rows(
+            f"SELECT coalesce(id, ''), {place} GROUP BY coalesce(id, '') ORDER BY 2 DESC, max(seq) DESC LIMIT {limit:d}",
+            service=service,
+            subscriptions=subscriptions,
+            **values,
+        )
+    ]
+
+
+def written(sql: Sql, service: str, ids: list[str]) -> list[Written]:
+    return _written(sql, service, "id IN :ids", 10 * len(ids) + 100, ids=ids)
+
+
+def caused(sql: Sql, service: str, ids: list[str], chains: list[str], limit: int) -> list[Written]:
+    """What the handlers of these messages wrote, within the chains of these correlation ids."""
+    return _written(
+        sql, service, "correlation_id IN :chains AND causation_id IN :ids", limit, ids=ids, chains=chains
+    )
+
+
+def _written(sql: Sql, service: str, where: str, limit: int, **values: Any) -> list[Written]:
+    # Read in the order in which a row moves, so that one on the move is seen twice rather than missed.
+    places = (
+        "due_at, NULL FROM {scheduled} WHERE service = :service",
+        "NULL, NULL FROM {outbox} WHERE service = :service",
+        f"NULL, at FROM {{sent}} WHERE {_SERVICE}",
+    )
+    return [
+        Written(*row)
+        for place in places
+        for row in sql.rows(
+            "SELECT seq, id, source, type, message_key, coalesce(route, type), correlation_id, causation_id,"
+            f" created_at, {place} AND {where} ORDER BY seq + 0 LIMIT {limit:d}",
+            service=service,
+            **values,
+        )
+    ]
+
+
+def receipts(sql: Sql, subscriptions: list[str], ids: list[str]) -> list[Receipt]:
+    if not subscriptions:
+        return []
+    rows = sql.rows(
+        "SELECT seq, at, subscription, id, source, type, message_key, correlation_id FROM {receipts}"
+        f" WHERE id IN :ids AND {_SUBSCRIPTIONS} ORDER BY seq + 0",
+        ids=ids,
+        subscriptions=subscriptions,
+    )
+    return [Receipt(*row) for row in rows]
+
+
+def handled_at(sql: Sql, receipt: Receipt) -> float | None:
+    """When the group that held this message committed. Ask only once its inbox row is gone."""
+    at: float | None = sql.value(
+        "SELECT at FROM {handled} WHERE subscription = :subscription AND at >= :since"
+        f" AND first_seq <= :seq AND seq >= :seq AND seqs LIKE :pattern ORDER BY at {sql.dialect.first(1)}",
+        subscription=receipt.subscription,
+        since=receipt.at - 5,  # the server's clock may step back
+        seq=receipt.seq,
+        pattern=f"%,{receipt.seq},%",
+    )
+    return at
+
+
+def first_hold(sql: Sql, line: Line, key: str) -> int | None:
+    seq: int | None = sql.value(
+        "SELECT min(seq) FROM {holds} WHERE owner = :owner AND message_key = :key", owner=line.owner, key=key
+    )
+    return seq
