@@ -1,0 +1,1 @@
+"""Small applications that use only the public API."""

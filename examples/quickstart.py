@@ -1,0 +1,35 @@
+import time
+
+from sqlalchemy import create_engine, text
+from sqlalchemy.orm import Session
+
+from dostavka import Context, Event, Service
+
+
+class OrderPlaced(Event, type="order.placed", key="order_id"):
+    order_id: int
+
+
+engine = create_engine("sqlite:///quickstart.db")
+shop = Service("shop", database=engine)  # with broker="amqp://...", each can have its own database
+warehouse = Service("warehouse", database=engine)
+
+
+@warehouse.on(OrderPlaced)
+def pack(event: OrderPlaced, ctx: Context) -> None:
+    # Commits together with the message's receipt, so a repeat packs no second parcel.
+    ctx.session.execute(text("INSERT INTO parcels VALUES (:id)"), {"id": event.order_id})
+
+
+shop.setup()
+warehouse.setup()
+with Session(engine) as session, session.begin():
+    session.execute(text("CREATE TABLE IF NOT EXISTS orders (id INTEGER PRIMARY KEY)"))
+    session.execute(text("CREATE TABLE IF NOT EXISTS parcels (order_id INTEGER)"))
+    order_id = session.scalar(text("INSERT INTO orders DEFAULT VALUES RETURNING id"))
+    shop.publish(session, OrderPlaced(order_id=order_id))  # exists only if the order commits
+
+with shop.start(), warehouse.start(), engine.connect() as db:  # in production: dostavka run
+    while not db.scalar(text("SELECT count(*) FROM parcels WHERE order_id = :id"), {"id": order_id}):
+        time.sleep(0.05)
+print(f"Order {order_id} is packed.")

@@ -1,0 +1,86 @@
+"""What every save hook shares: a message that waits on an entity, and the choice of its service."""
+
+import itertools
+import sys
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from dostavka.contracts import Message, encode
+from dostavka.delivery.declaration import Declaration
+from dostavka.delivery.writing import Draft, current_cause, current_service, draft, spec_for
+from dostavka.errors import ConfigurationError
+from dostavka.service import SERVICES
+
+_order = itertools.count()
+
+
+@dataclass(frozen=True)
+class _Cause:
+    id: str
+    correlation_id: str
+
+
+class Recorded:
+    """A message that is checked and has its id. `service` is None while nothing shows whose it will be."""
+
+    def __init__(self, message: Message, service: Declaration | None) -> None:
+        self.order = next(_order)
+        self.written = False
+        """Whether a transaction that has not rolled back holds it."""
+        cause = current_cause.get()
+        self._cause = None if cause is None else _Cause(cause.id, cause.correlation_id)
+        self._drafted: tuple[Declaration, Draft] | None = None
+        if service is None:
+            spec_for(message, None)
+            limit = max((one.max_size for one in SERVICES), default=sys.maxsize)
+            self.id = encode(message, source="-", max_size=limit).id
+        else:
+            self._drafted = service, draft(service, [message], command=None, cause=self._cause)
+            self.id = self._drafted[1].ids[0]
+        # A frozen model can still hold a list that the entity goes on changing.
+        self._message = message.model_copy(deep=True)
+
+    def rows(self, service: Declaration) -> list[dict[str, Any]]:
+        if self._drafted is None or self._drafted[0].full_name != service.full_name:
+            made = draft(service, [self._message], command=None, id=self.id, cause=self._cause)
+            self._drafted = service, made
+        return self._drafted[1].rows
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_drafted": None}  # an entity may be pickled, and a service cannot be
+
+
+def drafted(service: Declaration, recorded: Iterable[Recorded]) -> Draft:
+    return Draft([row for one in recorded for row in one.rows(service)], None, None)
+
+
+def named_service(entity_class: type) -> Declaration | None:
+    """The class's own `__service__`, if it has one."""
+    service = getattr(entity_class, "__service__", None)
+    if service is not None and not isinstance(service, Declaration):
+        raise ConfigurationError(
+            f"{entity_class.__name__}.__service__ must be a dostavka.Service, not {type(service).__name__}"
+        )
+    return service
+
+
+def service_for(entity_class: type, is_here: Callable[[Declaration], bool], place: str) -> Declaration:
+    """The class's own service, else the running handler's, else the only one on the entity's database."""
+    if service := named_service(entity_class):
+        return service
+    if (service := current_service.get()) and is_here(service):
+        return service
+    found = {one.full_name: one for one in list(SERVICES) if is_here(one)}
+    if len(found) == 1:
+        return found.popitem()[1]
+    name = entity_class.__name__
+    if found:
+        raise ConfigurationError(
+            f"{name} records messages in {place}, which {' and '.join(sorted(found))} share;"
+            f" say whose they are with `{name}.__service__ = service`"
+        )
+    raise ConfigurationError(
+        f"{name} records messages in {place}, and no service is declared on that database;"
+        f" import the module that creates the Service, or set `{name}.__service__ = service`"
+    )
