@@ -21,8 +21,7 @@ OVERDUE = 0.1
 _GROUP_BYTES = 16 << 20
 _AHEAD_SECONDS = 0.25
 _AHEAD = 1000
-_WAITS = 0.001
-"""A handler slower than this mostly waits, so more threads help. Faster ones only contend."""
+_WAITS = 0.005
 _WARY_SECONDS = 30.0
 
 Lane = str | int
@@ -48,6 +47,7 @@ class Group:
     conflict: bool = False
     seconds: float = 0.0
     """The time spent in handlers."""
+    cpu_seconds: float = 0.0
 
 
 class Scheduler:
@@ -65,14 +65,18 @@ class Scheduler:
         self.strikes: dict[int, int] = {}
         self.pace = 0.0005
         """Seconds in a handler for each message, on average."""
+        self._cost = self.pace
+        """How much of that is the processor's."""
         self.epoch = 0
         self.starved = False
         """A worker is free, and every waiting message is behind a running one."""
 
     def _parallel(self) -> int:
-        if self.pace >= _WAITS:
+        """Threads help only while handlers wait. Past half of one core they mostly fight for the interpreter."""
+        if self.pace - self._cost >= _WAITS:
             return self._concurrency
-        return min(self._concurrency, 1 + len(self._overdue(OVERDUE)))
+        useful = max(1, int(self.pace / self._cost / 2))
+        return min(self._concurrency, useful + len(self._overdue(OVERDUE)))
 
     def _overdue(self, seconds: float) -> list[Group]:
         limit = time.monotonic() - seconds
@@ -172,6 +176,7 @@ class Scheduler:
             ended = group.handled + [delivery for delivery, _ in group.failed]
             if ended:
                 self.pace = max(1e-6, 0.7 * self.pace + 0.3 * group.seconds / len(ended))
+                self._cost = max(1e-6, 0.7 * self._cost + 0.3 * group.cpu_seconds / len(ended))
             if group.conflict:
                 # Groups that share rows will deadlock again, and each time costs the database's timeout.
                 self._wary_until = time.monotonic() + _WARY_SECONDS

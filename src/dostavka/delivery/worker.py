@@ -59,9 +59,10 @@ class Worker:
             if self._scheduler.starved:
                 self._dispatcher.bell.set()
             return 60
-        started = time.monotonic()
+        started, cpu = time.monotonic(), time.thread_time()
         try:
             self._run(group)
+            group.cpu_seconds = time.thread_time() - cpu
         except BaseException:
             group.lost, group.handled = True, []
             raise

@@ -10,12 +10,15 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
+from dostavka.errors import require
+
 if TYPE_CHECKING:
     from dostavka.store.dialects.base import Dialect
 
 Row = tuple[Any, ...]
 
 _MARKS = {"pysqlite": "?", "aiosqlite": "?", "asyncpg": "$"}
+_LIBPQ_SUCCESS = (1, 2)  # a command, a query
 
 
 class Sql:
@@ -30,6 +33,8 @@ class Sql:
         self.tag = tag
         self.begun = begun
         self._mark = _MARKS.get(driver, "%s")
+        blocking = type(cursor).__module__ == "psycopg"  # an event loop's cursor is an adapter's
+        self._libpq = cursor.connection.pgconn if blocking else None
 
     def rows(self, statement: str, /, **values: Any) -> list[Row]:
         return self.dialect.fetch(self._execute(*self.render(statement, values)))
@@ -60,7 +65,12 @@ class Sql:
 
     def script(self, *statements: str) -> None:
         """Run finished statements, in one round trip where the driver can."""
-        if self.driver == "psycopg":
+        if self._libpq is not None:
+            # This runs once for every message, and libpq itself takes a third of a cursor's time.
+            result = self._libpq.exec_(";".join(statements).encode())
+            if result.status not in _LIBPQ_SUCCESS:
+                raise require("psycopg.errors", "postgres").error_from_result(result)
+        elif self.driver == "psycopg":
             self.cursor.execute(";".join(statements), prepare=False)
         else:
             for statement in statements:

@@ -107,6 +107,9 @@ class Broker(Protocol):
     def declare(self, queue: Queue | None = None) -> None:
         """Declare the exchange, the queue and its bindings."""
 
+    def verify(self, queue: Queue | None = None) -> None:
+        """Raise `TopologyError` if an exchange is missing or the queue has other arguments. Changes nothing."""
+
     def unbind(self, queue: str, bindings: Sequence[Binding]) -> None:
         """Remove bindings that are no longer declared. A missing queue or binding is no error."""
 

@@ -72,6 +72,10 @@ class RabbitMQ:
             for binding in sorted(queue.bindings, key=lambda each: each.exchange != self._namespace):
                 topology.bind(queue.name, binding)
 
+    def verify(self, queue: Queue | None = None) -> None:
+        with self._connect("status") as link:
+            Topology(link).verify(self._namespace, queue)
+
     def unbind(self, queue: str, bindings: Sequence[Binding]) -> None:
         if bindings:
             with self._connect("setup") as link:

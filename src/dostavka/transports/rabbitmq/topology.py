@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from dostavka.errors import BrokerUnavailable, DostavkaError, TopologyError
-from dostavka.transports.port import Binding, QueueState
+from dostavka.transports.port import Binding, Queue, QueueState
 from dostavka.transports.rabbitmq.frames import Unencodable, short
 from dostavka.transports.rabbitmq.link import (
     FORBIDDEN,
@@ -114,6 +114,14 @@ class Topology:
                     "have its owner create it, or correct the name"
                 ) from None
             raise objection(self._link, error, "queue", queue) from None
+
+    def verify(self, namespace: str, queue: Queue | None) -> None:
+        for name in {namespace, *(binding.exchange for binding in (queue.bindings if queue else ()))} - {""}:
+            if not self._has_exchange(name):
+                fix = "run `dostavka setup APP`" if name == namespace else "have its owner create it"
+                raise TopologyError(f"The exchange {name!r} does not exist; {fix}")
+        if queue and queue.owned and self.inspect(queue.name) is not None:
+            self.declare_queue(queue.name)  # for a queue that exists, the broker only compares
 
     def unbind(self, queue: str, bindings: Sequence[Binding]) -> None:
         for binding in bindings:
