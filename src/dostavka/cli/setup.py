@@ -25,7 +25,7 @@ def setup(app: str, as_sql: bool, from_version: int, as_json: bool) -> None:
             say("".join(f"{statement};\n" for statement in statements))
         return
     before, version = topology.setup(service), len(migrations.STEPS)
-    queues = {one.queue.name: sorted(one.reader.types) for one in service.handled}
+    queues = {one.queue.name: one.types for one in service.handled}
     if as_json:
         emit_json(
             {"service": service.name, "version_before": before, "version": version, "subscriptions": queues}

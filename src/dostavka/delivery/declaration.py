@@ -69,5 +69,5 @@ class Declaration:
             "namespace": self.namespace,
             "receipts": self.retention.receipts,
             "publishes": sorted({spec_of(contract).type for contract in self.publishes}),
-            "subscriptions": {one.name: sorted(one.reader.types) for one in self.handled},
+            "subscriptions": {one.name: one.types for one in self.handled},
         }

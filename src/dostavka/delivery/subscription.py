@@ -70,6 +70,8 @@ class Subscription:
         self.foreign_queue: str | None = None
         self.handlers: list[Handler] = []
         self.tasks: list[Task] = []
+        self.internal: set[str] = set()
+        """Types that the subscription sends to itself: never bound, and no part of its contracts."""
         self.by_contract: dict[type[Message], tuple[Handler, ...]] = {}
         self.reader = Reader([], (), max_size)
         self._by_type: dict[str, Handler] = {}
@@ -77,6 +79,11 @@ class Subscription:
     @property
     def contracts(self) -> tuple[type[Message], ...]:
         return tuple(self.by_contract)
+
+    @property
+    def types(self) -> list[str]:
+        """The types that it takes from other services."""
+        return sorted(self.reader.types - self.internal)
 
     def add(self, handler: Handler, upcasters: Sequence[Upcaster]) -> None:
         for contract in handler.contracts:
@@ -107,6 +114,7 @@ class Subscription:
         bindings = {
             Binding(self.namespace if spec.exchange is None else spec.exchange, key): None
             for spec in self.reader.specs
+            if spec.type not in self.internal
             for key in spec.binding_keys
         }
         return Queue(self.queue_name, tuple(bindings))
