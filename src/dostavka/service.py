@@ -2,33 +2,31 @@
 
 import inspect
 import re
-from collections.abc import Callable, Iterable, Sequence
-from datetime import datetime, timedelta
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import Any, TypeVar
 from weakref import WeakSet
 
-from dostavka.contracts import Command, Event, Message, Upcaster, spec_of
+from dostavka.contracts import Message, Upcaster, spec_of
 from dostavka.delivery import topology
-from dostavka.delivery.declaration import Declaration, Retention
+from dostavka.delivery.declaration import Retention
 from dostavka.delivery.retry import Retry, require_number
 from dostavka.delivery.subscription import BATCH, GROUP, TIMEOUT, Handler, Subscription
-from dostavka.delivery.writing import draft
 from dostavka.errors import ConfigurationError, require
+from dostavka.integrations import asgi
 from dostavka.integrations.databases import database_for
+from dostavka.integrations.publisher import Publisher
 from dostavka.runtime.process import run_until_signal
 from dostavka.runtime.runtime import Only, Runtime
-from dostavka.store import outbox
-from dostavka.store.sql import Sql
 from dostavka.transports.port import Broker
 
 F = TypeVar("F", bound=Callable[..., Any])
-Delay = float | timedelta | None
 
 SERVICES: "WeakSet[Service]" = WeakSet()
 """Where the save hook looks for the service of a session's database."""
 
 
-class Service(Declaration):
+class Service(Publisher):
     """Creating one does no I/O, so it is safe at import time."""
 
     def __init__(
@@ -55,49 +53,6 @@ class Service(Declaration):
             spec_of(contract)
         self.concurrency = concurrency
         SERVICES.add(self)
-
-    def publish(
-        self,
-        session: Any,
-        event: Event,
-        *,
-        id: str | None = None,
-        correlation_id: str | None = None,
-        delay: Delay = None,
-        at: datetime | None = None,
-    ) -> Any:
-        """Write an event in the session's transaction and return its id. With an async session, await it."""
-        messages = draft(self, [event], id=id, correlation_id=correlation_id, delay=delay, at=at)
-        return self._write(session, lambda sql: messages.write(sql)[0])
-
-    def publish_many(
-        self, session: Any, events: Iterable[Event], *, delay: Delay = None, at: datetime | None = None
-    ) -> Any:
-        """Write several events, in order, and return their ids. If one is refused, none is written."""
-        return self._write(session, draft(self, events, delay=delay, at=at).write)
-
-    def send(
-        self,
-        session: Any,
-        command: Command,
-        *,
-        id: str | None = None,
-        correlation_id: str | None = None,
-        delay: Delay = None,
-        at: datetime | None = None,
-    ) -> Any:
-        """Write a command for its owner and return its id. The same id twice is one command."""
-        messages = draft(
-            self, [command], command=True, id=id, correlation_id=correlation_id, delay=delay, at=at
-        )
-        return self._write(session, lambda sql: messages.write(sql)[0])
-
-    def cancel(self, session: Any, message_id: str) -> Any:
-        """Withdraw a delayed message, in the session's transaction. False if it has fallen due, or never was."""
-        return self._write(session, lambda sql: outbox.cancel(sql, self.full_name, message_id))
-
-    def _write(self, session: Any, work: Callable[[Sql], object]) -> Any:
-        return self.database.write(session, work, self.full_name, self.wake_relay)
 
     def on(
         self,
@@ -190,6 +145,16 @@ class Service(Declaration):
     def start(self, only: Only = None) -> Runtime:
         """Run in background threads of this process. Stop the result, or use it in a `with` block."""
         return Runtime(self, only).start()
+
+    def running(self, only: Only = None) -> AbstractAsyncContextManager[Runtime]:
+        """Run for the length of an `async with` block. Async handlers run on the block's event loop."""
+        return asgi.running(self, only)
+
+    @asynccontextmanager
+    async def lifespan(self, app: object = None) -> AsyncIterator[None]:
+        """Run within an ASGI application, as in `FastAPI(lifespan=service.lifespan)`."""
+        async with self.running():
+            yield
 
     def run(self, only: Only = None) -> None:
         """Run until SIGTERM or SIGINT, as `dostavka run` does."""

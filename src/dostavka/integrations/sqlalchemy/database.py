@@ -14,7 +14,7 @@ from sqlalchemy.pool import SingletonThreadPool, StaticPool
 from dostavka.errors import ConfigurationError, SchemaError, TransactionError
 from dostavka.integrations.sqlalchemy.engines import check_driver
 from dostavka.integrations.sqlalchemy.link import EngineLink, place
-from dostavka.integrations.sqlalchemy.unit import Guard
+from dostavka.integrations.sqlalchemy.unit import Guard, HandlerSession, queuing_unit
 from dostavka.store import registry
 from dostavka.store.database import Link
 from dostavka.store.dialects import dialect_for
@@ -25,6 +25,8 @@ from dostavka.store.sql import Sql
 T = TypeVar("T")
 
 _COMMITTED = "dostavka.committed"
+_ENGINES: "WeakSet[Engine]" = WeakSet()
+_INHERITED: list[object] = []
 
 
 class ConnectionSql(Sql):
@@ -42,35 +44,55 @@ class ConnectionSql(Sql):
 
 
 class EngineDatabase:
-    link_class: Callable[[Engine, Dialect, str], Link] = EngineLink
-
     def __init__(self, engine: Engine, schema: str | None = None) -> None:
         check_driver(engine.dialect.name, engine.dialect.driver)
         self.engine = engine
         self.dialect = dialect_for(engine.dialect.name, schema)
         self._known: WeakSet[Engine] = WeakSet([engine])
         _instrument(engine)
+        _ENGINES.add(engine)
 
     def __str__(self) -> str:
         return place(self.engine)
 
     def link(self, tag: str = "") -> Link:
-        if tag and isinstance(self.engine.pool, StaticPool | SingletonThreadPool):
+        if tag:
+            self._check_pool()
+        return EngineLink(self.engine, self.dialect, tag)
+
+    def _check_pool(self) -> None:
+        if isinstance(self.engine.pool, StaticPool | SingletonThreadPool):
             raise ConfigurationError(
                 "a running service needs connections of its own, which an in-memory database or a"
                 " one-connection pool cannot give; use a file such as sqlite:///service.db"
             )
-        return self.link_class(self.engine, self.dialect, tag)
 
     def check_handler(self, handler: Callable[..., Any]) -> None:
-        if inspect.iscoroutinefunction(handler):
+        if inspect.iscoroutinefunction(handler) or inspect.iscoroutinefunction(type(handler).__call__):
             raise ConfigurationError(
-                f"{handler.__name__} is async, and the service's engine is not; give the service an AsyncEngine"
+                f"{getattr(handler, '__name__', handler)} is async, and the service's engine is not; give the"
+                " service an AsyncEngine, or a URL such as postgresql+asyncpg://"
             )
 
     def write(
         self, session: Any, work: Callable[[Sql], T], service: str, committed: Callable[[], None] | None
     ) -> Any:
+        if not isinstance(session, Session | Connection):
+            packages = {kind.__module__.partition(".")[0] for kind in type(session).__mro__}
+            if "psycopg" in packages and hasattr(session, "lock"):
+                from dostavka.integrations import psycopg
+
+                return psycopg.write(session, self.engine.url, self.dialect, work, service, committed)
+            if "sqlalchemy" in packages and inspect.iscoroutinefunction(getattr(session, "commit", None)):
+                from dostavka.integrations.asyncio import awaiting
+
+                def write_in_turn(twin: Session | Connection) -> Any:
+                    if isinstance(twin, Connection) and (unit := queuing_unit(twin)):
+                        unit.sync_session.flush()
+                        unit.write_queued()
+                    return self.write(twin, work, service, committed)
+
+                return awaiting.write(session, write_in_turn)
         return self.write_on(self._connection_of(session), work, service, committed)
 
     def write_on(
@@ -113,6 +135,8 @@ class EngineDatabase:
         # The entity's row is locked before the message takes its number, so numbers follow commit order.
         if not session._flushing:
             session.flush()
+            if isinstance(session, HandlerSession) and (unit := queuing_unit(session)):
+                unit.write_queued()
         try:
             return session.connection()
         except UnboundExecutionError:
@@ -198,3 +222,15 @@ def _begin_before_savepoint(connection: Connection, name: str | None) -> None:
         and not _commits_alone(connection)
     ):
         connection.exec_driver_sql("BEGIN IMMEDIATE")
+
+
+def _after_fork() -> None:
+    # Two processes on one socket garble each other's statements, and closing it here would end the parent's.
+    for engine in _ENGINES:
+        if not isinstance(engine.pool, StaticPool | SingletonThreadPool):
+            _INHERITED.append(engine.pool)
+            engine.dispose(close=False)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from sqlalchemy import URL, Engine, create_engine, make_url
+from sqlalchemy import URL, create_engine, make_url
 from sqlalchemy.exc import ArgumentError
 
 from dostavka.errors import ConfigurationError, require
@@ -10,10 +10,14 @@ from dostavka.store.dialects import dialect_for
 
 # Each driver's module and the extra that brings it. A database's first driver is its default.
 DRIVERS: dict[str, dict[str, tuple[str, str]]] = {
-    "postgresql": {"psycopg": ("psycopg", "postgres")},
+    "postgresql": {
+        "psycopg": ("psycopg", "postgres"),
+        "psycopg_async": ("psycopg", "postgres"),
+        "asyncpg": ("asyncpg", "asyncio"),
+    },
     "mysql": {"pymysql": ("pymysql", "mysql")},
     "mariadb": {"pymysql": ("pymysql", "mysql")},
-    "sqlite": {"pysqlite": ("sqlite3", "all")},
+    "sqlite": {"pysqlite": ("sqlite3", "all"), "aiosqlite": ("aiosqlite", "asyncio")},
 }
 
 
@@ -26,7 +30,7 @@ def check_driver(database: str, driver: str) -> None:
         )
 
 
-def engine_for(given: str | URL) -> Engine:
+def engine_for(given: str | URL) -> object:
     try:
         url = make_url(given)
     except (ArgumentError, ValueError):
@@ -42,7 +46,9 @@ def engine_for(given: str | URL) -> Engine:
     options: dict[str, Any] = {}
     if database == "sqlite":
         options = {"timeout": 30}
-    elif driver == "psycopg":
+    elif driver == "asyncpg":
+        options = {"timeout": 10}
+    elif database == "postgresql":
         # A server that vanishes without closing its connections is noticed within a minute.
         options = {
             "connect_timeout": 10,
@@ -51,4 +57,10 @@ def engine_for(given: str | URL) -> Engine:
             "tcp_user_timeout": 45_000,
         }
     options = {name: value for name, value in options.items() if name not in url.query}
-    return create_engine(url.set(drivername=f"{database}+{driver}"), connect_args=options)
+    url = url.set(drivername=f"{database}+{driver}")
+    if not url.get_dialect().is_async:
+        return create_engine(url, connect_args=options)
+    require("greenlet", "asyncio")
+    from sqlalchemy.ext.asyncio import create_async_engine
+
+    return create_async_engine(url, connect_args=options)

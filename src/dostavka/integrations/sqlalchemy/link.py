@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from sqlalchemy import Connection, Engine
-from sqlalchemy.exc import SQLAlchemyError
 
 from dostavka.errors import ConnectionLost, DatabaseError, SchemaError, summary
 from dostavka.integrations.sqlalchemy.unit import Guard, SessionUnit
@@ -20,8 +19,6 @@ T = TypeVar("T")
 
 
 class EngineLink:
-    unit_class = SessionUnit
-
     def __init__(self, engine: Engine, dialect: Dialect, tag: str) -> None:
         self._engine = engine
         self._dialect = dialect
@@ -38,14 +35,14 @@ class EngineLink:
             return self._open
         try:
             connection = self._engine.connect()
-        except (SQLAlchemyError, OSError, self._engine.dialect.loaded_dbapi.Error) as error:
+        except Exception as error:
             cause = summary(getattr(error, "orig", None) or error)
             raise ConnectionLost(
                 f"cannot connect to {place(self._engine)}: {cause}; check the URL and the server"
             ) from None
         try:
             level = connection.get_execution_options().get("isolation_level")
-            level = level or self._engine.dialect._on_connect_isolation_level  # type: ignore[attr-defined]
+            level = level or self._engine.dialect._on_connect_isolation_level
             connection.rollback()
             if self._dialect.name != "mysql":
                 level = level or connection.default_isolation_level
@@ -56,7 +53,7 @@ class EngineLink:
             )
             connection.execution_options(isolation_level="AUTOCOMMIT")
             self._driver = connection.connection.driver_connection
-            sql = Sql(connection.connection.cursor(), self._dialect, self._engine.dialect.driver, self._tag)
+            sql = self._sql(connection)
             if self._tag:
                 connection.detach()  # workers must not use up the application's pool
                 self._dialect.connected(sql, self._driver)
@@ -66,6 +63,12 @@ class EngineLink:
             raise ConnectionLost(f"lost the connection to {place(self._engine)}: {summary(error)}") from None
         self._open = connection, sql
         return self._open
+
+    def _sql(self, connection: Connection) -> Sql:
+        return Sql(connection.connection.cursor(), self._dialect, self._engine.dialect.driver, self._tag)
+
+    def _unit(self, connection: Connection, guard: Guard, sql: Sql) -> SessionUnit:
+        return SessionUnit(connection, guard, sql)
 
     def run(self, work: Callable[Concatenate[Sql, P], T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         sql = self._connect()[1]
@@ -87,7 +90,7 @@ class EngineLink:
     def handle(self, work: Callable[[Unit], T]) -> T:
         connection, sql = self._connect()
         guard = self._guard = self._guard or Guard(connection)
-        unit = guard.unit = self.unit_class(connection, guard, sql)
+        unit = guard.unit = self._unit(connection, guard, sql)
         try:
             with sql.transaction(self._isolation, FENCE):
                 try:
@@ -127,27 +130,37 @@ class EngineLink:
             return False
 
         def wait(sql: Sql) -> bool:
-            if not self._listening:
-                if dialect.is_pooled(sql, self._driver.info.backend_pid):
-                    return False
-                sql.script(f"LISTEN {CHANNEL}")
+            if self._listening:
+                self._hear(heard, seconds)
+            elif not dialect.is_pooled(sql, self._announced_pid()):
+                self._subscribe(sql, heard)
                 self._listening = True
-                return True
-            for notice in self._driver.notifies(timeout=seconds):
-                heard(notice.payload)
-            return True
+            return self._listening
 
         return self.run(wait)
+
+    def _announced_pid(self) -> int:
+        return int(self._driver.info.backend_pid)
+
+    def _subscribe(self, sql: Sql, heard: Callable[[str], None]) -> None:
+        sql.script(f"LISTEN {CHANNEL}")
+
+    def _hear(self, heard: Callable[[str], None], seconds: float) -> None:
+        for notice in self._driver.notifies(timeout=seconds):
+            heard(notice.payload)
 
     def abort(self) -> bool:
         if self._guard is not None:
             self._guard.unit = None
         if self._dialect.single_writer and (driver := self._driver) is not None:
-            # No server can end this connection, and it holds the whole file.
             with contextlib.suppress(Exception):
-                driver.interrupt()
-                driver.rollback()
+                self._interrupt(driver)
         return False
+
+    def _interrupt(self, driver: Any) -> None:
+        # No server can end this connection, and it holds the whole file.
+        driver.interrupt()
+        driver.rollback()
 
     def close(self) -> None:
         self._close()

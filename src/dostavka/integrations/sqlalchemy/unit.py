@@ -1,6 +1,8 @@
 """Gives handlers an ordinary Session that cannot end the group's transaction."""
 
+import inspect
 import re
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -12,8 +14,10 @@ from dostavka.store.database import BACK_TO_FENCE
 from dostavka.store.dialects.mysql import COMMITS
 from dostavka.store.sql import Sql
 
+_SPACE = r"(?:\s|--[^\n]*\n|/\*.*?\*/)*+"
+_SAVEPOINT = re.compile(_SPACE + r"(?:(ROLLBACK)|SAVEPOINT|RELEASE)\b", re.IGNORECASE | re.DOTALL)
 _CONTROL = re.compile(
-    r"(?:\s|--[^\n]*\n|/\*.*?\*/)*+(?:(BEGIN|START\s+TRANSACTION)(?!\s+NOT\s+ATOMIC)"
+    _SPACE + r"(?:(BEGIN|START\s+TRANSACTION)(?!\s+NOT\s+ATOMIC)"
     r"|COMMIT|END|ABORT|ROLLBACK(?!\s+(?:WORK\s+|TRANSACTION\s+)?TO\b))\b",
     re.IGNORECASE | re.DOTALL,
 )
@@ -60,6 +64,11 @@ class Guard:
                 "on MySQL this statement would commit the handler's work without its receipt;"
                 " run it on a connection of its own"
             )
+        elif self.unit.queued and (savepoint := _SAVEPOINT.match(statement)):
+            # What is queued came after the last savepoint began or ended, and shares that stretch's fate.
+            if savepoint[1]:
+                self.unit.queued.clear()
+            self.unit.write_queued()
         return statement, parameters
 
     def remove(self) -> None:
@@ -75,11 +84,20 @@ class HandlerSession(Session):
         self.flush()  # a handler's `with ctx.session:` must not drop what it added
         super().close()
 
+    def exec(self, statement: Any, **options: Any) -> Any:
+        """As on SQLModel's session."""
+        result = self.execute(statement, **options)
+        return result.scalars() if type(statement).__name__ == "SelectOfScalar" else result
+
 
 class SessionUnit:
+    session_class = HandlerSession
+
     def __init__(self, connection: Connection, guard: Guard, sql: Sql) -> None:
         self.sql = sql
         self.wrote = False
+        self.queued: deque[tuple[int, Callable[[Sql], object]]] = deque()
+        """The writes that an async handler has asked for without awaiting them, numbered as `record` numbers."""
         self._connection = connection
         self._guard = guard
         self._root: RootTransaction | None = None
@@ -95,7 +113,7 @@ class SessionUnit:
             raise TransactionError("this handler's transaction has ended; use its context only while it runs")
         if self._session is None:
             self._root = self._connection.begin()
-            self._session = HandlerSession(
+            self._session = self.session_class(
                 self._connection, join_transaction_mode="rollback_only", expire_on_commit=False
             )
         return self._session
@@ -135,7 +153,12 @@ class SessionUnit:
             session.flush()
         session.connection()  # opens any savepoint that the handler has asked for
         self.wrote = True
+        self.write_queued()
         work(self.sql)
+
+    def write_queued(self, before: int | None = None) -> None:
+        while self.queued and (before is None or self.queued[0][0] < before):
+            self.queued.popleft()[1](self.sql)
 
     def reset(self) -> None:
         session, self._session, self._root = self._session, None, None
@@ -147,3 +170,16 @@ class SessionUnit:
             Session.close(session)
         finally:
             self._guard.unit = unit
+
+
+def queuing_unit(holder: Session | Connection) -> SessionUnit | None:
+    """The unit of a handler's session or connection, if it has writes queued."""
+    bind = holder.bind if isinstance(holder, Session) else holder
+    guard = bind._dbapi_connection if isinstance(bind, Connection) else None
+    unit = guard.unit if isinstance(guard, Guard) else None  # type: ignore[unreachable, unused-ignore]
+    return unit if unit is not None and unit.queued else None
+
+
+def is_async(handler: Callable[..., Any]) -> bool:
+    """Also true of an async function behind a decorator, and of an object whose `__call__` is one."""
+    return any(map(inspect.iscoroutinefunction, (handler, inspect.unwrap(handler), type(handler).__call__)))
