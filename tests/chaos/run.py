@@ -1,0 +1,215 @@
+"""One chaos run: start everything, keep traffic flowing through the faults, drain, and judge."""
+
+import contextlib
+import math
+import secrets
+import signal
+import threading
+import time
+from collections import Counter
+from dataclasses import dataclass, field
+
+from sqlalchemy.exc import DBAPIError
+
+from tests.chaos import checker, faults
+from tests.chaos.faults import KINDS
+from tests.chaos.fleet import Member
+from tests.chaos.site import Site
+from tests.stacks import STACKS
+
+
+@dataclass(frozen=True)
+class Plan:
+    messages: int = 200_000
+    faults: int = 100
+    seed: int = 1
+    stack: str = "postgresql"
+    transport: str = "rabbitmq"
+    relays: int = 3
+    workers: int = 3
+    writers: int = 3
+    keys: int = 1000
+    batch: bool = False
+    kinds: tuple = tuple(KINDS)
+    victim: str | None = None
+    stretch: float = 1.0
+    """Multiplies the length of every fault."""
+    patience: float = 90.0
+    """The seconds without an effect, and without a fault in force, that count as a stall."""
+    sabotage: str | None = None
+
+
+@dataclass
+class Report:
+    verdict: checker.Verdict | None = None
+    struck: Counter = field(default_factory=Counter)
+    problems: list = field(default_factory=list)
+    undelivered: int = 0
+    """The messages left in the outbox, the broker or the inbox. They are late rather than gone."""
+    seconds: float = 0.0
+    longest_pause: float = 0.0
+    dump: str = ""
+
+    @property
+    def passed(self):
+        return not self.problems and not self.verdict.faults
+
+    def __str__(self):
+        kinds = ", ".join(f"{count} {kind}" for kind, count in sorted(self.struck.items()))
+        lines = [
+            f"{self.struck.total()} faults in {self.seconds:.0f} s: {kinds}",
+            f"longest time without an effect, faults included: {self.longest_pause:.1f} s",
+            str(self.verdict),
+            *(f"{name}, such as {found[:5]}" for name, found in self.verdict.faults.items()),
+            *self.problems,
+        ]
+        return "\n".join([*lines, "passed"] if self.passed else [*lines, self.dump, "FAILED"])
+
+
+class Halt(Exception):
+    """The run cannot go on."""
+
+
+def run(plan, folder, say=print, namespace=None, lent=None):
+    """The logs of every process and of the faults stay in `folder`."""
+    dialect = next(stack.dialect for stack in STACKS if stack.name == plan.stack)
+    namespace = namespace or f"chaos{secrets.token_hex(4)}"
+    with contextlib.ExitStack() as cleanup:
+        site = Site(dialect, plan.transport == "rabbitmq", namespace, folder, cleanup, lent)
+        return Run(plan, site, folder, say).complete(cleanup)
+
+
+class Run:
+    def __init__(self, plan, site, folder, say):
+        self.plan, self.site, self.folder, self.say = plan, site, folder, say
+        self.report = Report()
+        self.members, self.strikes = [], []
+        self.effects = 0
+        self._over = threading.Event()
+        # Writers stay this far ahead of the handlers, so that every stage is busy when a fault strikes.
+        self._ahead = max(100, plan.messages // (plan.faults + 1))
+        self._began = self._moved_at = self._excused_at = self._inspected_at = time.monotonic()
+
+    def settings(self, service):
+        plan, site = self.plan, self.site
+        return {name: getattr(plan, name) for name in ("stack", "seed", "keys", "batch", "sabotage")} | {
+            "service": service,
+            "database": site.urls[service],
+            "broker": site.broker,
+            "namespace": site.namespace,
+            "quota": str(self.folder / "quota"),
+        }
+
+    def complete(self, cleanup):
+        plan, site, report = self.plan, self.site, self.report
+        site.prepare(plan.keys, self.settings)
+        self.allow(0)
+        for role, count in (("worker", plan.workers), ("relay", plan.relays), ("writer", plan.writers)):
+            settings = self.settings("consumer" if role == "worker" else "producer")
+            for index in range(count):
+                self.members.append(Member(role, f"{role}{index}", settings, self.folder))
+                cleanup.callback(self.members[-1].close)
+        cleanup.callback(self.undo_faults)
+        try:
+            self.wait(lambda: all(member.has_started for member in self.members), most=0, patience=120)
+            self._began = self._moved_at = self._excused_at = time.monotonic()
+            report.longest_pause = 0.0
+            for fault in faults.schedule(plan, site.reachable):
+                self.strike(fault)
+            self.drain()
+        except Halt as halt:
+            report.problems.append(str(halt))
+        self.undo_faults()
+        report.seconds = time.monotonic() - self._began
+        report.dump = site.dump()
+        for member in self.members:
+            member.end(signal.SIGKILL)
+        report.verdict = checker.check(site.engines["producer"], site.engines["consumer"])
+        report.undelivered = site.stored() + site.queued()
+        return report
+
+    def undo_faults(self):
+        self._over.set()
+        for strike in self.strikes:
+            strike.join()
+
+    def allow(self, messages):
+        share = math.ceil(min(messages, self.plan.messages) / self.plan.writers)
+        draft = self.folder / "quota.new"
+        draft.write_text(str(share))
+        draft.replace(self.folder / "quota")
+
+    def strike(self, fault):
+        due = time.monotonic() + (math.inf if fault.follows is None else fault.follows)
+        self.wait(lambda: self.effects >= fault.after or time.monotonic() > due)
+
+        def aimed():
+            strike = faults.Strike(fault, self.victims(fault.victim), self.site.servers, self._over)
+            busy = [target for other in self.strikes for target in other.targets]
+            return None if any(target in busy for target in strike.targets) else strike
+
+        # While its target is under another fault, the traffic that is meant for this one is kept back.
+        strike = self.wait(aimed, most=fault.after + self._ahead)
+        self.strikes.append(strike)
+        strike.start()
+        self.report.struck[fault.kind] += 1
+        line = (
+            f"{time.monotonic() - self._began:6.1f} s {self.effects:>9,} effects"
+            f"  fault {self.report.struck.total()}/{self.plan.faults}: {fault}"
+        )
+        with (self.folder / "faults.log").open("a") as log:
+            print(time.strftime("%T"), line, file=log)
+        self.say(line)
+
+    def victims(self, name):
+        if name == faults.LEADER:
+            with contextlib.suppress(DBAPIError):
+                pid = self.site.leader()
+                if found := [member for member in self.members if member.process.pid == pid]:
+                    return found
+            name = "relay0"
+        return [member for member in self.members if name in (member.name, faults.EVERYONE)]
+
+    def drain(self):
+        def written():
+            marks = [self.folder / f"writer{index}.reached" for index in range(self.plan.writers)]
+            share = self.plan.messages / self.plan.writers
+            return all(mark.exists() and int(mark.read_text() or 0) >= share for mark in marks)
+
+        def empty():
+            # A repeat may still be on its way, so the counts must agree for a moment.
+            calm = time.monotonic() - self._moved_at > 1 and self.effects >= self.site.committed()
+            return calm and not self.site.stored() and not self.site.queued()
+
+        self.wait(lambda: not self.strikes and written())
+        self.wait(empty)
+
+    def wait(self, condition, most=math.inf, patience=None):
+        """Keep the traffic flowing and the processes running until the condition holds."""
+        while True:
+            started = time.monotonic()
+            self.watch(patience or self.plan.patience)
+            self.allow(min(self.effects + self._ahead, most))
+            if found := condition():
+                return found
+            time.sleep(min(0.02 + 10 * (time.monotonic() - started), 0.3))
+
+    def watch(self, patience):
+        now = time.monotonic()
+        ended = [strike for strike in self.strikes if not strike.is_alive()]
+        self.strikes = [strike for strike in self.strikes if strike not in ended]
+        problems = [strike.problem for strike in ended] + [member.supervise() for member in self.members]
+        with contextlib.suppress(DBAPIError):  # the database may be down
+            if (effects := self.site.effects()) != self.effects:
+                self.report.longest_pause = max(self.report.longest_pause, now - self._moved_at)
+                self.effects, self._moved_at = effects, now
+            if now - self._inspected_at > 2:
+                self._inspected_at = now
+                if dead := self.site.dead_letters():
+                    problems.append(f"{dead} dead letters")
+        if self.strikes:
+            self._excused_at = now
+        if now - max(self._moved_at, self._excused_at) > patience:
+            problems.append(f"stalled: no effect for {patience:.0f} s with no fault in force")
+        if problem := "; ".join(filter(None, problems)):
+            raise Halt(problem)
