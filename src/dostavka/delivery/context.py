@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import uuid
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from datetime import datetime, timedelta
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Self
 
 from dostavka.contracts import Command, Decoded, Event, Message, Refusal, spec_of
 from dostavka.delivery.declaration import Declaration
@@ -25,6 +25,24 @@ class Refused(BaseException):
     def __init__(self, context: Context, answer: Refusal) -> None:
         self.context = context
         self.answer = answer
+
+
+class Written:
+    """A result that an async handler may await, though it need not."""
+
+    __slots__ = ()
+
+    def __await__(self) -> Generator[Any, None, Self]:
+        yield from ()
+        return self
+
+
+class MessageId(str, Written):
+    __slots__ = ()
+
+
+class MessageIds(list[str], Written):
+    __slots__ = ()
 
 
 class Context:
@@ -127,12 +145,13 @@ class Context:
         id: str | None = None,
         delay: float | timedelta | None = None,
         at: datetime | None = None,
-    ) -> str:
-        return self._write(draft(self.service, [event], id=id, delay=delay, at=at, cause=self.cause))[0]
+    ) -> MessageId:
+        messages = draft(self.service, [event], id=id, delay=delay, at=at, cause=self.cause)
+        return MessageId(self._write(messages)[0])
 
     def publish_many(
         self, events: Iterable[Event], *, delay: float | timedelta | None = None, at: datetime | None = None
-    ) -> list[str]:
+    ) -> MessageIds:
         return self._write(draft(self.service, events, delay=delay, at=at, cause=self.cause))
 
     def send(
@@ -142,22 +161,20 @@ class Context:
         id: str | None = None,
         delay: float | timedelta | None = None,
         at: datetime | None = None,
-    ) -> str:
-        return self._write(
-            draft(self.service, [command], command=True, id=id, delay=delay, at=at, cause=self.cause)
-        )[0]
+    ) -> MessageId:
+        messages = draft(self.service, [command], command=True, id=id, delay=delay, at=at, cause=self.cause)
+        return MessageId(self._write(messages)[0])
 
-    def cancel(self, message_id: str) -> bool:
+    def cancel(self, message_id: str) -> Any:
         """Withdraw a delayed message. False if it has fallen due, or never was. In an async handler, await it."""
-        cancelled: bool = self.service.database.write(
+        return self.service.database.write(
             self.session,
             lambda sql: outbox.cancel(sql, self.service.full_name, message_id),
             self.service.full_name,
             None,
         )
-        return cancelled
 
-    def reply(self, event: Event) -> str:
+    def reply(self, event: Event) -> MessageId:
         """Answer a command. The sender finds the command's id in its own `ctx.causation_id`."""
         self._command("reply")
         return self.publish(event)
@@ -173,9 +190,9 @@ class Context:
         """What its messages are caused by. A whole batch is no one message's cause."""
         return self if self._each is None else None
 
-    def _write(self, messages: Draft) -> list[str]:
+    def _write(self, messages: Draft) -> MessageIds:
         self.unit.write(messages.write)
-        return messages.ids
+        return MessageIds(messages.ids)
 
     def _command(self, verb: str) -> None:
         self._one_message(verb)

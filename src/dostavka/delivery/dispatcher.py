@@ -75,28 +75,30 @@ class Dispatcher:
             self.scheduler.clear(epoch)
             if not self.presence.holds(epoch):
                 return 0.05
-        return self._link.run(self._step)
+        started = time.monotonic()
+        found = self._link.run(self._step)
+        if found is None or (self._more and self.scheduler.room() and (found or not self._shared)):
+            return 0
+        now = time.monotonic()
+        if not found and (self._shared or self.scheduler.starved) and now - started > 0.01:
+            # It has walked over a backlog of busy keys in vain, and must not be woken to do so again at once.
+            time.sleep(min(2 * (now - started), 0.25))
+        return max(0.0, min(self._poll.after(found), self._chores_at - now))
 
-    def _step(self, sql: Sql) -> float:
+    def _step(self, sql: Sql) -> bool | None:
+        """Whether anything was claimed; None if another process changed the board first."""
         if time.monotonic() >= self._chores_at:
             self._chores(sql)
         elif self._shared:
             self._read_board(sql)
         self.scheduler.shed()
-        started = time.monotonic()
         mine = self.scheduler.mine()
         found = self._candidates(sql, mine)
         if not self._claim(sql, mine, found):
             self._read_board(sql)
-            return 0
+            return None
         self.scheduler.add(found)
-        if self._more and self.scheduler.room() and (found or not self._shared):
-            return 0
-        now = time.monotonic()
-        # A search that walked over other processes' backlog in vain is not repeated at once.
-        if not found and now - started > 0.01:
-            time.sleep(min(2 * (now - started), 0.25))
-        return max(0.0, min(self._poll.after(bool(found)), self._chores_at - now))
+        return bool(found)
 
     def _candidates(self, sql: Sql, mine: list[Delivery]) -> list[Delivery]:
         board = self.board

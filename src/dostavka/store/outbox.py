@@ -33,12 +33,18 @@ def schedule(sql: Sql, rows: Sequence[dict[str, Any]], delay: float | None, at: 
 
 
 def cancel(sql: Sql, service: str, message_id: str) -> bool:
-    return (
+    named = "FROM {scheduled} WHERE id = :id AND service = :service"
+    # By number first, so that MySQL locks no gap. The last statement finds what an old snapshot does not show.
+    cancelled = sum(
         sql.run(
-            "DELETE FROM {scheduled} WHERE id = :id AND service = :service", id=message_id, service=service
+            "DELETE FROM {scheduled} WHERE service = :service AND due_at = :due AND seq = :seq",
+            service=service,
+            due=due,
+            seq=seq,
         )
-        > 0
+        for due, seq in sql.rows(f"SELECT due_at, seq {named}", id=message_id, service=service)
     )
+    return bool(cancelled or sql.run(f"DELETE {named}", id=message_id, service=service))
 
 
 def admit_due(sql: Sql, service: str) -> float | None:

@@ -33,21 +33,25 @@ class SQLite(Dialect):
 
     @contextmanager
     def migrating(self, sql: Sql) -> Iterator[None]:
-        deadline = time.monotonic() + 30
-        while True:
-            try:
-                sql.rows("PRAGMA journal_mode = WAL")
-                break
-            except sqlite3.OperationalError as error:
-                # The switch ignores the busy timeout when two processes make it at once.
-                if not self.is_conflict(error) or time.monotonic() > deadline:
-                    raise
-                time.sleep(0.02)
+        self._use_wal(sql)
         with sql.transaction():
             yield
 
     def connected(self, sql: Sql, driver_connection: Any) -> None:
         sql.rows("PRAGMA busy_timeout = 10000")
+        self._use_wal(sql)  # the tables may have come from the application's own migration
+
+    def _use_wal(self, sql: Sql) -> None:
+        deadline = time.monotonic() + 30
+        while True:
+            try:
+                sql.rows("PRAGMA journal_mode = WAL")
+                return
+            except sqlite3.OperationalError as error:
+                # The switch ignores the busy timeout when two processes make it at once.
+                if not self.is_conflict(error) or time.monotonic() > deadline:
+                    raise
+                time.sleep(0.02)
 
     def begin(self, tag: str, isolation: str | None) -> list[str]:
         # A transaction that reads before it writes cannot wait for the write lock, so take it first.
