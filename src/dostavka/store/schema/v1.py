@@ -185,4 +185,40 @@ TABLES = (
         key="subscription, message_key",
         indexes=(Index("skipping", "subscription, skipped", where="skipped > 0"),),
     ),
+    # What a processor remembers of a key. The key comes first, so that no plan reads a whole subscription.
+    Table(
+        "states",
+        """
+        message_key name NOT NULL
+        subscription name NOT NULL
+        stage small NOT NULL
+        state text
+        pending text
+        due big
+        waiting_from big
+        waiting_to big
+        """,
+        key="message_key, subscription, stage",
+        indexes=(
+            Index("due", "subscription, due", where="due IS NOT NULL"),
+            Index("waiting", "subscription, waiting_from", where="waiting_from IS NOT NULL"),
+        ),
+    ),
+    # The microseconds for which a processor has been caught up. `states.due` is a reading of this clock.
+    Table(
+        "clocks",
+        "subscription name NOT NULL\nidle big NOT NULL\nchecked_at big NOT NULL",
+        key="subscription",
+        hot=True,
+    ),
+    Table(
+        "late",
+        """
+        entry identity
+        subscription name NOT NULL
+        at time NOT NULL
+        record text NOT NULL
+        """,
+        key="subscription, entry",
+    ),
 )

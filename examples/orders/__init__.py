@@ -1,0 +1,1 @@
+"""Three readers of one stream of order events."""

@@ -1,0 +1,79 @@
+"""`dostavka pipe`: a processor over a file, with no server."""
+
+import json
+import os
+import stat
+import sys
+import time
+from contextlib import suppress
+from typing import IO
+
+import click
+
+from dostavka.cli.common import load, say
+from dostavka.contracts.times import parse_time
+from dostavka.errors import ConfigurationError
+from dostavka.processors import Pipe, Processor, Stream
+
+
+@click.command()
+@click.argument("reference", metavar="MODULE:PROCESSOR")
+@click.argument("file", type=click.File("rb"))
+@click.option("--until", metavar="TIME", help="Also fire the timers due by then, as in 2026-10-21T12:00:00Z.")
+@click.option("--json", is_flag=True, expose_value=False, hidden=True)
+def pipe(reference: str, file: IO[bytes], until: str | None) -> None:
+    """Run a processor over a JSON Lines FILE (- for standard input) and print its results as JSON Lines.
+
+    Its sinks are not written. Bad lines and late events go to standard error, and a bad line makes the
+    exit status 1.
+    """
+    processor = load(reference, "shop.app:pickup_feed")
+    if not isinstance(processor, Processor):
+        advice = "end its chain with .to(...)" if isinstance(processor, Stream) else "name a processor"
+        raise ConfigurationError(f"{reference} is a {type(processor).__name__}; {advice}")
+    progress = Progress(file)
+    outputs = Pipe(processor, file, until=None if until is None else parse_time(until, "--until"))
+    outputs.on_line = progress.show
+    errors = 0
+    for output in outputs:
+        progress.clear(output.kind != "result" or sys.stdout.isatty())
+        if output.kind == "result":
+            # Written again in ASCII, so that no character can drive a terminal.
+            sys.stdout.write(json.dumps(json.loads(output.data)) + "\n")
+            if progress.size is None:
+                sys.stdout.flush()  # the next line may be long in coming
+        else:
+            errors += output.kind == "error"
+            place = "at the end" if output.line is None else f"line {output.line}"
+            say(f"{place}: {'late: ' if output.kind == 'late' else ''}{output.data.rstrip()}", err=True)
+    sys.stdout.flush()
+    progress.clear(True)
+    if outputs.others and not outputs.handled:
+        say(f"No line is of a type that {processor.name} reads ({outputs.others} are of others).", err=True)
+    if outputs.unfired:
+        say(f"Timers not yet due at the last event: {outputs.unfired}. --until TIME fires them.", err=True)
+    if errors:
+        raise click.ClickException(f"{errors} failed, as listed above; the other lines were processed")
+
+
+class Progress:
+    """One line on standard error, if that is a terminal."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self.size: int | None = None
+        with suppress(OSError):
+            status = os.fstat(file.fileno())
+            self.size = status.st_size if stat.S_ISREG(status.st_mode) else None
+        self._next = time.monotonic() + 0.2 if sys.stderr.isatty() else float("inf")
+        self._shown = False
+
+    def show(self, lines: int, read: int) -> None:
+        if time.monotonic() >= self._next:
+            self._next, self._shown = time.monotonic() + 0.2, True
+            share = f" ({read / self.size:.0%})" if self.size else ""
+            click.echo(f"\r{lines:,} lines{share}\x1b[K", err=True, nl=False)
+
+    def clear(self, needed: bool) -> None:
+        if self._shown and needed:
+            self._shown = False
+            click.echo("\r\x1b[K", err=True, nl=False)

@@ -1,0 +1,114 @@
+"""Reads what processors remember, as plain JSON values: state, timers, open windows and late events."""
+
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+from pydantic_core import from_json
+
+from dostavka.contracts import stored_key
+from dostavka.delivery.declaration import Declaration
+from dostavka.delivery.subscription import Subscription
+from dostavka.errors import ConfigurationError
+from dostavka.store import processors
+from dostavka.store.records import SEPARATOR
+from dostavka.store.sql import Row
+
+
+@dataclass(frozen=True)
+class OpenWindow:
+    start: datetime
+    end: datetime
+    value: Any
+
+
+@dataclass(frozen=True)
+class KeyState:
+    """`stage` counts the changes of key before the step. All times are event times."""
+
+    key: str
+    key_space: str | None
+    stage: int
+    state: Any
+    timers: dict[str, datetime]
+    expires: datetime | None
+    windows: list[OpenWindow]
+    waiting: int
+    """Values from other keys that wait to be put in order."""
+
+
+@dataclass(frozen=True)
+class LateEvent:
+    entry: int
+    noticed_at: datetime
+    key: str
+    time: datetime
+    value: Any
+
+
+def names(service: Declaration) -> list[str]:
+    """The service's processors."""
+    return [subscription.name for subscription in service.handled if subscription.internal]
+
+
+def key_states(service: Declaration, processor: str, *, after: str = "", limit: int = 100) -> list[KeyState]:
+    """The first keys that sort after `after`."""
+    name = _find(service, processor).queue_name
+    # Past the key in every key space too.
+    rows = service.database.link().run(
+        processors.page, name, after and after + SEPARATOR + "\U0010ffff", limit
+    )
+    return [_key_state(row) for row in rows]
+
+
+def key_state(service: Declaration, processor: str, key: object) -> list[KeyState]:
+    """What each stage remembers of a key."""
+    subscription = _find(service, processor)
+    keys = {stored_key(key), *(stored_key(key, spec.key_space) for spec in subscription.reader.specs)}
+    rows = service.database.link().run(processors.of_keys, subscription.queue_name, sorted(keys))
+    return [_key_state(row) for row in rows]
+
+
+def late_events(service: Declaration, processor: str, *, after: int = 0, limit: int = 100) -> list[LateEvent]:
+    found = []
+    name = _find(service, processor).queue_name
+    for entry, at, text in service.database.link().run(processors.late, name, after, limit):
+        record = from_json(text)
+        time = datetime.fromisoformat(record["time"])
+        found.append(LateEvent(entry, datetime.fromtimestamp(at, UTC), record["key"], time, record["value"]))
+    return found
+
+
+def forget_late(service: Declaration, processor: str, entries: list[int]) -> int:
+    name = _find(service, processor).queue_name
+    return service.database.link().run(processors.forget_late, name, entries) if entries else 0
+
+
+def _find(service: Declaration, processor: str) -> Subscription:
+    if processor not in (known := names(service)):
+        advice = f"choose from: {', '.join(known)}" if known else "attach one with processor.attach(service)"
+        raise ConfigurationError(f"{service.name} has no processor named {processor!r}; {advice}")
+    return service.subscriptions[processor]
+
+
+def _key_state(row: Row) -> KeyState:
+    stored, stage, state, text = row
+    key, _, space = stored.partition(SEPARATOR)
+    pending = from_json(text or "{}")
+    return KeyState(
+        key,
+        space or None,
+        stage,
+        None if state is None else from_json(state),
+        {name: _moment(due) for name, due in pending.get("timers", {}).items()},
+        _moment(pending["expires"]) if "expires" in pending else None,
+        [
+            OpenWindow(_moment(start), _moment(end), from_json(value))
+            for start, end, value in sorted(pending.get("windows", ()))
+        ],
+        len(pending.get("waiting", ())),
+    )
+
+
+def _moment(microseconds: int) -> datetime:
+    return datetime.fromtimestamp(0, UTC) + timedelta(microseconds=microseconds)

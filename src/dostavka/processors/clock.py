@@ -1,0 +1,121 @@
+"""The idle clock, and the task that wakes quiet keys by it.
+
+A key may only seem quiet because its next event is stuck on the way. So the clock counts just the time
+in which nothing is: outboxes, broker, intake and inbox have caught up. It lives in the database, and any
+process may move it. A wake is an ordinary inbox message, behind all that its key has already received.
+"""
+
+from dostavka.contracts import encode
+from dostavka.delivery.declaration import Declaration
+from dostavka.delivery.presence import SILENT
+from dostavka.delivery.subscription import Subscription
+from dostavka.delivery.writing import draft
+from dostavka.errors import BrokerUnavailable
+from dostavka.processors import internal
+from dostavka.processors.internal import Wake
+from dostavka.processors.plan import Plan
+from dostavka.store import inbox, processors, registry
+from dostavka.store.database import Link
+from dostavka.store.processors import SECOND
+from dostavka.store.records import Arrival
+from dostavka.store.sql import Sql
+
+PERIOD = 0.5
+LAG = 2.0
+"""A busy subscription is never empty. It has caught up while nothing has waited longer than this."""
+_CHECK_EVERY = 5 * SECOND
+_MOST_CREDIT = 10 * SECOND
+"""Nobody watched a longer stretch between two checks, so the rest of it does not count."""
+_AT_ONCE = 500
+
+
+class Clock:
+    def __init__(self, plan: Plan, service: Declaration, subscription: Subscription) -> None:
+        self._plan = plan
+        self._service = service
+        self._subscription = subscription
+        self._name = subscription.queue_name
+        self._offset = service.database.dialect.offset
+
+    @property
+    def _moved(self) -> float:
+        """How far a test has moved time since the last check. That stretch was watched."""
+        return self._service.database.dialect.offset - self._offset
+
+    def _stretch(self, checked_at: int, now: int) -> int:
+        return max(0, min(now - checked_at, _MOST_CREDIT + int(self._moved * SECOND)))
+
+    def read(self, sql: Sql) -> int:
+        """The highest that the clock can be by now, so that what counts from here is never early."""
+        idle, checked_at, now = processors.read_clock(sql, self._name)
+        return idle + self._stretch(checked_at, now)
+
+    def step(self, link: Link) -> float:
+        due, last_waiting = link.run(processors.outlook, self._name)
+        if due is None and last_waiting is None:
+            return PERIOD
+        offset = self._service.database.dialect.offset
+        idle, checked_at, now = link.run(processors.read_clock, self._name)
+        if due is not None and now - checked_at >= min(_CHECK_EVERY, due - idle):
+            credit = self._stretch(checked_at, now) if self._caught_up(link) else 0
+            link.run(processors.move_clock, self._name, checked_at, now, credit)
+            self._offset = offset
+            idle = link.run(processors.read_clock, self._name)[0]
+        if last_waiting is None and due > idle:
+            return PERIOD
+        woken = 0
+        if self._plan.stages[0].timed and (woken := link.run(self._wake_by_inbox, idle)):
+            self._service.wakeups.signal(self._service.database, self._name)
+        if self._plan.reorders and (sent := link.run(self._wake_by_outbox, idle, last_waiting or 0)):
+            self._service.wake_relay()
+            woken = max(woken, sent)
+        return 0 if woken >= _AT_ONCE else PERIOD
+
+    def _caught_up(self, link: Link) -> bool:
+        # Checked in the direction of travel, so that a backlog cannot slip between two looks.
+        service, subscription = self._service, self._subscription
+        if link.run(processors.is_unsent, service.namespace, sorted(subscription.reader.types), LAG):
+            return False
+        if service.broker is not None:
+            try:
+                queue = service.broker.inspect(subscription.queue.name)
+                if queue is None or queue.messages or not queue.consumers or service.broker.alarm():
+                    return False
+            except BrokerUnavailable:
+                return False
+            # The broker does not count what it has handed to a consumer, and any process may be that one.
+            intake = f"{service.name} intake of {subscription.name}"
+            for silence, report in link.run(registry.processes, service.full_name).values():
+                if self._name in report.get("subscriptions", ()) and (
+                    silence - self._moved > SILENT or intake in report.get("problems", ())
+                ):
+                    return False
+        return link.run(processors.lags, self._name, internal.TYPES)[0] <= LAG
+
+    def _wake_by_inbox(self, sql: Sql, idle: int) -> int:
+        with sql.transaction():
+            keys = processors.take_due(sql, self._name, 0, idle, 0, _AT_ONCE)
+            arrivals = []
+            for key in keys:
+                one = encode(self._wake(0, key, idle, 0), source=self._service.name)
+                arrivals.append(Arrival(one.id, one.source, one.type, key, None, one.body, b"{}"))
+            inbox.receive(sql, self._name, arrivals)
+        return len(keys)
+
+    def _wake_by_outbox(self, sql: Sql, idle: int, last_waiting: int) -> int:
+        """After a change of key a wake takes the values' own way, so it cannot overtake one."""
+        first = processors.first_unhandled(sql, self._name, internal.TYPES)
+        settled = last_waiting if first is None else min(last_waiting, first - 1)
+        # What is still in the inbox may be meant for any key.
+        idle -= int(max(processors.lags(sql, self._name, internal.TYPES)) * SECOND)
+        with sql.transaction():
+            keys = processors.take_due(sql, self._name, 1, idle, settled, _AT_ONCE)
+            wakes = draft(self._service, [self._wake(1, key, idle, settled) for key in keys])
+            for row in wakes.rows:
+                row["route"] = internal.own_route(self._subscription)
+            wakes.write(sql)
+        return len(keys)
+
+    def _wake(self, stage: int, key: str, idle: int, settled: int) -> Wake:
+        lane = internal.lane(self._plan.name, stage, key)
+        return Wake(lane=lane, stage=stage, key=key, idle=idle, settled=settled)

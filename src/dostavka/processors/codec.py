@@ -1,0 +1,106 @@
+"""Typed values as JSON that reads back the same, or a clear error."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, Generic, TypeVar
+
+from pydantic import PydanticUserError, TypeAdapter, ValidationError
+from pydantic_core import PydanticSerializationError, from_json, to_json
+
+from dostavka.contracts import Message, spec_of
+from dostavka.errors import ConfigurationError, DostavkaError
+
+S = TypeVar("S")
+
+
+class StateError(DostavkaError):
+    """A value cannot be stored, or what is stored no longer fits its model."""
+
+
+class Codec(Generic[S]):
+    def __init__(self, model: type[S], upgrade: Callable[[Any], object] | None = None) -> None:
+        self.model = model
+        self.name = getattr(model, "__name__", str(model))
+        self._upgrade = upgrade
+        try:
+            adapter = TypeAdapter(model)
+        except PydanticUserError:
+            raise ConfigurationError(
+                f"{self.name} cannot be stored as JSON; use a pydantic model, a dataclass or a type such as int"
+            ) from None
+        self._validator, self._serializer = adapter.validator, adapter.serializer
+
+    def dump(self, value: S) -> str:
+        """Reads back what it writes, so the message that spoils a value fails, and not the next one."""
+        try:
+            text = self._write(value)
+            self._read(text)
+        except ValidationError as error:
+            raise StateError(
+                f"this {self.name} could not be read back ({_causes(error)}); correct it"
+            ) from None
+        except PydanticSerializationError:
+            raise StateError(
+                f"a {type(value).__name__} cannot be stored as {self.name}; give it values of the declared types"
+            ) from None
+        return text
+
+    def load(self, text: str) -> S:
+        try:
+            return self._read(text)
+        except ValidationError as error:
+            if self._upgrade is None:
+                raise StateError(
+                    f"what is stored no longer fits {self.name} ({_causes(error)});"
+                    " give the step an upgrade= function, then replay the dead letters"
+                ) from None
+        try:
+            return self._read(to_json(self._upgrade(from_json(text)), round_trip=True).decode())
+        except ValidationError as error:
+            raise StateError(
+                f"what upgrade= returned does not fit {self.name} ({_causes(error)}); correct the function"
+            ) from None
+
+    def _write(self, value: S) -> str:
+        return self._serializer.to_json(value, by_alias=True, round_trip=True, warnings="error").decode()
+
+    def _read(self, text: str) -> S:
+        # A field that the model has lost is an error too: ignoring it would erase it at the next save.
+        value: S = self._validator.validate_json(text, extra="forbid", by_name=True)
+        return value
+
+
+class Carrier:
+    """Takes values through the outbox, to their new key."""
+
+    def __init__(self, types: Iterable[type]) -> None:
+        self._names = {kind: _name(kind) for kind in types}
+        self._codecs: dict[str, Codec[Any]] = {name: Codec(kind) for kind, name in self._names.items()}
+        if len(self._codecs) < len(self._names):
+            raise ConfigurationError("two of the types that key_by carries have one name; rename one")
+
+    def pack(self, value: object) -> tuple[str, str]:
+        if (name := self._names.get(type(value))) is not None:
+            return name, self._codecs[name].dump(value)
+        text = to_json(value, serialize_unknown=True).decode()
+        if from_json(text) != value:
+            kind = type(value).__name__
+            raise StateError(
+                f"key_by cannot carry this {kind} as plain JSON; make it a model and name it in carries=[...]"
+            )
+        return "", text
+
+    def unpack(self, name: str, text: str) -> Any:
+        if name and name not in self._codecs:
+            raise StateError(f"a {name} is on its way to a new key; keep it in key_by's carries=[...]")
+        return self._codecs[name].load(text) if name else from_json(text)
+
+
+def _name(kind: type) -> str:
+    is_contract = issubclass(kind, Message) and kind.__dostavka_spec__ is not None
+    return str(spec_of(kind)) if is_contract else kind.__name__
+
+
+def _causes(error: ValidationError) -> str:
+    """Names fields and quotes no values."""
+    found = error.errors(include_input=False, include_url=False)[:5]
+    return "; ".join(f"{'.'.join(map(str, one['loc'])) or 'the value'}: {one['type']}" for one in found)

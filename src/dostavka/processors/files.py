@@ -1,0 +1,144 @@
+"""Runs a processor over JSON Lines, with no server. Keys and ids spill to disk, so memory stays flat."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from datetime import datetime
+from typing import IO, Any, Literal
+
+from dostavka.contracts import Message, Reader, Upcaster, encode, spec_of
+from dostavka.contracts.layout import path_of, pick
+from dostavka.contracts.times import parse_time
+from dostavka.contracts.validation import BOM, parse
+from dostavka.errors import ContractError, DostavkaError, MessageTooLarge, Reject, summary
+from dostavka.processors.plan import Plan
+from dostavka.processors.processor import Processor
+from dostavka.processors.run import Run
+from dostavka.processors.sinks import Sink, json_line
+from dostavka.processors.times import instant
+from dostavka.processors.windows import Windowing
+from dostavka.store import processors
+from dostavka.store.sql import Sql
+
+_FOR_EVER = 2**62
+_CHUNK = 1 << 16
+
+
+@dataclass(frozen=True, slots=True)
+class Output:
+    """`line` is the line that led to it, or None after the last.
+
+    `data` is one line of JSON for a result or a late event, and text for an error.
+    """
+
+    kind: Literal["result", "late", "error"]
+    line: int | None
+    data: str
+
+
+class _Line(Run):
+    def __init__(self, plan: Plan, sql: Sql, number: int | None, max_size: int) -> None:
+        super().__init__(plan, sql, plan.name)
+        self.outputs: list[Output] = []
+        self._number = number
+        self._max_size = max_size
+
+    def result(self, value: Any, sinks: list[Sink[Any]]) -> None:
+        self.outputs.append(Output("result", self._number, json_line(value).decode()))
+
+    def forward(self, stage: int, key: str, time: int | None, kind: str, text: str) -> None:
+        self.arrive(stage, key, time, kind, text)
+
+    def write(self, message: Message, command: bool, id: str | None) -> None:
+        encode(message, source=self.plan.name, id=id, max_size=self._max_size)  # refused here as it is live
+        self.result({"send" if command else "publish": spec_of(type(message)).type, "data": message}, [])
+
+    def late(self, record: Any, sink: Any) -> None:
+        self.outputs.append(Output("late", self._number, json_line(record).decode()))
+
+
+class Pipe:
+    """Iterate over it for the outputs. It writes to no sink."""
+
+    def __init__(self, processor: Processor, file: IO[bytes], *, until: datetime | None = None) -> None:
+        service = processor.service
+        upcasters: Sequence[Upcaster] = service.upcasters if service else ()
+        self._plan = plan = processor.plan
+        self._file = file
+        self._reader = Reader(plan.contracts, upcasters, service.max_size if service else 1 << 20)
+        places = {spec.envelope.time if spec.envelope else "time" for spec in self._reader.specs}
+        self._time_paths = [path_of(place) for place in places if place and plan.timed and not plan.time]
+        self._latest = -_FOR_EVER if until is None else instant("until=", until)
+        self.on_line: Callable[[int, int], None] = lambda lines, read: None
+        """Told how many lines and bytes have been read."""
+        self.lines = 0
+        self.bytes = 0
+        self.handled = 0
+        self.others = 0
+        """Lines of types that the processor does not read."""
+        self.unfired = 0
+        """Timers that were set for after the last event."""
+
+    def __iter__(self) -> Iterator[Output]:
+        connection, sql = processors.scratch()
+        with closing(connection):
+            limit = self._reader.max_size
+            while raw := self._file.readline(limit + len(BOM) + 3):
+                self.lines += 1
+                self.bytes += len(raw)
+                self.on_line(self.lines, self.bytes)
+                if len(raw) == limit + len(BOM) + 3:
+                    problem = MessageTooLarge(f"it is over {limit} bytes long; put one message on each line")
+                    yield Output("error", self.lines, summary(problem))
+                    while not raw.endswith(b"\n") and (raw := self._file.readline(_CHUNK)):
+                        self.bytes += len(raw)
+                elif body := raw.removeprefix(BOM).strip():
+                    yield from self._attempt(sql, self.lines, "", self._line, sql, body)
+            for index, stage in enumerate(self._plan.stages):
+                while stage.timed and (keys := self._pending(sql, index)):
+                    for key in keys:
+                        yield from self._attempt(sql, None, f"key {key!r}: ", self._finish, index, key)
+
+    def _attempt(
+        self, sql: Sql, number: int | None, place: str, work: Callable[..., None], *arguments: Any
+    ) -> list[Output]:
+        run = _Line(self._plan, sql, number, self._reader.max_size)
+        try:
+            work(run, *arguments)
+        except Exception as error:
+            cause = summary(DostavkaError(error) if isinstance(error, Reject) else error)
+            return [Output("error", number, place + cause)]
+        return run.outputs
+
+    def _line(self, run: Run, sql: Sql, body: bytes) -> None:
+        try:
+            decoded = self._reader.decode(body, {})
+        except ContractError:
+            document = parse(body, "it")
+            if self._reader.identify(body, {}).type in self._reader.types:
+                raise
+            # A broker would not have delivered it. Still, it shows how far the file's time goes.
+            self.others += 1
+            for path in self._time_paths:
+                with suppress(ContractError):
+                    self._latest = max(self._latest, instant("", parse_time(pick(document, path), "")))
+            return
+        if processors.was_seen(sql, decoded.source, decoded.id):
+            return
+        time = self._plan.time_of(decoded)
+        run.feed(0, decoded.key, decoded.message, time)
+        run.save()
+        processors.mark_seen(sql, decoded.source, decoded.id)
+        self.handled += 1
+        if time is not None:
+            self._latest = max(self._latest, time)
+
+    def _pending(self, sql: Sql, index: int) -> list[str]:
+        return processors.take_due(sql, self._plan.name, index, _FOR_EVER, 0, 500)
+
+    def _finish(self, run: Run, index: int, key: str) -> None:
+        keeper, slot, emit = run.open(index, key)
+        keeper.advance(slot, _FOR_EVER if isinstance(keeper, Windowing) else self._latest, emit, run)
+        self.unfired += len(slot.timers)
+        slot.timers, slot.expires = {}, None
+        run.save()

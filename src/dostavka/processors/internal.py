@@ -1,0 +1,46 @@
+"""The messages that a processor sends to itself. They go straight to its queue, so nobody else hears them."""
+
+from dostavka.contracts import Event, bounded, spec_of
+from dostavka.delivery.subscription import Subscription
+from dostavka.errors import ConfigurationError
+from dostavka.store.records import route_to
+
+
+class Internal(Event, key="lane", key_space="dostavka.processor"):
+    lane: str
+    stage: int
+    key: str
+    settled: int = 0
+    """Every inbox message up to this number has sent on its values ahead of this message."""
+
+
+class Forward(Internal, type="dostavka.processor.forward"):
+    """A value on its way to its new key. `number` is that of the inbox message which led to it."""
+
+    number: int
+    time: int | None
+    kind: str
+    value: str
+
+
+class Wake(Internal, type="dostavka.processor.wake"):
+    """The idle clock has reached this reading, so the key may have timers to fire or windows to close."""
+
+    idle: int
+
+
+TYPES = [spec_of(Forward).type, spec_of(Wake).type]
+
+
+def lane(processor: str, stage: int, key: str) -> str:
+    """A service's processors share its outbox, where equal keys would wait for each other."""
+    return bounded(f"{key} {processor} {stage}")
+
+
+def own_route(subscription: Subscription) -> str:
+    if subscription.foreign_queue is not None:
+        raise ConfigurationError(
+            f"{subscription.name} reads another system's queue, so key_by has no queue to send through;"
+            " publish an event, and change the key in a second processor"
+        )
+    return route_to("", subscription.queue_name)

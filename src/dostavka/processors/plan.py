@@ -1,0 +1,64 @@
+"""A processor's steps, in the form in which they run."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+from dostavka.contracts import Decoded, Message
+from dostavka.errors import Reject
+from dostavka.processors.codec import Carrier
+from dostavka.processors.sinks import Sink
+from dostavka.processors.slot import Keeper
+from dostavka.processors.times import instant
+
+Step = Callable[[Any], Iterable[Any]]
+
+
+@dataclass(frozen=True)
+class Stage:
+    """What happens under one key. Every stage but the first begins with a `key_by`."""
+
+    key: Callable[[Any], object] | None = None
+    carrier: Carrier | None = None
+    before: tuple[Step, ...] = ()
+    keeper: Keeper | None = None
+    after: tuple[Step, ...] = ()
+
+    @property
+    def timed(self) -> bool:
+        return self.keeper is not None and self.keeper.timed
+
+
+@dataclass(frozen=True)
+class Plan:
+    name: str
+    contracts: tuple[type[Message], ...]
+    time: Callable[[Any], datetime] | None
+    stages: tuple[Stage, ...] = (Stage(),)
+    sinks: tuple[Sink[Any], ...] = ()
+
+    @property
+    def timed(self) -> bool:
+        return any(stage.timed for stage in self.stages)
+
+    @property
+    def reorders(self) -> bool:
+        """Whether time matters after a change of key, so that values must regain the order of their inbox."""
+        return len(self.stages) > 1 and self.stages[1].timed
+
+    def time_of(self, decoded: Decoded) -> int | None:
+        if self.time is not None:
+            return instant("what time= returns", self.time(decoded.message))
+        if decoded.time is None and self.timed:
+            raise Reject(
+                f"this {decoded.type} states no time; have its sender set one, or give source() time="
+            )
+        return None if decoded.time is None else instant("a message's time", decoded.time)
+
+
+def through(steps: tuple[Step, ...], value: Any) -> Iterable[Any]:
+    values: Iterable[Any] = (value,)
+    for step in steps:
+        values = [result for one in values for result in step(one)]
+    return values

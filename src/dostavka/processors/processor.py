@@ -1,0 +1,80 @@
+"""A finished processor: attach it to a service, and read its state."""
+
+from typing import Any, Self, TypeVar
+
+from dostavka.contracts import Message, spec_of, stored_key
+from dostavka.delivery.context import Context
+from dostavka.delivery.retry import Retry
+from dostavka.delivery.subscription import BATCH, TIMEOUT
+from dostavka.errors import ConfigurationError
+from dostavka.processors import internal
+from dostavka.processors.clock import Clock
+from dostavka.processors.live import Batch
+from dostavka.processors.plan import Plan
+from dostavka.processors.state import Stateful
+from dostavka.service import Service
+from dostavka.store import processors
+
+S = TypeVar("S")
+
+
+class Processor:
+    """Needs no service or server until it is attached."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self.name = plan.name
+        self.service: Service | None = None
+
+    def __repr__(self) -> str:
+        return f"<Processor {self.name}>"
+
+    def attach(
+        self,
+        service: Service,
+        *,
+        retry: Retry = Retry(),  # noqa: B008
+        group: int = BATCH,
+        timeout: float = TIMEOUT,
+        concurrency: int | None = None,
+    ) -> Self:
+        """Run as the service's subscription of this processor's name."""
+        plan, subscription = self.plan, service.subscription(self.name, concurrency=concurrency)
+        if subscription.handlers:
+            raise ConfigurationError(
+                f"{service.name} has a subscription named {self.name} already; give the processor another name"
+            )
+        clock = Clock(plan, service, subscription) if plan.timed else None
+
+        def handle(_: list[Message], ctx: Context) -> None:
+            Batch(plan, clock, ctx).handle(ctx.each)
+
+        handle.__name__ = self.name
+        declare = service.on_batch(
+            *plan.contracts,
+            internal.Forward,
+            internal.Wake,
+            subscription=self.name,
+            retry=retry,
+            group=group,
+            timeout=timeout,
+        )
+        declare(handle)
+        subscription.internal.update(internal.TYPES)
+        if clock is not None:
+            subscription.tasks.append(clock.step)
+        self.service = service
+        return self
+
+    def state(self, model: type[S], key: Any) -> S | None:
+        """A key's committed state, in the service that this was last attached to."""
+        if self.service is None:
+            raise ConfigurationError(f"{self.name} has no database yet; call {self.name}.attach(service)")
+        for index, stage in enumerate(self.plan.stages):
+            if isinstance(stage.keeper, Stateful) and stage.keeper.codec.model == model:
+                stored = stored_key(key, None if index else spec_of(self.plan.contracts[0]).key_space)
+                name = self.service.subscription(self.name).queue_name
+                found = self.service.database.link().run(processors.load, name, index, [stored], False)
+                text = found.get(stored, processors.NOTHING).state
+                return None if text is None else stage.keeper.codec.load(text)
+        raise ConfigurationError(f"{self.name} keeps no {model.__name__}; name the model given to stateful()")

@@ -1,0 +1,135 @@
+"""Sinks that write the application's own tables, in the receipt's transaction."""
+
+import copy
+import dataclasses
+import importlib
+from collections.abc import Mapping, Sequence
+from datetime import UTC, datetime
+from itertools import groupby
+from typing import Any
+
+from pydantic import BaseModel
+from sqlalchemy import Table, bindparam
+from sqlalchemy.orm import Session
+
+from dostavka.delivery.context import Context
+from dostavka.errors import ConfigurationError
+from dostavka.processors.sinks import Of, Sink
+
+Values = dict[str, Any]
+
+
+class _TableSink(Sink[Any]):
+    def __init__(self, table: Table | type, of: Of) -> None:
+        super().__init__(of)
+        found = getattr(table, "__table__", table)
+        if not isinstance(found, Table):
+            raise ConfigurationError(
+                f"{type(self).__name__} takes a SQLAlchemy Table or a mapped class; write anything else with Call"
+            )
+        self.table = found
+        self._columns = frozenset(found.columns.keys())
+
+    def _row(self, result: object) -> Values:
+        row = _fields(result)
+        # SQLAlchemy would leave these out in silence.
+        if unknown := row.keys() - self._columns:
+            raise ConfigurationError(
+                f"the table {self.table.name} has no column {min(unknown)!r}; add it, or map the result first"
+            )
+        return row
+
+    def _execute(self, ctx: Context, statement: Any, rows: list[Values]) -> None:
+        session = getattr(ctx.session, "sync_session", ctx.session)
+        if not isinstance(session, Session):
+            raise ConfigurationError(
+                f"{type(self).__name__} needs a service on SQLAlchemy; write the result with Call"
+            )
+        session.execute(statement, rows)
+
+
+class Append(_TableSink):
+    """Inserts a row for each result: a feed."""
+
+    def __init__(self, table: Table | type, *, of: Of = object) -> None:
+        super().__init__(table, of)
+        self._insert = self.table.insert()
+
+    def prepare(self, result: Any) -> Values:
+        return self._row(result)
+
+    def write(self, prepared: Sequence[tuple[Any, Context]]) -> None:
+        for _, rows in groupby((row for row, _ in prepared), dict.keys):
+            self._execute(prepared[0][1], self._insert, list(rows))
+
+
+class Upsert(_TableSink):
+    """Keeps one row for each primary key: a current list. A result of the type `delete` removes its row."""
+
+    def __init__(self, table: Table | type, *, of: Of = object, delete: Of = ()) -> None:
+        super().__init__(table, (of, delete))  # type: ignore[arg-type]
+        self._deleting = delete
+        self._key = self.table.primary_key.columns.keys()
+        if not self._key:
+            raise ConfigurationError(f"Upsert finds rows by primary key; give {self.table.name} one")
+        self._delete = self.table.delete().where(
+            *(self.table.c[name] == bindparam(name) for name in self._key)
+        )
+        self._upserts: dict[tuple[str, ...], Any] = {}
+
+    def prepare(self, result: Any) -> tuple[tuple[Any, ...], Values | None]:
+        deleting = isinstance(result, self._deleting)
+        row = _fields(result) if deleting else self._row(result)
+        if missing := [name for name in self._key if row.get(name) is None]:
+            raise ConfigurationError(
+                f"a {type(result).__name__} has no {missing[0]}, which is in the primary key of {self.table.name}"
+            )
+        return tuple(row[name] for name in self._key), None if deleting else row
+
+    def write(self, prepared: Sequence[tuple[Any, Context]]) -> None:
+        deleted: dict[tuple[Any, ...], Values] = {}
+        kept: dict[tuple[Any, ...], Values] = {}
+        for (key, row), _ in prepared:
+            if row is None:
+                deleted[key] = dict(zip(self._key, key, strict=True))
+                kept.pop(key, None)
+            else:
+                kept[key] = kept.get(key, {}) | row
+        ctx = prepared[0][1]
+        # In one order, so that workers who share rows seldom deadlock.
+        if deleted:
+            self._execute(ctx, self._delete, [deleted[key] for key in sorted(deleted, key=repr)])
+        for columns, rows in groupby((kept[key] for key in sorted(kept, key=repr)), tuple):
+            self._execute(ctx, self._upsert(ctx.unit.sql.dialect.name, columns), list(rows))
+
+    def _upsert(self, dialect: str, columns: tuple[str, ...]) -> Any:
+        if (statement := self._upserts.get((dialect, *columns))) is None:
+            insert = importlib.import_module(f"sqlalchemy.dialects.{dialect}").insert(self.table)
+            changed = [name for name in columns if name not in self._key] or self._key
+            if dialect in ("postgresql", "sqlite"):
+                changes = {name: insert.excluded[name] for name in changed}
+                statement = insert.on_conflict_do_update(
+                    index_elements=list(self.table.primary_key), set_=changes
+                )
+            else:
+                statement = insert.on_duplicate_key_update({name: insert.inserted[name] for name in changed})
+            self._upserts[dialect, *columns] = statement
+        return statement
+
+
+def _fields(result: object) -> Values:
+    if isinstance(result, BaseModel):
+        row = result.model_dump()
+    elif isinstance(result, Mapping):
+        row = copy.deepcopy(dict(result))
+    elif dataclasses.is_dataclass(result) and not isinstance(result, type):
+        row = dataclasses.asdict(result)
+    else:
+        raise ConfigurationError(
+            f"a {type(result).__name__} cannot be a row; map it to a model, a dataclass or a dict"
+        )
+    for name, value in row.items():
+        # SQLite and MySQL drop the offset.
+        if isinstance(value, datetime) and value.tzinfo is not None:
+            row[name] = value.astimezone(UTC)
+    return row

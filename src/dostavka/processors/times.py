@@ -1,0 +1,32 @@
+"""Event time as whole microseconds since 1970, in which window edges are exact."""
+
+from datetime import UTC, datetime, timedelta
+
+from dostavka.delivery.retry import require_number
+from dostavka.errors import ConfigurationError
+from dostavka.store.processors import SECOND
+
+Duration = float | timedelta
+"""Seconds, or a timedelta."""
+
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+_MICROSECOND = timedelta(microseconds=1)
+_LONGEST = 100 * 366 * 86_400
+
+
+def span(name: str, duration: Duration, least: float = 0) -> int:
+    seconds = duration.total_seconds() if isinstance(duration, timedelta) else duration
+    require_number(f"{name}, in seconds,", seconds, least)
+    if seconds > _LONGEST:
+        raise ConfigurationError(f"{name} is over 100 years; give seconds or a timedelta")
+    return round(seconds * SECOND)
+
+
+def instant(name: str, moment: datetime) -> int:
+    if not isinstance(moment, datetime) or moment.utcoffset() is None:
+        raise ConfigurationError(f"{name} must be a datetime with a time zone, such as datetime.now(UTC)")
+    return (moment - _EPOCH) // _MICROSECOND
+
+
+def moment(time: int) -> datetime:
+    return _EPOCH + timedelta(microseconds=time)

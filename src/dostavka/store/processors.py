@@ -1,0 +1,236 @@
+"""What processors keep: each key's state and pending work, the idle clock, and late events.
+
+Times here are whole microseconds, so that they compare alike in Python and in every database.
+"""
+
+import sqlite3
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from pydantic_core import to_json
+
+from dostavka.store.dialects.sqlite import SQLite
+from dostavka.store.inbox import READY
+from dostavka.store.schema.v1 import TABLES
+from dostavka.store.sql import Row, Sql
+
+SECOND = 1_000_000
+
+_VALUES = ("state", "pending", "due", "waiting_from", "waiting_to")
+_COLUMNS = ", ".join(_VALUES)
+_STAGE = "subscription = :subscription AND stage = :stage"
+
+
+class Stored(NamedTuple):
+    """One key in one stage. The last three say when it wants waking, and are cleared once it is woken."""
+
+    state: str | None = None
+    pending: str | None = None
+    due: int | None = None
+    waiting_from: int | None = None
+    waiting_to: int | None = None
+
+
+NOTHING = Stored()
+
+
+def load(sql: Sql, subscription: str, stage: int, keys: list[str], lock: bool = True) -> dict[str, Stored]:
+    # MySQL would also lock the gaps where new keys go, and every two workers would deadlock.
+    locking = "{lock}" if lock and sql.dialect.name == "postgresql" else ""
+    rows = sql.rows(
+        f"SELECT message_key, {_COLUMNS} FROM {{states}} WHERE message_key IN :keys AND {_STAGE} {locking}",
+        keys=keys,
+        subscription=subscription,
+        stage=stage,
+    )
+    return {row[0]: Stored(*row[1:]) for row in rows}
+
+
+def save(sql: Sql, subscription: str, stage: int, changes: dict[str, Stored]) -> None:
+    place = {"subscription": subscription, "stage": stage}
+    if gone := [key for key, stored in changes.items() if stored == NOTHING]:
+        sql.run(f"DELETE FROM {{states}} WHERE message_key IN :keys AND {_STAGE}", keys=gone, **place)
+    rows = [{"k": key, **stored._asdict()} for key, stored in sorted(changes.items()) if stored != NOTHING]
+    insert = f"INSERT INTO {{states}} (message_key, subscription, stage, {_COLUMNS})"
+    upsert = sql.dialect.upsert(["message_key", "subscription", "stage"], _VALUES)
+    if sql.dialect.name == "postgresql" and len(rows) > 1:
+        sql.run(
+            f"{insert} SELECT k, :subscription, :stage, {_COLUMNS}"
+            " FROM json_to_recordset(CAST(CAST(:rows AS text) AS json))"
+            f" AS r(k text, state text, pending text, due bigint, waiting_from bigint, waiting_to bigint) {upsert}",
+            rows=to_json(rows).decode(),
+            **place,
+        )
+    else:
+        marks = ", ".join(f":{name}" for name in _VALUES)
+        sql.many(
+            f"{insert} VALUES (:k, :subscription, :stage, {marks}) {upsert}", [row | place for row in rows]
+        )
+
+
+def page(sql: Sql, subscription: str, after: str, limit: int) -> list[Row]:
+    """The key, stage, state and pending work of the next keys in order, with all the stages of each."""
+    keys = sql.column(
+        "SELECT DISTINCT message_key FROM {states} WHERE message_key > :after AND subscription = :subscription"
+        f" ORDER BY message_key LIMIT {limit:d}",
+        after=after,
+        subscription=subscription,
+    )
+    return of_keys(sql, subscription, keys) if keys else []
+
+
+def of_keys(sql: Sql, subscription: str, keys: list[str]) -> list[Row]:
+    return sql.rows(
+        "SELECT message_key, stage, state, pending FROM {states} WHERE message_key IN :keys"
+        " AND subscription = :subscription ORDER BY message_key, stage",
+        keys=keys,
+        subscription=subscription,
+    )
+
+
+def outlook(sql: Sql, subscription: str) -> Row:
+    """The earliest idle time at which a key is due, and the highest number that waits to be put in order."""
+    return sql.rows(
+        "SELECT (SELECT due FROM {states} WHERE subscription = :subscription AND due IS NOT NULL"
+        f" ORDER BY due {sql.dialect.first(1)}),"
+        " (SELECT max(waiting_to) FROM {states} WHERE subscription = :subscription AND waiting_from IS NOT NULL)",
+        subscription=subscription,
+    )[0]
+
+
+def take_due(sql: Sql, subscription: str, stage: int, idle: int, settled: int, limit: int) -> list[str]:
+    """The keys that want waking. Wake them in the same transaction, since nothing will ask again."""
+    keys: list[str] = []
+    for column, bound in (("due", idle), ("waiting_from", settled)):
+        keys += sql.column(
+            f"SELECT message_key FROM {{states}} WHERE {_STAGE} AND {column} <= :bound"
+            f" ORDER BY {column} {sql.dialect.first(limit)} {{skip_locked}}",
+            subscription=subscription,
+            stage=stage,
+            bound=bound,
+        )
+    if keys:
+        sql.run(
+            "UPDATE {states} SET due = NULL, waiting_from = NULL, waiting_to = NULL"
+            f" WHERE message_key IN :keys AND {_STAGE}",
+            keys=keys,
+            subscription=subscription,
+            stage=stage,
+        )
+    return keys
+
+
+def read_clock(sql: Sql, subscription: str) -> tuple[int, int, int]:
+    """The idle time, when it was last checked, and the time now."""
+    idle, checked_at, now = sql.rows(
+        "SELECT max(idle), max(checked_at), {now} FROM {clocks} WHERE subscription = :subscription",
+        subscription=subscription,
+    )[0]
+    return idle or 0, checked_at or 0, int(now * SECOND)
+
+
+def move_clock(sql: Sql, subscription: str, checked_at: int, now: int, credit: int) -> None:
+    """Of the processes that checked the same stretch of time, only one counts it."""
+    if not checked_at:
+        sql.run(
+            "INSERT INTO {clocks} (subscription, idle, checked_at) VALUES (:subscription, 0, 0) "
+            + sql.dialect.upsert(["subscription"]),
+            subscription=subscription,
+        )
+    sql.run(
+        "UPDATE {clocks} SET idle = idle + :credit, checked_at = :now"
+        " WHERE subscription = :subscription AND checked_at = :checked_at",
+        credit=credit,
+        now=now,
+        subscription=subscription,
+        checked_at=checked_at,
+    )
+
+
+def _heads(sql: Sql, value: str) -> str:
+    """A value of the first ready message and of the first retrying one that came from outside."""
+    first = f"ORDER BY seq {sql.dialect.first(1)}"
+    return (
+        f"(SELECT {value} FROM {{inbox}} WHERE {READY} {first}), (SELECT {value} FROM {{inbox}}"
+        f" WHERE subscription = :subscription AND state = 1 AND type NOT IN :internal {first})"
+    )
+
+
+def lags(sql: Sql, subscription: str, internal: list[str]) -> tuple[float, float]:
+    """For how many seconds the first ready message, and the first retrying one, have been in the inbox."""
+    query = f"SELECT {_heads(sql, '{now} - received_at')}"
+    ready, retrying = sql.rows(query, subscription=subscription, internal=internal)[0]
+    return max(0.0, ready or 0.0), max(0.0, retrying or 0.0)
+
+
+def first_unhandled(sql: Sql, subscription: str, internal: list[str]) -> int | None:
+    """The lowest number still to be handled, apart from dead letters and what waits behind them."""
+    # One statement, so one snapshot. A hold whose row is done stands for those still parked behind it.
+    row = sql.rows(
+        f"SELECT {_heads(sql, 'seq')}, (SELECT min(h.seq) FROM {{holds}} h WHERE h.owner = :subscription"
+        " AND (SELECT count(*) FROM {holds} o JOIN {inbox} m ON m.seq = o.seq WHERE o.owner = :subscription"
+        " AND o.message_key = h.message_key AND m.subscription = :subscription AND m.state IN (1, 2)"
+        " AND m.passed = 0) = 0)",
+        subscription=subscription,
+        internal=internal,
+    )[0]
+    return min((seq for seq in row if seq is not None), default=None)
+
+
+def is_unsent(sql: Sql, namespace: str, types: list[str], seconds: float) -> bool:
+    """Whether a message of these types has waited that long in an outbox of this database."""
+    return bool(
+        sql.rows(
+            "SELECT 1 FROM {outbox} WHERE state IN (0, 1) AND type IN :types AND created_at < {now} - :seconds"
+            f" AND substr(service, 1, {len(namespace) + 1}) = :prefix LIMIT 1",
+            types=types,
+            seconds=seconds,
+            prefix=f"{namespace}.",
+        )
+    )
+
+
+def add_late(sql: Sql, subscription: str, records: Sequence[str]) -> None:
+    sql.many(
+        "INSERT INTO {late} (subscription, at, record) VALUES (:subscription, {now}, :record)",
+        [{"subscription": subscription, "record": record} for record in records],
+    )
+
+
+def late(sql: Sql, subscription: str, after: int, limit: int) -> list[Row]:
+    return sql.rows(
+        "SELECT entry, at, record FROM {late} WHERE subscription = :subscription AND entry > :after"
+        f" ORDER BY entry LIMIT {limit:d}",
+        subscription=subscription,
+        after=after,
+    )
+
+
+def forget_late(sql: Sql, subscription: str, entries: list[int]) -> int:
+    return sql.run(
+        "DELETE FROM {late} WHERE subscription = :subscription AND entry IN :entries",
+        subscription=subscription,
+        entries=entries,
+    )
+
+
+def scratch() -> tuple[sqlite3.Connection, Sql]:
+    """A database for one pass over a file. It spills to a temporary file, which goes when it is closed."""
+    connection, dialect = sqlite3.connect("", isolation_level=None), SQLite()
+    sql = Sql(connection.cursor(), dialect, "pysqlite", begun=True)
+    sql.script(
+        "PRAGMA journal_mode = OFF",
+        "PRAGMA cache_size = -8000",
+        *dialect.create(next(table for table in TABLES if table.name == "states")),
+        "CREATE TABLE seen (id TEXT, source TEXT, PRIMARY KEY (id, source)) WITHOUT ROWID",
+        "BEGIN",
+    )
+    return connection, sql
+
+
+def was_seen(sql: Sql, source: str, id: str) -> bool:
+    return bool(sql.rows("SELECT 1 FROM seen WHERE id = :id AND source = :source", id=id, source=source))
+
+
+def mark_seen(sql: Sql, source: str, id: str) -> None:
+    sql.run("INSERT INTO seen VALUES (:id, :source)", id=id, source=source)

@@ -1,0 +1,20 @@
+import pytest
+
+from tests.stacks import Blocking
+from tests.world import World
+
+
+@pytest.fixture
+def new_world(request, namespace, new_database):
+    def create(broker=False):
+        url = request.getfixturevalue("rabbitmq") if broker is True else broker or None
+        world = World(Blocking("postgresql"), url, namespace, new_database)
+        request.addfinalizer(world.cleanup.close)
+        return world
+
+    return create
+
+
+@pytest.fixture
+def world(new_world):
+    return new_world()

@@ -1,0 +1,173 @@
+"""Idle time counts only while nothing is stuck on the way, and workers' order changes no window."""
+
+import threading
+
+import pytest
+
+from dostavka import Reject, Retry
+from dostavka.processors import Tumbling, clock
+from dostavka.store import registry
+from tests.processors.support import (
+    attach,
+    expect,
+    idle_seconds,
+    pass_time,
+    reading,
+    readings,
+    results,
+    settle,
+    spans,
+    time_out,
+    watch,
+    watching,
+)
+from tests.waiting import until
+
+ANSWERED = [["a", "closed", 120, 1]]
+
+
+def opened(world, **options):
+    """A watcher with one timer, and a producer that is set up and not running."""
+    service, producer = world.service("watcher"), world.service("producer")
+    attach(world, service, watching(), **options)
+    runtime = world.start(service)
+    with world.start(producer):
+        world.publish(producer, reading("a", 0, "open"))
+        settle(world, service, 1)
+    return service, producer, runtime
+
+
+def test_an_old_events_timer_waits_for_its_whole_time_and_fires_once(world):
+    service, _, _ = opened(world)
+    pass_time(world, service, 400)
+    assert idle_seconds(world, service) >= 400 and results(world, service) == []
+    pass_time(world, service, 300)
+    expect(world, service, [["a", "limit", 600, 1]])
+    assert world.query(service, "SELECT pending, due FROM dostavka_states") == [(None, None)]
+
+
+def test_time_stands_still_while_a_producers_outbox_is_behind(world):
+    service, producer, _ = opened(world)
+    world.publish(producer, reading("a", 120, "close"))
+    pass_time(world, service, 5000)
+    assert idle_seconds(world, service) < 600
+    world.start(producer)
+    expect(world, service, ANSWERED)
+
+
+def test_time_stands_still_while_the_inbox_is_behind(world):
+    service, producer, runtime = opened(world)
+    service.database.link().run(registry.set_paused, f"{world.namespace}.p", True)
+    until(lambda: runtime.dispatchers[0].board.paused)
+    world.start(producer)
+    world.publish(producer, reading("b", 0))
+    until(lambda: world.count(service, "inbox") == 1 and world.count(producer, "outbox") == 0)
+    pass_time(world, service, 5000)
+    assert idle_seconds(world, service) < 600
+
+
+@pytest.mark.parametrize("fault", ["intake is down", "a frozen process holds the deliveries"])
+def test_time_stands_still_while_the_broker_has_the_answer(new_world, fault):
+    world = new_world(broker=True)
+    service, producer, runtime = opened(world)
+    runtime.stop()
+    subscription = service.subscriptions["p"]
+    link = service.database.link()
+    if fault != "intake is down":
+        consumer = service.broker.consumer(subscription.queue)
+        world.cleanup.callback(consumer.close)
+        link.run(registry.beat, "frozen", service.full_name, {"subscriptions": [subscription.queue_name]})
+        world.query(service, "UPDATE dostavka_processes SET seen_at = seen_at - 10")
+    world.start(producer)
+    world.publish(producer, reading("a", 120, "close"))
+    until(lambda: world.count(producer, "outbox") == 0)
+    if fault != "intake is down":
+        until(lambda: consumer.take(1) and not service.broker.inspect(subscription.queue_name).messages)
+    service.database.dialect.advance(5000)
+    subscription.tasks[0](link)
+    assert idle_seconds(world, service) < 600 and world.count(service, "inbox") == 0
+
+
+def test_downtime_is_not_idle_time(world):
+    service, _, runtime = opened(world)
+    runtime.stop()
+    restarted = world.service("watcher")
+    restarted.database.dialect.advance(5000)
+    attach(world, restarted, watching())
+    restarted.subscriptions["p"].tasks[0](restarted.database.link())
+    assert 0 < idle_seconds(world, service) < 600 and world.count(service, "inbox") == 0
+
+
+@pytest.mark.parametrize(
+    ("what", "wanted"), [("close", ANSWERED), ("open", [])], ids=["cancelled", "replaced"]
+)
+def test_a_timer_whose_wake_is_in_the_inbox_can_still_be_withdrawn(world, what, wanted):
+    mended = threading.Event()
+
+    def fragile(event):
+        if event.at.minute == 2 and not mended.is_set():
+            raise Reject("not yet")
+        return True
+
+    service = world.service("watcher")
+    attach(world, service, readings().filter(fragile).stateful(int, watch, on_timer=time_out))
+    world.start(service)
+    world.publish(service, reading("a", 0, "open"), reading("b", 0, "open"), reading("a", 120, what))
+    world.wait_dead(service)
+    until(lambda: world.count(service, "inbox") == 1 and world.count(service, "outbox") == 0)
+    service.database.dialect.advance(5000)
+    other = [["b", "limit", 600, 1]]
+    expect(world, service, other)  # a held key stops no other's time
+    until(lambda: world.count(service, "inbox") == 2)
+    mended.set()
+    world.query(service, "UPDATE dostavka_inbox SET state = 0 WHERE state = 2")
+    settle(world, service, 3)
+    assert results(world, service) == other + wanted
+
+
+def test_a_slow_key_is_not_made_late_by_others_under_the_new_key(world):
+    mended = threading.Event()
+
+    def slow(event):
+        if event.key == "slow" and not mended.is_set():
+            raise OSError("not yet")
+        return True
+
+    service = world.service("counter")
+    counts = readings().filter(slow).key_by(lambda e: e.group).window(Tumbling(100), grace=0).count()
+    attach(world, service, spans(counts), retry=Retry(attempts=100, delay=0.05))
+    world.start(service)
+    world.publish(service, reading("a", 1), reading("slow", 2), reading("b", 500), reading("c", 900))
+    until(lambda: world.query(service, "SELECT 1 FROM dostavka_states WHERE pending LIKE '%00:15:00%'"))
+    assert results(world, service) == []
+    mended.set()
+    expect(world, service, [["g", 0, 100, 2], ["g", 500, 600, 1]])
+    assert world.query(service, "SELECT record FROM dostavka_late") == []
+
+
+def test_a_dead_letter_holds_back_no_window(world):
+    def reject(event):
+        if event.key == "bad":
+            raise Reject("never")
+        return True
+
+    service = world.service("counter")
+    counts = readings().filter(reject).key_by(lambda e: e.group).window(Tumbling(100), grace=0).count()
+    attach(world, service, spans(counts))
+    world.start(service)
+    world.publish(service, reading("bad", 0), reading("bad", 1), reading("a", 2), reading("b", 500))
+    expect(world, service, [["g", 0, 100, 1]])
+
+
+def test_a_timer_fires_in_real_time_though_the_subscription_is_never_quiet(world, monkeypatch):
+    monkeypatch.setattr(clock, "LAG", 20.0)  # a loaded machine is no fault here
+
+    def soon(event, ctx):
+        if event.key == "a":
+            ctx.set_timer("soon", after=0.5)
+
+    service = world.service("watcher")
+    attach(world, service, readings().stateful(int, soon, on_timer=lambda name, ctx: [name], grace=0))
+    world.start(service)
+    world.publish(service, reading("a", 0))
+    until(lambda: world.publish(service, reading("busy", 0)) and results(world, service) == ["soon"])
