@@ -77,7 +77,9 @@ class Sql:
                 self.cursor.execute(statement)
 
     @contextmanager
-    def transaction(self, isolation: str | None = None, *then: str) -> Iterator[None]:
+    def transaction(
+        self, isolation: str | None = None, *then: str, last: Sequence[str] = ()
+    ) -> Iterator[None]:
         """Commit on success. After an error the link rolls back, so that it learns of a lost connection."""
         if self.begun:
             yield
@@ -85,7 +87,7 @@ class Sql:
         self.begun = True
         self.script(*self.dialect.begin(self.tag, isolation), *then)
         yield
-        self.script(*self.dialect.end("COMMIT"))
+        self.script(*last, *self.dialect.end("COMMIT"))
         self.begun = False
 
     def render(self, statement: str, values: dict[str, Any]) -> tuple[str, tuple[Any, ...]]:
