@@ -19,6 +19,7 @@ from dostavka.errors import ConfigurationError
 from dostavka.integrations.recording import Recorded, drafted, named_service, service_for
 from dostavka.integrations.sqlalchemy.database import EngineDatabase
 from dostavka.integrations.sqlalchemy.link import place
+from dostavka.integrations.sqlalchemy.unit import queuing_unit
 
 _RECORDED = "dostavka.recorded"
 _Scopes = list[ref[SessionTransaction]]
@@ -68,7 +69,11 @@ class _Ledger:
             if (state := instance_state(entity)).session is session and not recorded.written
         ]
         due.sort(key=lambda pair: pair[0].order)
-        for mapper, run in itertools.groupby(due, lambda pair: pair[1].mapper):
+        unit = queuing_unit(session)  # an async handler's own messages go between these, in call order
+        runs = itertools.groupby(due, lambda pair: (pair[1].mapper, pair[0].order if unit else 0))
+        for (mapper, order), run in runs:
+            if unit is not None:
+                unit.write_queued(before=order)
             states, service = dict(run), _service_of(session, mapper)
             connection = session.connection(bind_arguments={"mapper": mapper})
             service.database.write(
@@ -151,7 +156,7 @@ def _after_attach(session: Session, entity: object) -> None:
 
 def _after_flush(session: Session, _: object = None) -> None:
     # The entity's row is locked before its messages take their numbers, so numbers follow commit order.
-    if ledger := _ledgers.get(session):
+    if (ledger := _ledgers.get(session)) and ledger.waiting:
         ledger.write(session)
 
 
