@@ -39,7 +39,6 @@ def model(**fields):
     ("old", "new", "keywords", "field", "says"),
     [
         ({"a": int}, {}, {}, "a", "removed"),
-        ({"a": int}, {}, LENIENT, "a", "removed"),
         ({"a": (int, 0)}, {}, {}, "a", "removed"),
         ({}, {"a": (int, 0)}, {}, "a", "added"),
         ({}, {"a": int}, LENIENT, "a", "newly required"),
@@ -81,6 +80,20 @@ RICH = {"a": Decimal, "b": dict[Literal["x", "y"], set[UUID]], "c": model(d=int)
 )
 def test_a_harmless_change_passes(old, new, keywords):
     assert changes(contract(old, **keywords), contract(new, **keywords)) == []
+
+
+@pytest.mark.parametrize("keywords", [{}, LENIENT])
+def test_a_consumer_may_drop_a_field_that_it_then_ignores_and_a_producer_may_not(keywords):
+    old, new = contract({"a": int, "b": int}, **keywords), contract({"a": int}, **LENIENT)
+    assert changes(old, new, consumer) == []
+    assert [(found.field, found.problem) for found in changes(old, new, producer)] == [
+        ("b", "removed, and running readers require it")
+    ]
+
+
+def test_another_systems_queue_is_not_checked_for_bindings():
+    reader = Catalog("audit", "ns", (), (Intake("audit", "theirs", (contract({}),), owned=False),))
+    assert between([producer(contract({}, exchange="x")), reader]) == []
 
 
 def test_recursive_contracts_are_compared():

@@ -84,7 +84,7 @@ def references(node):
 def test_asyncapi_is_valid_and_describes_what_we_send(shared):
     intakes = (
         Intake("shop", "ns.shop", (Paid, CalculateLabel)),
-        Intake("erp", "their queue", (OrderPlaced,)),
+        Intake("erp", "their queue", (OrderPlaced,), owned=False),
     )
     api = asyncapi(Catalog("shop", "ns", (Paid, Tree, MaterialPublished, CalculateLabel), intakes))
     schema = json.loads((shared / "schemas/asyncapi-3.0.0.json").read_bytes())

@@ -103,7 +103,10 @@ def describe(app: str, api_version: str) -> None:
 
 def _catalog(app: str) -> Catalog:
     service = load_service(app)
-    intakes = (Intake(s.name, s.queue_name, s.reader.contracts) for s in service.subscriptions.values())
+    intakes = (
+        Intake(s.name, s.queue.name, s.reader.contracts, s.queue.owned)
+        for s in service.subscriptions.values()
+    )
     return Catalog(service.name, service.namespace, tuple(service.publishes), tuple(intakes))
 
 

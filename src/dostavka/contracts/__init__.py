@@ -1,6 +1,6 @@
 """Contracts and their wire forms: pure values, no I/O."""
 
-from dostavka.contracts.arrival import Decoded, Identity
+from dostavka.contracts.arrival import ANYONE, Decoded, Identity
 from dostavka.contracts.envelope import Envelope
 from dostavka.contracts.keys import bounded, stored_key
 from dostavka.contracts.message import Command, Event, Message, Refusal, Spec, spec_of
@@ -9,6 +9,7 @@ from dostavka.contracts.versions import Upcaster
 from dostavka.contracts.writer import Encoded, encode
 
 __all__ = [
+    "ANYONE",
     "Command",
     "Decoded",
     "Encoded",

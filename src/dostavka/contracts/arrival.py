@@ -5,14 +5,17 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
+from dostavka.contracts.envelope import Envelope
 from dostavka.contracts.keys import bounded
 from dostavka.contracts.message import Message
 
 HEADER = "x-dostavka-"
 ATTRIBUTES = frozenset(
     {"specversion", "id", "source", "type", "time", "datacontenttype", "data", "data_base64"}
-    | {"partitionkey", "keyspace", "schemaversion", "correlationid", "causationid"}
+    | {"partitionkey", "keyspace", "schemaversion", "correlationid", "causationid", "replyto"}
 )
+ANYONE = "*"
+"""In place of a sender, in the answer to a command whose id all senders share."""
 
 
 @dataclass(slots=True)
@@ -40,6 +43,12 @@ class Decoded:
     correlation_id: str | None
     causation_id: str | None
     _attributes: Mapping[str, Any]
+    envelope: Envelope | None = None
+
+    @property
+    def reply_to(self) -> str | None:
+        """In an answer, the source of the command."""
+        return label(self._attributes.get("replyto" if self.envelope is None else HEADER + "reply-to"))
 
     @property
     def extensions(self) -> Mapping[str, Any]:

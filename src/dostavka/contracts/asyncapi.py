@@ -53,7 +53,7 @@ def asyncapi(catalog: Catalog, version: str = "1.0.0") -> Json:
         bound = sorted(
             {(catalog.exchange(c), key) for c in intake.contracts for key in spec_of(c).binding_keys}
         )
-        owned = intake.queue == f"{catalog.namespace}.{intake.name}"
+        owned = intake.owned
         traits = {"durable": True, "exclusive": False, "autoDelete": False} if owned else {}
         channel = {
             "address": intake.queue,

@@ -19,6 +19,8 @@ class Intake:
     name: str
     queue: str
     contracts: tuple[type[Message], ...]
+    owned: bool = True
+    """False for another system's queue, whose bindings are unknown."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -31,7 +31,9 @@ def from_headers(properties: Mapping[str, Any], headers: Mapping[str, Any]) -> d
         return None
     event.pop("data_base64", None)
     event.setdefault("datacontenttype", content_type)
-    if type(seconds := event.get("time")) is int and 0 <= seconds < 2**37:  # a native AMQP timestamp
+    if type(number := event.get("time")) is int and 0 <= number < 2**47:
+        # AMQP 0-9-1 counts in seconds, and 1.0 in milliseconds. 2**37 is the year 6325, or else 1974.
+        seconds = number if number < 2**37 else number / 1000
         event["time"] = datetime.fromtimestamp(seconds, UTC).isoformat()
     return {name: headers[name] for name in ("traceparent", "tracestate") if name in headers} | event
 

@@ -51,7 +51,8 @@ def against_export(catalog: Catalog, exported: Mapping[str, Document]) -> list[B
                 f"leave version {version} as it was, and make the change in version "
                 f"{max(d['version'] for d in known) + 1} with an upcaster"
             )
-            found += [Break(catalog.service, type, version, *c, fix) for c in _changes(old, current[path])]
+            changes = _changes(old, current[path], writes=path.startswith("publishes/"))
+            found += [Break(catalog.service, type, version, *change, fix) for change in changes]
         elif path.startswith("handles/"):
             subscription = unquote(path.split("/")[1])
             problem = f"subscription {subscription} no longer reads it, so stored messages would be refused"
@@ -60,13 +61,15 @@ def against_export(catalog: Catalog, exported: Mapping[str, Document]) -> list[B
     return list(dict.fromkeys(found))
 
 
-def _changes(old: Document, new: Document) -> Iterator[tuple[str | None, str]]:
+def _changes(old: Document, new: Document, *, writes: bool) -> Iterator[tuple[str | None, str]]:
     for name, harm in _DECLARED.items():
         before, after = old[DECLARATION].get(name), new[DECLARATION].get(name)
         if before != after:
             yield None, f"its {name} changed from {before or 'none'} to {after or 'none'}; {harm}"
     problems: dict[str, str] = {}
     for gap in gaps(new, old, writes_defaults=True):
+        if gap.kind == "missing" and not writes:
+            continue  # a reader may drop a field, if the next loop finds that it ignores it
         problems[gap.field] = {
             "unknown": "added, and running readers refuse unknown fields",
             "missing": "removed, and running readers require it",
@@ -136,7 +139,7 @@ def _read(
     keys = [
         key for c in intake.contracts if consumer.exchange(c) == exchange for key in spec_of(c).binding_keys
     ]
-    if not any(binds(key, spec.routing_key) for key in keys):
+    if intake.owned and not any(binds(key, spec.routing_key) for key in keys):
         problem = (
             f"{sender} sends it to exchange {exchange} as {spec.routing_key}, where {reader} is not bound"
         )

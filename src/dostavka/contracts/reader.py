@@ -150,6 +150,7 @@ def _decoded(
         identity.correlation_id,
         None if cause is None else label(cause),
         attributes,
+        route.spec.envelope,
     )
 
 

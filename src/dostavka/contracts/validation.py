@@ -69,7 +69,7 @@ def validate(cls: type[Message], spec: Spec, data: Any) -> Message:
         if not strict or not all(map(_is_only_spelling, problems)):
             raise _explain(cls, spec, problems)
         strict = False
-    if guess := first_guess(cls, data):
+    if guess := first_guess(message, data):
         raise ContractError(f"{spec} is invalid: {guess}")
     return message
 

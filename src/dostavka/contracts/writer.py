@@ -43,6 +43,7 @@ def encode(
     id: str | UUID | None = None,
     correlation_id: str | None = None,
     causation_id: str | None = None,
+    reply_to: str | None = None,
     extensions: Mapping[str, str] | None = None,
     max_size: int = 1 << 20,
 ) -> Encoded:
@@ -69,7 +70,7 @@ def encode(
         _check_size(spec, body, max_size)
         source = spec.layout.envelope.source
         beside = {"source": source, "id": id, "type": spec.type, "version": str(spec.version), "key": stored}
-        beside |= {"correlation-id": correlation_id, "causation-id": causation_id}
+        beside |= {"correlation-id": correlation_id, "causation-id": causation_id, "reply-to": reply_to}
         if spec.layout.envelope.time is None:
             beside["time"] = datetime.now(UTC).isoformat()
         headers = {HEADER + name: bounded(value) for name, value in beside.items() if value}
@@ -95,6 +96,8 @@ def encode(
         event["correlationid"] = bounded(correlation_id)
     if causation_id:
         event["causationid"] = bounded(causation_id)
+    if reply_to:
+        event["replyto"] = reply_to
     if extensions:
         event.update(extensions)
     body = b'%b,"data":%b}' % (to_json(event)[:-1], data)
