@@ -174,7 +174,7 @@ class Dispatcher:
         if now >= self._sweep_at:
             holds.release(sql, self._line)
             recovery.release_readable(sql, self.subscription, self._unreadable)
-            self._sweep_at = now + max(_SWEEP, 50 * (time.monotonic() - now))
+            self._sweep_at = now + min(max(_SWEEP, 20 * (time.monotonic() - now)), 3 * _SWEEP)
         if (due := holds.wake_due(sql, self._line)) is not None:
             self._chores_at = min(self._chores_at, now + max(due, 0.01))
         if self.board.tripped and self._breaker.probe_at > now:

@@ -29,6 +29,9 @@ class Dialect(ABC):
     }
     single_writer: ClassVar[bool] = False
     notifies: ClassVar[bool] = False
+    seal: ClassVar[tuple[str, ...]] = ()
+    """Makes any commit of the open transaction fail, until `unseal`."""
+    unseal: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, schema: str | None = None) -> None:
         if schema is not None and self.name != "postgresql":

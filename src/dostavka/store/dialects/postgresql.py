@@ -56,6 +56,12 @@ class PostgreSQL(Dialect):
         "lazy_commit": "AND set_config('synchronous_commit', 'off', true) = 'off'"
     }
     notifies = True
+    # A commit reads every held cursor to its end, and this one cannot be read.
+    seal = (
+        "DECLARE dostavka_seal CURSOR WITH HOLD FOR SELECT"
+        " CAST('a handler must not commit; session ' || pg_backend_pid() AS int)",
+    )
+    unseal = ("CLOSE dostavka_seal",)
 
     def __init__(self, schema: str | None = None) -> None:
         if schema is not None and not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_-]{0,62}", schema):
@@ -113,10 +119,6 @@ class PostgreSQL(Dialect):
         with sql.transaction():
             sql.script("SET LOCAL lock_timeout = 0", "SELECT pg_advisory_xact_lock(7237123159852870497)")
             yield
-
-    def connected(self, sql: Sql, driver_connection: Any) -> None:
-        if sql.driver == "psycopg" and self.is_pooled(sql, driver_connection.info.backend_pid):
-            driver_connection.prepare_threshold = None
 
     def is_pooled(self, sql: Sql, announced_pid: int) -> bool:
         """A pooler announces a process id of its own making."""

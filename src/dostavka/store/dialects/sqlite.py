@@ -57,6 +57,10 @@ class SQLite(Dialect):
         # A transaction that reads before it writes cannot wait for the write lock, so take it first.
         return ["BEGIN IMMEDIATE"]
 
+    def end(self, how: str) -> list[str]:
+        # The driver caches statements by their text, and a handler's own COMMIT must meet the authorizer.
+        return [f"{how} TRANSACTION dostavka"]
+
     def is_conflict(self, error: BaseException) -> bool:
         return any(
             getattr(cause, "sqlite_errorcode", 0) & 0xFF == sqlite3.SQLITE_BUSY for cause in causes(error)
