@@ -20,6 +20,8 @@ COMMANDS = {
     "resume": "pause",
     "doctor": "doctor",
     "contracts": "contracts",
+    "pipe": "pipe",
+    "state": "state",
 }
 
 

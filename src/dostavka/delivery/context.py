@@ -7,7 +7,7 @@ from collections.abc import Generator, Iterable, Mapping, Sequence
 from datetime import datetime, timedelta
 from typing import Any, NoReturn, Self
 
-from dostavka.contracts import Command, Decoded, Event, Message, Refusal, spec_of
+from dostavka.contracts import ANYONE, Command, Decoded, Event, Message, Refusal, spec_of
 from dostavka.delivery.declaration import Declaration
 from dostavka.delivery.subscription import Subscription
 from dostavka.delivery.writing import Draft, draft
@@ -133,6 +133,11 @@ class Context:
         return self.decoded.causation_id
 
     @property
+    def command_id(self) -> str | None:
+        """The id of the command that this message answers. None if it answers none, or another service's."""
+        return self.causation_id if self.decoded.reply_to in (self.service.name, ANYONE) else None
+
+    @property
     def idempotency_key(self) -> str:
         """The same on every attempt and different in every subscription, for effects outside the database."""
         self._one_message("idempotency_key")
@@ -175,9 +180,11 @@ class Context:
         )
 
     def reply(self, event: Event) -> MessageId:
-        """Answer a command. The sender finds the command's id in its own `ctx.causation_id`."""
+        """Answer a command. The sender finds the command's id in its own `ctx.command_id`."""
         self._command("reply")
-        return self.publish(event)
+        # An envelope's ids are shared by all its senders. Any other id is unique only within its source.
+        sender = self.source if self.decoded.envelope is None else ANYONE
+        return MessageId(self._write(draft(self.service, [event], cause=self, reply_to=sender))[0])
 
     def refuse(self, reason: str) -> NoReturn:
         """End the handler, undo its writes, and answer the command with a `Refusal`."""

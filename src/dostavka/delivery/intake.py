@@ -6,6 +6,8 @@ A crash between the store and the acknowledgement brings a repeat, which its rec
 
 import hashlib
 import logging
+import secrets
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -14,13 +16,15 @@ from pydantic_core import to_json
 from dostavka.delivery.declaration import Declaration
 from dostavka.delivery.subscription import Subscription
 from dostavka.errors import ContractError, clean
-from dostavka.store import inbox
+from dostavka.store import inbox, registry
 from dostavka.store.database import Link
 from dostavka.store.records import Arrival, Reason
 from dostavka.transports.port import Consumer
 from dostavka.transports.resent import admit_resent
 
 log = logging.getLogger("dostavka")
+
+LEASE = 8.0
 
 
 class Intake:
@@ -34,6 +38,9 @@ class Intake:
         self._connect = connect
         self._room = 0
         self._storing = False
+        self._id = secrets.token_hex(8)
+        self._renew_at = 0.0
+        self._standing_by = False
         self.consumer: Consumer | None = None
 
     def step(self) -> float:
@@ -44,7 +51,18 @@ class Intake:
             self.disconnect()  # what is not stored goes back to the queue, for this process or another
             raise
 
+    def _may_read(self) -> bool:
+        """Another system's queue may feed all its consumers at once, so a lease leaves it only one."""
+        if self._subscription.foreign_queue is not None and (now := time.monotonic()) >= self._renew_at:
+            name = self._subscription.queue_name
+            self._standing_by = not self._link.run(registry.lease_intake, name, self._id, LEASE)
+            self._renew_at = now + LEASE / 8
+        return not self._standing_by
+
     def _step(self) -> float:
+        if not self._may_read():
+            self.disconnect()
+            return LEASE / 8
         name, backlog = self._subscription.queue_name, self._service.backlog
         if self._room <= 0:
             self._room = backlog - self._link.run(inbox.runnable, name, backlog)

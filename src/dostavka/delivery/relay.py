@@ -12,11 +12,12 @@ from dataclasses import dataclass, field
 
 from dostavka.delivery.declaration import Declaration
 from dostavka.delivery.retry import Retry
+from dostavka.delivery.screening import screen
 from dostavka.delivery.wakeups import Poll
 from dostavka.errors import BrokerUnavailable, clean
 from dostavka.store import holds, outbox, registry
 from dostavka.store.database import Link
-from dostavka.store.records import Failure, Outgoing, Reason, split_route
+from dostavka.store.records import Failure, Outgoing, Reason
 from dostavka.store.sql import Sql
 from dostavka.transports.port import Fate, Outcome, Publisher
 
@@ -37,6 +38,7 @@ class Round:
     confirmed: list[Outgoing] = field(default_factory=list)
     unrouted: list[Outgoing] = field(default_factory=list)
     failed: list[Failure] = field(default_factory=list)
+    wrong: list[Outgoing] = field(default_factory=list)
 
 
 class Relay:
@@ -80,7 +82,9 @@ class Relay:
             time.sleep(0.05)  # a standby is woken by every commit too
             return 0.5
         messages, more = self._link.run(outbox.ready, self._name, self._service.name, CLAIM)
-        done = Round()
+        messages, wrong = screen(messages)
+        done = Round(failed=[_failure(message, Outcome(Fate.REFUSED, fault)) for message, fault in wrong])
+        done.wrong = [message for message, _ in wrong]
         try:
             if self._has_unrouted:
                 sendable = self._behind_unrouted(messages, done)
@@ -199,6 +203,7 @@ class Relay:
                     self._has_unrouted = True
                     self._unrouted.update(message.route for message in done.unrouted)
                     outbox.set_unrouted(sql, self._name, [message.seq for message in done.unrouted])
+                outbox.rename(sql, self._name, done.wrong)
                 for failure in done.failed:
                     outbox.fail(sql, self._name, failure)
             self._chores_at = 0.0
@@ -246,5 +251,5 @@ def _failure(message: Outgoing, outcome: Outcome) -> Failure:
         return Failure(
             message.seq, message.key, attempts, Reason.NACKED, error, delay=_NACKED.pause(attempts)
         )
-    log.error("%s %r is a dead letter in the outbox: %s", split_route(message.route)[1], message.id, error)
+    log.error("%r %r is a dead letter in the outbox: %s", message.type, message.id, error)
     return Failure(message.seq, message.key, attempts, Reason.REFUSED, error)

@@ -16,6 +16,7 @@ from contextlib import nullcontext
 
 from pydantic_core import from_json
 
+from dostavka.contracts import Refusal
 from dostavka.delivery import failures
 from dostavka.delivery.context import Context, Refused
 from dostavka.delivery.declaration import Declaration
@@ -200,7 +201,7 @@ class Transaction:
         error = self._fenced(unit, lambda: self._call(unit, handlers, contexts, deliveries))
         if isinstance(error, Refused) and len(contexts) == 1:
             context, answer = error.context, error.answer
-            error = self._fenced(unit, lambda: unit.call(context.publish, answer))
+            error = self._fenced(unit, lambda: unit.call(context.reply, answer))
         if error is None:
             group.handled += deliveries
         elif (
@@ -241,6 +242,8 @@ class Transaction:
     def _call(
         self, unit: Unit, handlers: tuple[Handler, ...], contexts: list[Context], deliveries: list[Delivery]
     ) -> None:
+        if Refusal in handlers[0].contracts:  # another sender's command may have the id of one of ours
+            contexts = [one for one in contexts if one.command_id or type(one.message) is not Refusal]
         if field := handlers[0].revision:
             contexts = [
                 context

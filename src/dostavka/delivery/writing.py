@@ -61,6 +61,7 @@ def draft(
     delay: float | timedelta | None = None,
     at: datetime | None = None,
     cause: Cause | None = None,
+    reply_to: str | None = None,
 ) -> Draft:
     """`command` says which kind the caller means; None takes either."""
     if delay is not None:
@@ -86,6 +87,7 @@ def draft(
             id=id,
             correlation_id=correlation_id,
             causation_id=causation_id,
+            reply_to=reply_to,
             extensions=extensions,
             max_size=service.max_size,
         )

@@ -91,7 +91,7 @@ def _outgoing(rows: list[Row], source: str) -> list[Outgoing]:
 
 def ready_query(sql: Sql, limit: int) -> str:
     # No cursor is kept between claims: a transaction that commits late has a lower number.
-    columns = _columns(holds.EARLIEST, f"CASE WHEN length(body) <= {INLINE_BYTES} THEN body END")
+    columns = _columns(holds.EARLIEST, f"CASE WHEN length(body) <= {INLINE_BYTES} THEN {{body}} END")
     return f"SELECT {columns} FROM {{outbox}} m WHERE {_READY} ORDER BY seq {sql.dialect.first(limit)}"
 
 
@@ -108,7 +108,7 @@ def ready(sql: Sql, service: str, source: str, limit: int) -> tuple[list[Outgoin
             break
     if large := {message.seq: message for message in messages if message.size > INLINE_BYTES}:
         found = sql.rows(
-            f"SELECT seq, body FROM {{outbox}} WHERE {_READY} AND {AMONG}",
+            f"SELECT seq, {{body}} FROM {{outbox}} WHERE {_READY} AND {AMONG}",
             service=service,
             **among(list(large)),
         )
@@ -152,6 +152,18 @@ def fail(sql: Sql, service: str, failure: Failure) -> None:
         holds.hold(sql, outbox_line(service), failure.key, failure.seq)
 
 
+def rename(sql: Sql, service: str, messages: list[Outgoing]) -> None:
+    for message in messages:
+        sql.run(
+            f"UPDATE {{outbox}} SET id = :id, type = :type, message_key = :key WHERE {_READY} AND seq = :seq",
+            id=message.id,
+            type=message.type,
+            key=message.key,
+            service=service,
+            seq=message.seq,
+        )
+
+
 def set_unrouted(sql: Sql, service: str, seqs: list[int]) -> None:
     sql.run(
         f"UPDATE {{outbox}} SET state = 4, route = coalesce(route, type) WHERE {_READY} AND {AMONG}",
@@ -164,7 +176,7 @@ def unrouted_heads(sql: Sql, service: str, source: str) -> list[Outgoing]:
     """The oldest unrouted message of each route, oldest first."""
     rows: list[Row] = []
     while row := sql.row(
-        f"SELECT {_columns('NULL', 'body')} FROM {{outbox}} WHERE service = :service AND state = 4"
+        f"SELECT {_columns('NULL', '{body}')} FROM {{outbox}} WHERE service = :service AND state = 4"
         f" AND route > :after ORDER BY route, state, seq {sql.dialect.first(1)}",
         service=service,
         after=rows[-1][9] if rows else "",

@@ -67,9 +67,9 @@ def unbind(sql: Sql, subscription: str, route: str) -> None:
     )
 
 
-def subscribers(sql: Sql, routes: list[str]) -> list[Row]:
-    """The route and subscription of each binding on these routes, in any namespace."""
-    return sql.rows("SELECT route, subscription FROM {bindings} WHERE route IN :routes", routes=routes)
+def subscribers(sql: Sql) -> list[Row]:
+    """The route and subscription of every binding."""
+    return sql.rows("SELECT route, subscription FROM {bindings}")
 
 
 def receiver(sql: Sql, name: str) -> tuple[set[str], float] | None:
@@ -173,6 +173,19 @@ def _lease(sql: Sql, service: str, process: str, seconds: float, condition: str)
             seconds=seconds,
         )
         > 0
+    )
+
+
+def lease_intake(sql: Sql, name: str, reader: str, seconds: float) -> bool:
+    """Take or renew the right to read a subscription's queue."""
+    return bool(
+        sql.run(
+            "UPDATE {subscriptions} SET intake = :reader, intake_until = {now} + :seconds"
+            " WHERE name = :name AND (intake = :reader OR intake_until < {now})",
+            name=name,
+            reader=reader,
+            seconds=seconds,
+        )
     )
 
 

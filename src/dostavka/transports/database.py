@@ -7,10 +7,10 @@ from pydantic_core import to_json
 
 from dostavka.store import inbox, registry
 from dostavka.store.database import Link
-from dostavka.store.records import Arrival, Outgoing, route_to, split_route
+from dostavka.store.records import Arrival, Outgoing, split_route
 from dostavka.store.sql import Sql
 from dostavka.transports.port import CONFIRMED, UNROUTED, Outcome
-from dostavka.transports.resent import admit_resent
+from dostavka.transports.resent import admit_resent, matches
 
 
 class DatabasePublisher:
@@ -27,9 +27,7 @@ class DatabasePublisher:
 
     def _send(self, sql: Sql, messages: Sequence[Outgoing]) -> list[Outcome]:
         places = {route: self._place(route) for route in {message.route for message in messages}}
-        bound: dict[str, list[str]] = {}
-        for route, subscription in registry.subscribers(sql, [route_to(*place) for place in places.values()]):
-            bound.setdefault(route, []).append(subscription)
+        bindings = registry.subscribers(sql)
         # As at a broker, the default exchange routes to the queue that the routing key names.
         direct = {
             key: found
@@ -37,7 +35,9 @@ class DatabasePublisher:
             if not exchange and (found := registry.receiver(sql, key))
         }
         targets = {
-            route: [key] if not exchange and key in direct else bound.get(route_to(exchange, key), [])
+            route: {key}
+            if not exchange and key in direct
+            else {name for bound, name in bindings if matches(bound, exchange, key)}
             for route, (exchange, key) in places.items()
         }
 

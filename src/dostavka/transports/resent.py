@@ -3,12 +3,19 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from dostavka.store.records import FIRST_FILL, RESENT, Arrival, Reason, route_to, split_route
+from dostavka.contracts.routing import binds
+from dostavka.store.records import FIRST_FILL, RESENT, Arrival, Reason, split_route
 
 EXPIRED = (
     "it was resent, and is older than this subscription's receipts, so it may have been handled before;"
     " replay it if it was not, or use `dostavka resend --first-fill` for a new subscription"
 )
+
+
+def matches(binding: str, exchange: str, routing_key: str) -> bool:
+    """Whether a binding's route takes a message, by a topic exchange's rule."""
+    bound_exchange, binding_key = split_route(binding)
+    return bound_exchange == exchange and binds(binding_key, routing_key)
 
 
 def admit_resent(
@@ -24,7 +31,7 @@ def admit_resent(
     except ValueError:
         return arrival
     exchange, routing_key = split_route(route)
-    if route_to(namespace if exchange is None else exchange, routing_key) not in routes:
+    if not any(matches(bound, namespace if exchange is None else exchange, routing_key) for bound in routes):
         return None
     if written < oldest and FIRST_FILL not in headers:
         arrival.reason, arrival.error = Reason.EXPIRED, EXPIRED

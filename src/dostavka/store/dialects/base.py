@@ -23,6 +23,7 @@ class Dialect(ABC):
     clock: ClassVar[str]
     """The server's time in seconds since 1970. All processes share it, so their own clocks may differ."""
     fragments: ClassVar[dict[str, str]] = {
+        "body": "body",  # an outbox row's, as bytes
         "lock": "FOR UPDATE",
         "skip_locked": "FOR UPDATE SKIP LOCKED",
         "lazy_commit": "",  # ends the WHERE of a lone statement that need not survive the server's crash

@@ -161,7 +161,7 @@ def check_server(version: str, charset: str) -> None:
 def _plain(value: Any, is_name: bool) -> Any:
     if type(value) is Decimal:
         return int(value) if value == int(value) else float(value)
-    return value.decode(errors="replace") if is_name and type(value) is bytes else value
+    return value.decode(errors="surrogateescape") if is_name and type(value) is bytes else value
 
 
 def _codes(error: BaseException) -> set[int]:

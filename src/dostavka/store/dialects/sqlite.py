@@ -4,6 +4,7 @@ import sqlite3
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from dostavka.store.dialects.base import Dialect, causes
@@ -25,7 +26,11 @@ class SQLite(Dialect):
         "time": "REAL",
     }
     clock = "((julianday('now') - 2440587.5) * 86400.0)"
-    fragments = Dialect.fragments | {"lock": "", "skip_locked": ""}  # BEGIN IMMEDIATE has locked everything
+    fragments = Dialect.fragments | {
+        "lock": "",  # BEGIN IMMEDIATE has locked everything
+        "skip_locked": "",
+        "body": "CAST(body AS BLOB)",  # plain SQL may have stored text
+    }
     single_writer = True
 
     def has_table(self, sql: Sql, name: str) -> bool:
@@ -39,6 +44,8 @@ class SQLite(Dialect):
 
     def connected(self, sql: Sql, driver_connection: Any) -> None:
         sql.rows("PRAGMA busy_timeout = 10000")
+        # One row that is not UTF-8 must not fail every claim that reads it.
+        driver_connection.text_factory = partial(str, encoding="utf-8", errors="surrogateescape")
         self._use_wal(sql)  # the tables may have come from the application's own migration
 
     def _use_wal(self, sql: Sql) -> None:

@@ -43,6 +43,8 @@ TABLES = (
         gap_at time
         paused_at time
         tripped_at time
+        intake name
+        intake_until time NOT NULL DEFAULT 0
         revision big NOT NULL DEFAULT 0
         claims text NOT NULL
         """,
