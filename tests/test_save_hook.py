@@ -243,7 +243,8 @@ def test_an_entity_whose_message_cannot_be_written_is_not_saved(shop):
     shop.world.query(shop.service, "ALTER TABLE dostavka_outbox RENAME TO elsewhere")
     session.add(thing := new(1))
     with pytest.raises(Exception, match="dostavka setup"):
-        session.commit()
+        session.flush()
+    assert not session.is_active
     session.rollback()
     assert shop.world.query(shop.service, "SELECT id FROM things") == [(100,)]
     shop.world.query(shop.service, "ALTER TABLE elsewhere RENAME TO dostavka_outbox")

@@ -1,6 +1,7 @@
 """Where the services keep their data: SQLite files, unless DATABASE_URL names a PostgreSQL server."""
 
 import os
+import re
 from pathlib import Path
 
 from sqlalchemy import Engine, create_engine, make_url
@@ -9,6 +10,11 @@ DATABASE_URL = os.environ.get("DATABASE_URL") or None
 BROKER_URL = os.environ.get("BROKER_URL") or None
 NAMESPACE = os.environ.get("DEMO_NAMESPACE", "delivery")
 FOLDER = Path(os.environ.get("DEMO_FOLDER", ".demo"))
+
+if DATABASE_URL and not re.match(r"postgres(ql)?(\+\w+)?://", DATABASE_URL):
+    raise SystemExit(
+        "Set DATABASE_URL to postgresql://user:password@host/postgres, or unset it to use SQLite."
+    )
 
 
 def engine_of(service: str) -> Engine:
