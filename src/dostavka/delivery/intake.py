@@ -8,34 +8,34 @@ import hashlib
 import logging
 import secrets
 import time
-from collections.abc import Callable
 from typing import Any
 
 from pydantic_core import to_json
 
+from dostavka.delivery import topology
 from dostavka.delivery.declaration import Declaration
 from dostavka.delivery.subscription import Subscription
 from dostavka.errors import ContractError, clean
 from dostavka.store import inbox, registry
 from dostavka.store.database import Link
 from dostavka.store.records import Arrival, Reason
-from dostavka.transports.port import Consumer
+from dostavka.transports.port import Broker, Consumer
 from dostavka.transports.resent import admit_resent
 
 log = logging.getLogger("dostavka")
 
 LEASE = 8.0
+REDECLARE = 60.0
 
 
 class Intake:
-    def __init__(
-        self, service: Declaration, subscription: Subscription, link: Link, connect: Callable[[], Consumer]
-    ) -> None:
+    def __init__(self, service: Declaration, subscription: Subscription, link: Link, broker: Broker) -> None:
         self._service = service
         self._subscription = subscription
         self._routes = subscription.routes
         self._link = link
-        self._connect = connect
+        self._broker = broker
+        self._declare_at = 0.0
         self._room = 0
         self._storing = False
         self._id = secrets.token_hex(8)
@@ -64,15 +64,19 @@ class Intake:
             self.disconnect()
             return LEASE / 8
         name, backlog = self._subscription.queue_name, self._service.backlog
+        consumer = self.consumer
+        if consumer is None or time.monotonic() >= self._declare_at:
+            # Again now and then: a deleted exchange takes its bindings with it, and tells no consumer.
+            topology.declare(self._broker, self._link, self._subscription)
+            self._declare_at = time.monotonic() + REDECLARE
+            self.consumer = consumer or self._broker.consumer(self._subscription.queue)
+            return 0
         if self._room <= 0:
             self._room = backlog - self._link.run(inbox.runnable, name, backlog)
             if self._room <= backlog // 10:
                 self._room = 0
+                consumer.ack()  # nothing is due, but it raises if the connection or the queue has gone
                 return 0.25
-        consumer = self.consumer
-        if consumer is None:
-            self.consumer = self._connect()
-            return 0
         self._storing = False
         if deliveries := consumer.take(1.0):
             self._storing = True

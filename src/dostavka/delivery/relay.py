@@ -54,6 +54,7 @@ class Relay:
         self._poll = Poll(service.wakeups)
         self._renewed: float | None = None
         self._unrouted: set[str] = set()
+        self._routed: set[str] = set()
         self.publisher: Publisher | None = None
         self.moved = 0
         self.hurry()
@@ -82,6 +83,8 @@ class Relay:
             time.sleep(0.05)  # a standby is woken by every commit too
             return 0.5
         messages, more = self._link.run(outbox.ready, self._name, self._service.name, CLAIM)
+        if time.monotonic() - (self._renewed or 0.0) >= LEASE - _RENEW and not self._still_leading():
+            return 0
         messages, wrong = screen(messages)
         done = Round(failed=[_failure(message, Outcome(Fate.REFUSED, fault)) for message, fault in wrong])
         done.wrong = [message for message, _ in wrong]
@@ -123,11 +126,16 @@ class Relay:
         self._renewed = now
         return True
 
+    def _still_leading(self) -> bool:
+        """Whether no other relay has led since the last renewal, and so set messages aside unseen."""
+        if not self._link.run(registry.renew_relay, self._name, self._process, LEASE):
+            self._renewed = None
+        return self.leading
+
     def _behind_unrouted(self, messages: list[Outgoing], done: Round) -> list[Outgoing]:
         """Offer each unrouted route's oldest message again, in turn. Return what may be sent meanwhile."""
-        if time.monotonic() < self._probe_at and not any(
-            message.route in self._unrouted for message in messages
-        ):
+        # A route not yet seen to be open may have opened just now, together with an unrouted one.
+        if time.monotonic() < self._probe_at and all(message.route in self._routed for message in messages):
             return messages
         heads = self._link.run(outbox.unrouted_heads, self._name, self._service.name)
         self._has_unrouted, self._unrouted = bool(heads), set[str]()
@@ -143,6 +151,7 @@ class Relay:
                 self._probe_at = 0.0
                 return []
             self._unrouted.add(head.route)
+            self._routed.discard(head.route)
         else:
             self._probe_at = time.monotonic() + _PROBE
         # These were committed before their route was found closed, so they too precede any subscriber.
@@ -193,6 +202,8 @@ class Relay:
         if resent:
             outbox.forget(sql, self._name, resent)
         self.moved += len(done.confirmed)
+        self._routed.update(message.route for message in done.confirmed)
+        self._routed.difference_update(message.route for message in done.unrouted)
         if done.unrouted or done.failed:
             with sql.transaction():
                 # Only the leader sets messages aside, so its memory of the unrouted ones is complete.

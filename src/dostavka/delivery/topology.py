@@ -9,7 +9,7 @@ from dostavka.store import migrations, registry
 from dostavka.store.database import Link
 from dostavka.store.records import split_route
 from dostavka.store.sql import Sql
-from dostavka.transports.port import Binding, Broker
+from dostavka.transports.port import Binding, Broker, Queue
 
 log = logging.getLogger("dostavka")
 
@@ -25,9 +25,8 @@ def setup(service: Declaration) -> int:
             declare(service.broker, link, subscription)
     wanted = {(one.queue_name, route) for one in service.handled for route in one.routes}
     for queue, route in set(link.run(registry.bindings, service.full_name)) - wanted:
-        exchange, routing_key = split_route(route)
         if service.broker is not None:
-            service.broker.unbind(queue, [Binding(exchange or "", routing_key)])
+            service.broker.unbind(queue, [_binding(route)])
         link.run(registry.unbind, queue, route)  # last, so that a failure above leaves it for the next setup
     return found
 
@@ -41,8 +40,10 @@ def register(sql: Sql, service: Declaration, subscriptions: list[Subscription]) 
 def declare(broker: Broker, link: Link, subscription: Subscription) -> None:
     """Declare a subscription's queue, and report the gap if it had been deleted."""
     name, queue = subscription.queue_name, subscription.queue
-    # Recorded first: the next setup can only remove a binding that it knows of.
-    link.run(registry.add_bindings, name, subscription.routes)
+    if queue.owned:
+        # As recorded, or an older process would restore a binding that a newer `setup` has removed.
+        routes = sorted(link.run(registry.routes, name))
+        queue = Queue(queue.name, tuple(map(_binding, routes)))
     declared = link.run(registry.was_declared, name)
     if declared and queue.owned and broker.inspect(queue.name) is None:
         # Also recorded first, since declaring the queue destroys the evidence.
@@ -50,6 +51,11 @@ def declare(broker: Broker, link: Link, subscription: Subscription) -> None:
     broker.declare(queue)
     if not declared and queue.owned:
         link.run(registry.set_declared, name)
+
+
+def _binding(route: str) -> Binding:
+    exchange, routing_key = split_route(route)
+    return Binding(exchange or "", routing_key)
 
 
 def gap_advice(subscription: str, since: float) -> str:

@@ -43,10 +43,12 @@ class Watchdog:
         group.abandoned = True
         ended = group.link.abort()
         failed = []
+        # A lapse in the heartbeat means that the time went to the database's outage, or to a frozen process.
+        excused = not dispatcher.presence.holds(group.epoch) and not deliveries[0].suspicion
         try:
             with contextlib.suppress(inbox.Superseded):
                 failed = self._link.run(
-                    self._blame, dispatcher.subscription.queue_name, group, handler, deliveries
+                    self._blame, dispatcher.subscription.queue_name, group, handler, deliveries, excused
                 )
         finally:
             FLOOR.leave(group)
@@ -55,10 +57,10 @@ class Watchdog:
             self._abandoned(dispatcher, not ended)
 
     def _blame(
-        self, sql: Sql, name: str, group: Group, handler: Handler, deliveries: list[Delivery]
+        self, sql: Sql, name: str, group: Group, handler: Handler, deliveries: list[Delivery], excused: bool
     ) -> list[tuple[Delivery, Failure]]:
         sql.dialect.terminate(sql, group.tag)
-        if len(deliveries) > 1:
+        if len(deliveries) > 1 or (excused and not sql.dialect.single_writer):
             # No message of a batch is known to be guilty, and this process may not live to remember them.
             inbox.suspect(sql, name, [delivery.seq for delivery in deliveries])
             return []

@@ -2,14 +2,10 @@
 
 from functools import partial
 
-from dostavka.delivery import topology
 from dostavka.delivery.declaration import Declaration
-from dostavka.delivery.intake import Intake
 from dostavka.delivery.relay import Relay
-from dostavka.delivery.subscription import Subscription
 from dostavka.store.database import Link
 from dostavka.transports.database import DatabasePublisher
-from dostavka.transports.port import Broker, Consumer
 
 
 def relay(service: Declaration, process: str, link: Link) -> Relay:
@@ -17,11 +13,3 @@ def relay(service: Declaration, process: str, link: Link) -> Relay:
         return Relay(service, process, link, service.broker.publisher)
     stored = partial(service.wakeups.signal, service.database)
     return Relay(service, process, link, partial(DatabasePublisher, link, service.namespace, stored))
-
-
-def intake(service: Declaration, broker: Broker, subscription: Subscription, link: Link) -> Intake:
-    def connect() -> Consumer:
-        topology.declare(broker, link, subscription)
-        return broker.consumer(subscription.queue)
-
-    return Intake(service, subscription, link, connect)

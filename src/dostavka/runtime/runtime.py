@@ -21,7 +21,7 @@ from dostavka.delivery.retention import Cleaner
 from dostavka.delivery.subscription import Subscription
 from dostavka.delivery.watchdog import Watchdog
 from dostavka.delivery.worker import Worker
-from dostavka.errors import BrokerUnavailable, ConfigurationError, DostavkaError
+from dostavka.errors import BrokerUnavailable, ConfigurationError, DostavkaError, summary
 from dostavka.runtime import parts
 from dostavka.runtime.loop import Loop
 from dostavka.store import migrations, registry
@@ -80,10 +80,13 @@ class Runtime:
         heart = self._link()
         borrowed.run(migrations.check)
         borrowed.run(topology.register, service, self._subscriptions)
+        outage = None
         if service.broker is not None:
-            with contextlib.suppress(BrokerUnavailable):
+            try:
                 for subscription in self._subscriptions:
                     topology.declare(service.broker, borrowed, subscription)
+            except BrokerUnavailable as error:
+                outage = summary(error)
         self.presence.beat(borrowed)
         leave = partial(heart.run, registry.remove_process, self.presence.id)
         self._keepers.append(self._loop("heartbeat", partial(self.presence.beat, heart), leave, heart.close))
@@ -105,6 +108,8 @@ class Runtime:
         if service.database.dialect.notifies:
             link = self._link()
             self._listener.append(self._loop("listener", partial(self._listen, link), link.close))
+        for loop in self._feeders:
+            loop.problem = outage  # not ready until its first step has succeeded
         self._running = True
         for loop in self._loops():
             loop.start()
@@ -146,7 +151,7 @@ class Runtime:
         service, name = self.service, subscription.name
         if service.broker is not None:
             link = self._link()
-            intake = parts.intake(service, service.broker, subscription, link)
+            intake = Intake(service, subscription, link, service.broker)
             self._intakes.append(intake)
             self._feeders.append(self._loop(f"intake of {name}", intake.step, intake.disconnect, link.close))
         for task in subscription.tasks:

@@ -41,15 +41,15 @@ def register_subscription(sql: Sql, name: str, service: str, routes: Iterable[st
                 f"the subscription {name} belongs to the service {owner}, and {service} would take its messages;"
                 " give one of them another subscription= name"
             )
-        add_bindings(sql, name, routes)
+        sql.many(
+            "INSERT INTO {bindings} (route, subscription) VALUES (:route, :name) "
+            + sql.dialect.upsert(["route", "subscription"]),
+            [{"route": route, "name": name} for route in sorted(routes)],
+        )
 
 
-def add_bindings(sql: Sql, name: str, routes: Iterable[str]) -> None:
-    sql.many(
-        "INSERT INTO {bindings} (route, subscription) VALUES (:route, :name) "
-        + sql.dialect.upsert(["route", "subscription"]),
-        [{"route": route, "name": name} for route in sorted(routes)],
-    )
+def routes(sql: Sql, name: str) -> set[str]:
+    return set(sql.column("SELECT route FROM {bindings} WHERE subscription = :name", name=name))
 
 
 def bindings(sql: Sql, service: str) -> list[Row]:
@@ -80,8 +80,7 @@ def receiver(sql: Sql, name: str) -> tuple[set[str], float] | None:
     )
     if declaration is None:
         return None
-    routes = sql.column("SELECT route FROM {bindings} WHERE subscription = :name", name=name)
-    return set(routes), float(from_json(declaration)["receipts"])
+    return routes(sql, name), float(from_json(declaration)["receipts"])
 
 
 def was_declared(sql: Sql, name: str) -> bool:
@@ -165,15 +164,8 @@ def take_relay(sql: Sql, service: str, process: str, seconds: float) -> bool:
 
 
 def _lease(sql: Sql, service: str, process: str, seconds: float, condition: str) -> bool:
-    return (
-        sql.run(
-            f"UPDATE {{services}} SET relay = :process, relay_until = {{now}} + :seconds WHERE name = :service AND {condition}",
-            service=service,
-            process=process,
-            seconds=seconds,
-        )
-        > 0
-    )
+    lease = "UPDATE {services} SET relay = :process, relay_until = {now} + :seconds WHERE name = :service"
+    return bool(sql.run(f"{lease} AND {condition}", service=service, process=process, seconds=seconds))
 
 
 def lease_intake(sql: Sql, name: str, reader: str, seconds: float) -> bool:

@@ -130,6 +130,8 @@ class PostgreSQL(Dialect):
             statements.append(f"SET LOCAL application_name = '{tag}'")
         if isolation is None:
             statements.append("SET LOCAL lock_timeout = '10s'")
+            # A frozen process's locks may be in the way of the very start-up that would end them.
+            statements.append("SET LOCAL idle_in_transaction_session_timeout = '10s'")
         return statements
 
     def transactions(self, sql: Sql, tag: str) -> list[int]:
