@@ -131,7 +131,6 @@ TABLES = (
         failed_at time
         reason name
         error text
-        refused_by name
         """,
         key="subscription, state, seq",
         indexes=(
