@@ -1,0 +1,234 @@
+"""A producer and two subscribers on one database, with two processes each, built from the real parts."""
+
+import itertools
+from functools import partial
+from unittest.mock import Mock
+
+from sqlalchemy import create_engine, event, text
+
+from dostavka import Event, Reject, Retry, Service
+from dostavka.delivery import breaker, dispatcher, intake, presence, relay, scheduler, topology, worker
+from dostavka.operations import letters
+from dostavka.runtime import parts
+from dostavka.store import holds
+from tests.model import actors
+from tests.model.actors import Actor
+from tests.model.broker import Broker
+from tests.model.promises import HOPELESS, LETS_KEY_GO, TYPES
+from tests.world import _IDENTITY
+
+RETRY = Retry(attempts=3, delay=0.5, factor=1)
+EMPTIED = ("outbox", "inbox", "holds")
+CLEARED = (
+    *EMPTIED,
+    "sent",
+    "receipts",
+    "handled",
+    "journal",
+    "bindings",
+    "subscriptions",
+    "services",
+    "processes",
+)
+
+
+def contract(name):
+    class Numbered(Event, type=f"model.{name}", key="key"):
+        key: str
+        n: int
+        mood: str
+
+    return Numbered
+
+
+CONTRACTS = {name: contract(name) for name in "abcd"}
+
+
+class Site:
+    """What all the examples of one test share."""
+
+    def __init__(self, url, patch):
+        self.patch = patch
+        self.engine = engine = create_engine(url, max_overflow=-1)
+        self.is_sqlite = engine.dialect.name == "sqlite"
+        if self.is_sqlite:
+            event.listen(engine, "connect", lambda driver, _: driver.execute("PRAGMA synchronous = OFF"))
+        Service("producer", database=engine).setup()
+        self._observer = create_engine(url, isolation_level="AUTOCOMMIT").connect()
+        self.rows(f"CREATE TABLE effects (id {_IDENTITY[engine.dialect.name]}, name varchar(9), n integer)")
+        if not self.is_sqlite:
+            self.rows(f"ALTER DATABASE {engine.url.database} SET deadlock_timeout = '20ms'")
+            engine.dispose()
+        actors.intercept(patch, self._is_blocked)
+        patch(worker, "FLOOR", Mock())  # it would make all the simulated processes wait for each other
+        patch(presence, "FROZEN", 7.0)
+
+    def _is_blocked(self, pid):
+        return self.rows(f"SELECT pg_blocking_pids({pid})")[0][0]
+
+    def rows(self, statement):
+        result = self._observer.exec_driver_sql(statement)
+        return [tuple(row) for row in result] if result.returns_rows else []
+
+    def clear(self):
+        if not self.is_sqlite:
+            # A killed actor's last statement may still be waiting for a lock.
+            self.rows(
+                "SELECT pg_terminate_backend(pid, 5000) FROM pg_stat_activity WHERE pid <> pg_backend_pid()"
+                " AND datname = current_database() AND state = 'active' AND backend_type = 'client backend'"
+            )
+        for table in ("effects", *(f"dostavka_{name}" for name in CLEARED)):
+            self.rows(f"DELETE FROM {table}")
+
+    def close(self):
+        self._observer.close()
+        self._observer.engine.dispose()
+        self.engine.dispose()
+
+
+class Process:
+    def __init__(self, service, name):
+        self.service = service
+        self.actors = []
+        self.heart = self.dispatcher = None
+        self._presence = me = presence.Presence(
+            service.full_name, [one.queue_name for one in service.handled]
+        )
+        me.id = name
+        if not service.handled:
+            self._add("relay", lambda link, _: parts.relay(service, me.id, link).step)
+            return
+        (subscription,) = service.handled
+        self.heart = self._add("heart", lambda link, _: partial(me.beat, link))
+        self.heart.turn()
+        if service.broker is not None:
+            self._add(
+                "intake", lambda link, _: intake.Intake(service, subscription, link, service.broker).step
+            )
+        self._add("dispatcher", self._dispatch)
+        for _ in range(self.dispatcher.concurrency):
+            self._add("worker", lambda link, tag: worker.Worker(service, self.dispatcher, link, tag).step)
+
+    def _dispatch(self, link, _):
+        self.dispatcher = dispatcher.Dispatcher(self.service, self.service.handled[0], self._presence, link)
+        return self.dispatcher.step
+
+    def _add(self, role, build):
+        tag = self._presence.tag(len(self.actors))
+        link = self.service.database.link(tag)
+        self.actors.append(Actor(f"{role} of {self._presence.id}", build(link, tag), link))
+        return self.actors[-1]
+
+
+class System:
+    def __init__(self, site, model, has_broker, claim, released):
+        site.clear()
+        self.site, self.model = site, model
+        self.broker = Broker(claim) if has_broker else None
+        self.services = {name: self._service(name) for name in ("producer", *TYPES)}
+        self.producer = self.services["producer"]
+        self.clock = actors.Clock([service.database.dialect for service in self.services.values()])
+        for module in (breaker, dispatcher, intake, presence, relay, scheduler, worker):
+            site.patch(module, "time", self.clock)
+        # Small, so that a handful of messages spans several claims and several releases.
+        site.patch(relay, "CLAIM", claim)
+        site.patch(scheduler, "_AHEAD", claim)
+        site.patch(holds, "_PARK_AHEAD", claim)
+        site.patch(holds, "RELEASED_AT_ONCE", released)
+        self._numbers = itertools.count()
+        self.processes = []
+        self.errands = []
+        """The actors of an operator's commands and of a deployment."""
+        for name in ("producer", "early"):
+            self.set_up(name)
+            self.deploy(name)
+
+    def _service(self, name):
+        service = Service(name, database=self.site.engine, concurrency=2)
+        service.broker = self.broker
+        service.wakeups.signal = lambda *_: None  # only a hint, and sent by a thread
+        for kind in TYPES.get(name, ""):
+            declare, handler = (service.on_batch, self._batch) if kind == "c" else (service.on, self._handle)
+            declare(CONTRACTS[kind], retry=RETRY, group=3, hold_key=kind != LETS_KEY_GO)(handler)
+        return service
+
+    def _handle(self, message, ctx):
+        values = {"name": ctx.subscription.name, "n": message.n}
+        ctx.session.execute(text("INSERT INTO effects (name, n) VALUES (:name, :n)"), values)
+        if message.mood == "slow":
+            self.clock.advance(0.2)
+            for process in self.processes:
+                if process.dispatcher is not None:
+                    process.dispatcher.scheduler.rescue()  # as the watchdog does
+        if message.mood == "fails once" and ctx.attempt == 1:
+            raise RuntimeError(message.mood)
+        if message.mood in HOPELESS and message.n not in self.model.mended:
+            raise (Reject if message.mood == "rejects" else RuntimeError)(message.mood)
+
+    def _batch(self, messages, ctx):
+        for message, own in zip(messages, ctx.each, strict=True):
+            self._handle(message, own)
+
+    def set_up(self, name):
+        service = self.services[name]
+        link = service.database.link()
+        link.run(topology.register, service, service.handled)
+        for subscription in service.handled if self.broker else ():
+            topology.declare(self.broker, link, subscription)
+
+    def deploy(self, name):
+        self.processes += [self._process(self.services[name]) for _ in range(2)]
+
+    def _process(self, service):
+        return Process(service, f"{service.name}{next(self._numbers)}")
+
+    def kill(self, process):
+        for actor in process.actors:
+            actor.kill()
+        if self.broker is not None:
+            self.broker.disconnect(process.actors)
+
+    def restart(self, process):
+        self.kill(process)
+        self.processes[self.processes.index(process)] = self._process(process.service)
+
+    def errand(self, name, work, points):
+        self.errands.append(Actor(name, work))
+        self.errands[-1].turn(points)
+
+    @property
+    def actors(self):
+        self.errands = [actor for actor in self.errands if actor.busy]
+        return [*self.errands, *(actor for process in self.processes for actor in process.actors)]
+
+    def pass_time(self, seconds):
+        self.clock.advance(seconds)
+        for process in self.processes:
+            if process.heart is not None:
+                process.heart.turn()
+
+    def effects(self):
+        return self.site.rows("SELECT name, n FROM effects ORDER BY id")
+
+    def dead_letters(self):
+        if not self.site.rows(
+            "SELECT 1 FROM dostavka_inbox WHERE state = 2 UNION SELECT 1 FROM dostavka_outbox WHERE state = 2"
+        ):
+            return []
+        return [letter for service in self.services.values() for letter in letters.dead_letters(service)]
+
+    def leftovers(self):
+        found = {
+            name: self.site.rows(
+                f"SELECT seq, {'owner' if name == 'holds' else 'id, state'}, message_key FROM dostavka_{name}"
+            )
+            for name in EMPTIED
+        }
+        found |= self.broker.queues if self.broker else {}
+        return {name: rows for name, rows in found.items() if rows}
+
+    def close(self):
+        for process in self.processes:
+            self.kill(process)
+        for actor in self.errands:
+            actor.kill()
