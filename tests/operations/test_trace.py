@@ -133,3 +133,16 @@ def test_keys_match_whole_in_any_space_and_results_are_bounded(local, cli):
     for term in ("4%", "' OR 1=1 --", "\0\udcff"):
         assert "never committed" in cli.error("trace", term, shop)
     cli.error("trace", "--id", "42", shop)
+
+
+def test_a_message_handled_days_after_it_arrived(local):
+    shop, catalog = local.service("shop"), local.subscriber()
+    catalog.setup()
+    local.start(shop)
+    (message_id,) = local.publish(shop, Step(key="a", n=0))
+    until(lambda: local.count(catalog, "inbox"))
+    catalog.database.dialect.advance(3 * 86_400)
+    local.start(catalog)
+    until(lambda: operations.has_handled(catalog, message_id))
+    (reception,) = journey(message_id, catalog).receptions
+    assert (reception.handled_at - reception.received_at).days == 3

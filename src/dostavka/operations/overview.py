@@ -72,7 +72,7 @@ def service_map(*services: Declaration) -> ServiceMap:
             service.namespace,
             tuple(sorted({spec_of(contract).type for contract in service.publishes})),
             tuple(sorted(run(service, counts.recent_types, service.full_name, _SAMPLE))),
-            {one.name: tuple(sorted(one.reader.types)) for one in service.handled},
+            {one.name: tuple(sorted(one.reader.types - one.internal)) for one in service.handled},
         )
         for service in services
     )

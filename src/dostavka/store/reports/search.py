@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 from dostavka.store.holds import Line
@@ -121,15 +122,21 @@ def receipts(sql: Sql, subscriptions: list[str], ids: list[str]) -> list[Receipt
 
 def handled_at(sql: Sql, receipt: Receipt) -> float | None:
     """When the group that held this message committed. Ask only once its inbox row is gone."""
-    at: float | None = sql.value(
-        "SELECT at FROM {handled} WHERE subscription = :subscription AND at >= :since"
-        f" AND first_seq <= :seq AND seq >= :seq AND seqs LIKE :pattern ORDER BY at {sql.dialect.first(1)}",
-        subscription=receipt.subscription,
-        since=receipt.at - 5,  # the server's clock may step back
-        seq=receipt.seq,
-        pattern=f"%,{receipt.seq},%",
-    )
-    return at
+    # Without statistics PostgreSQL reads a whole range despite the limit, so the ranges start small.
+    # The first begins before the receipt, since the server's clock may step back.
+    for start, end in pairwise((-5, 5, 100, 3000, 100_000, 1e10)):
+        at = sql.value(
+            "SELECT at FROM {handled} WHERE subscription = :subscription AND at >= :start AND at < :end"
+            f" AND first_seq <= :seq AND seq >= :seq AND seqs LIKE :pattern ORDER BY at {sql.dialect.first(1)}",
+            subscription=receipt.subscription,
+            start=receipt.at + start,
+            end=receipt.at + end,
+            seq=receipt.seq,
+            pattern=f"%,{receipt.seq},%",
+        )
+        if at is not None:
+            return float(at)
+    return None
 
 
 def first_hold(sql: Sql, line: Line, key: str) -> int | None:
