@@ -94,10 +94,6 @@ class AsyncLink(EngineLink):
     def _unit(self, connection: Connection, guard: Guard, sql: Sql) -> SessionUnit:
         return AsyncUnit(connection, guard, sql, self._visit)
 
-    def _announced_pid(self) -> int:
-        asyncpg = self._engine.dialect.driver == "asyncpg"
-        return int(self._driver.get_server_pid()) if asyncpg else super()._announced_pid()
-
     def _hear(self, heard: Callable[[str], None], seconds: float) -> None:
         await_only(self._heard(heard, seconds))
 

@@ -45,8 +45,10 @@ def run_here(loop: asyncio.AbstractEventLoop, work: Callable[[], T]) -> T:
     if running_loop() is None:
         return loop.run_until_complete(greenlet_spawn(work))
     with ThreadPoolExecutor(1) as thread:  # a thread runs one loop at a time
+        call: Callable[[], T] = partial(run_here, loop, work)
         context = contextvars.copy_context()
-        return thread.submit(lambda: context.run(run_here, loop, work)).result()
+        result: Future[T] = thread.submit(lambda: context.run(call))
+        return result.result()
 
 
 class Visit:

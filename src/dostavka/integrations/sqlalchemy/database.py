@@ -12,9 +12,10 @@ from sqlalchemy.orm import Session, scoped_session
 from sqlalchemy.pool import SingletonThreadPool, StaticPool
 
 from dostavka.errors import ConfigurationError, SchemaError, TransactionError
+from dostavka.integrations.sqlalchemy import pooler
 from dostavka.integrations.sqlalchemy.engines import check_driver
 from dostavka.integrations.sqlalchemy.link import EngineLink, place
-from dostavka.integrations.sqlalchemy.unit import Guard, HandlerSession, queuing_unit
+from dostavka.integrations.sqlalchemy.unit import Guard, queuing_unit
 from dostavka.store import registry
 from dostavka.store.database import Link
 from dostavka.store.dialects import dialect_for
@@ -123,7 +124,7 @@ class EngineDatabase:
                 raise SchemaError(MISSING) from None
             raise
 
-    def _connection_of(self, session: Any) -> Connection:
+    def _connection_of(self, session: object) -> Connection:
         if isinstance(session, scoped_session):
             session = session()
         if isinstance(session, Connection):
@@ -135,7 +136,7 @@ class EngineDatabase:
         # The entity's row is locked before the message takes its number, so numbers follow commit order.
         if not session._flushing:
             session.flush()
-            if isinstance(session, HandlerSession) and (unit := queuing_unit(session)):
+            if unit := queuing_unit(session):
                 unit.write_queued()
         try:
             return session.connection()
@@ -197,6 +198,7 @@ def _commits_alone(connection: Connection) -> bool:
 
 def _instrument(engine: Engine) -> None:
     dialect: Any = engine.dialect
+    pooler.watch(engine)
     if dialect.name == "sqlite" and not event.contains(engine, "savepoint", _begin_before_savepoint):
         event.listen(engine, "savepoint", _begin_before_savepoint)
     if not dialect.__dict__.setdefault("_dostavka", False):

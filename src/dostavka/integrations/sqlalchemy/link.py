@@ -7,6 +7,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 from sqlalchemy import Connection, Engine
 
 from dostavka.errors import ConnectionLost, DatabaseError, SchemaError, summary
+from dostavka.integrations.sqlalchemy.pooler import announced_pid
 from dostavka.integrations.sqlalchemy.unit import Guard, SessionUnit
 from dostavka.store.database import FENCE, Unit
 from dostavka.store.dialects.base import Dialect
@@ -90,9 +91,10 @@ class EngineLink:
     def handle(self, work: Callable[[Unit], T]) -> T:
         connection, sql = self._connect()
         guard = self._guard = self._guard or Guard(connection)
-        unit = guard.unit = self._unit(connection, guard, sql)
+        unit = self._unit(connection, guard, sql)
         try:
-            with sql.transaction(self._isolation, FENCE):
+            with sql.transaction(self._isolation, *self._dialect.seal, FENCE, last=self._dialect.unseal):
+                guard.unit = unit
                 try:
                     return work(unit)
                 finally:
@@ -102,7 +104,6 @@ class EngineLink:
             self._undo(sql, error)
             raise
         finally:
-            guard.unit = None
             if not self._tag:
                 self._close()
 
@@ -132,15 +133,12 @@ class EngineLink:
         def wait(sql: Sql) -> bool:
             if self._listening:
                 self._hear(heard, seconds)
-            elif not dialect.is_pooled(sql, self._announced_pid()):
+            elif not dialect.is_pooled(sql, announced_pid(self._driver)):
                 self._subscribe(sql, heard)
                 self._listening = True
             return self._listening
 
         return self.run(wait)
-
-    def _announced_pid(self) -> int:
-        return int(self._driver.info.backend_pid)
 
     def _subscribe(self, sql: Sql, heard: Callable[[str], None]) -> None:
         sql.script(f"LISTEN {CHANNEL}")

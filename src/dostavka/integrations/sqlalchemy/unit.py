@@ -10,17 +10,11 @@ from sqlalchemy import Connection, RootTransaction, event
 from sqlalchemy.orm import Session, SessionTransaction
 
 from dostavka.errors import TransactionError
+from dostavka.integrations.sqlalchemy.seal import CONTROL, ENDED, SPACE, require_open, seal
 from dostavka.store.database import BACK_TO_FENCE
-from dostavka.store.dialects.mysql import COMMITS
 from dostavka.store.sql import Sql
 
-_SPACE = r"(?:\s|--[^\n]*\n|/\*.*?\*/)*+"
-_SAVEPOINT = re.compile(_SPACE + r"(?:(ROLLBACK)|SAVEPOINT|RELEASE)\b", re.IGNORECASE | re.DOTALL)
-_CONTROL = re.compile(
-    _SPACE + r"(?:(BEGIN|START\s+TRANSACTION)(?!\s+NOT\s+ATOMIC)"
-    r"|COMMIT|END|ABORT|ROLLBACK(?!\s+(?:WORK\s+|TRANSACTION\s+)?TO\b))\b",
-    re.IGNORECASE | re.DOTALL,
-)
+_SAVEPOINT = re.compile(SPACE + r"(?:(ROLLBACK)|SAVEPOINT|RELEASE)\b", re.IGNORECASE | re.DOTALL)
 
 
 class Guard:
@@ -34,6 +28,9 @@ class Guard:
         self._connection = connection
         connection._dbapi_connection = self  # type: ignore[assignment]
         event.listen(connection, "before_cursor_execute", self._check, retval=True)
+        adapted = self.pooled.dbapi_connection
+        self.driver = getattr(adapted, "driver_connection", adapted)
+        self._unseal = seal(self.driver, lambda: self.unit is not None)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.pooled, name)
@@ -53,17 +50,11 @@ class Guard:
             raise TransactionError(
                 "this handler's transaction has ended; use ctx.session only while the handler runs"
             )
-        if control := _CONTROL.match(statement):
+        require_open(self.driver)
+        if control := CONTROL.match(statement):
             if not control[1]:
-                raise TransactionError(
-                    "a handler's transaction ends with its receipt; remove the COMMIT or ROLLBACK"
-                )
+                raise TransactionError(ENDED)
             statement = "SELECT 1"  # it has begun already
-        elif self.unit.sql.dialect.name == "mysql" and COMMITS.match(statement):
-            raise TransactionError(
-                "on MySQL this statement would commit the handler's work without its receipt;"
-                " run it on a connection of its own"
-            )
         elif self.unit.queued and (savepoint := _SAVEPOINT.match(statement)):
             # What is queued came after the last savepoint began or ended, and shares that stretch's fate.
             if savepoint[1]:
@@ -72,6 +63,7 @@ class Guard:
         return statement, parameters
 
     def remove(self) -> None:
+        self._unseal()
         if self._connection._dbapi_connection is not None:
             self._connection._dbapi_connection = self.pooled
 
@@ -141,7 +133,7 @@ class SessionUnit:
 
     def _invoke(self, handler: Callable[..., Any], *arguments: Any) -> None:
         result = handler(*arguments)
-        if result is not None and hasattr(result, "__await__"):
+        if result is not None and hasattr(result, "__await__") and not isinstance(result, str | list):
             getattr(result, "close", bool)()
             raise TransactionError(
                 "the handler returned an awaitable that nothing awaits; declare it with async def"
@@ -152,12 +144,14 @@ class SessionUnit:
         if not session._flushing:
             session.flush()
         session.connection()  # opens any savepoint that the handler has asked for
+        require_open(self._guard.driver)
         self.wrote = True
         self.write_queued()
         work(self.sql)
 
     def write_queued(self, before: int | None = None) -> None:
         while self.queued and (before is None or self.queued[0][0] < before):
+            require_open(self._guard.driver)
             self.queued.popleft()[1](self.sql)
 
     def reset(self) -> None:

@@ -109,7 +109,9 @@ class MySQL(Dialect):
         own, process = (f"CONCAT('{name}#', CONNECTION_ID())" for name in (tag, tag.rpartition(":")[0]))
         return [
             f"SET autocommit = 0, @dostavka_own = {own}, @dostavka_process = {process},"
-            f" @dostavka = GET_LOCK({own}, 0) + GET_LOCK({process}, 0)",
+            f" @dostavka = GET_LOCK({own}, 0) + GET_LOCK({process}, 0), @dostavka_wait = @@wait_timeout"
+            # A frozen process's locks may be in the way of the very start-up that would end them.
+            + ("" if isolation else ", wait_timeout = 10"),
             f"SET TRANSACTION ISOLATION LEVEL {isolation or 'READ COMMITTED'}",
             "START TRANSACTION",
         ]
@@ -117,7 +119,8 @@ class MySQL(Dialect):
     def end(self, how: str) -> list[str]:
         return [
             how,
-            "SET autocommit = 1, @dostavka = RELEASE_LOCK(@dostavka_own) + RELEASE_LOCK(@dostavka_process)",
+            "SET autocommit = 1, wait_timeout = @dostavka_wait,"
+            " @dostavka = RELEASE_LOCK(@dostavka_own) + RELEASE_LOCK(@dostavka_process)",
         ]
 
     def transactions(self, sql: Sql, tag: str) -> list[int]:
