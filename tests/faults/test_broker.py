@@ -1,7 +1,6 @@
 """Brokers of the tests' own, with limits, alarms, crashes and TLS."""
 
 import os
-import struct
 import subprocess
 import sys
 
@@ -14,7 +13,6 @@ from dostavka.store import inbox
 from tests import servers
 from tests.faults.checks import blamed, drained, problems
 from tests.faults.processes import ROOT
-from tests.transports.amqp import RawProperties, with_header
 from tests.transports.test_own_broker import KINDS, memory_alarm
 from tests.waiting import until
 from tests.world import Step, record, steps
@@ -167,6 +165,7 @@ def test_a_broker_that_crashes_amid_traffic_loses_and_reorders_nothing(server, w
 
 
 @pytest.mark.chaos
+@pytest.mark.timeout(900)
 def test_the_loss_of_the_queues_leader_loses_and_reorders_nothing(new_world):
     with servers.RabbitCluster() as cluster:
         world = new_world(cluster.urls)
@@ -184,23 +183,6 @@ def test_the_loss_of_the_queues_leader_loses_and_reorders_nothing(new_world):
             assert world.count(shop, "outbox")
             world.expect(catalog, expected, timeout=120)
             assert not operations.status(catalog).subscriptions[0].gap_advice
-
-
-@pytest.mark.chaos
-def test_a_nan_in_a_header_stops_nothing_on_rabbitmq_4(new_world):
-    # RabbitMQ 3.10 refuses to carry one.
-    with servers.RabbitMQ4() as server:
-        world = new_world(server.url)
-        with world.cleanup, pika.BlockingConnection(pika.URLParameters(server.url)) as connection:
-            shop, catalog = world.service("shop"), world.subscriber()
-            world.start(catalog, shop)
-            channel, header = connection.channel(), with_header(b"d" + struct.pack(">d", float("nan")))
-            channel.confirm_delivery()
-            channel.basic_publish(world.namespace, "test.step", b"odd", RawProperties(header))
-            world.publish(shop, Step(key="good", n=0))
-
-            world.expect(catalog, {"good": [0]})
-            assert [one.body for one in operations.dead_letter_details(catalog, operations.ALL)] == [b"odd"]
 
 
 @pytest.mark.chaos

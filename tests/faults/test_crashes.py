@@ -43,7 +43,7 @@ def kill_at(world, app, point):
 
 @pytest.mark.parametrize("point", POINTS)
 def test_a_kill_at_any_point_leaves_one_effect(world, app, point):
-    victim, catalog, expected = kill_at(world, app, point)
+    victim, catalog, _ = kill_at(world, app, point)
 
     age_the_dead(world, victim)
     world.start(victim)

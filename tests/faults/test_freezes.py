@@ -20,8 +20,12 @@ POINTS = {
 }
 
 
-@pytest.mark.parametrize("timing", ["scaled", pytest.param("default", marks=pytest.mark.chaos)])
-@pytest.mark.parametrize("point", POINTS)
+# The database itself frees the lease row, after a time that a test cannot shorten.
+CASES = [(point, "scaled") for point in POINTS if "lease" not in point]
+CASES += [pytest.param(point, "default", marks=pytest.mark.chaos) for point in POINTS]
+
+
+@pytest.mark.parametrize(("point", "timing"), CASES)
 def test_a_frozen_process_is_taken_over_and_does_no_harm_when_it_wakes(
     world, app, monkeypatch, point, timing
 ):
@@ -29,7 +33,8 @@ def test_a_frozen_process_is_taken_over_and_does_no_harm_when_it_wakes(
     broker = world.broker
     if timing == "scaled":
         monkeypatch.setattr(presence, "FROZEN", presence.SILENT)
-        broker += "?heartbeat=1"
+        # A relay keeps its connection, so that what it sends on waking does arrive.
+        broker += "" if "relay" in point else "?heartbeat=1"
     name, when, target = POINTS[point]
     shop, catalog = world.service("shop"), world.subscriber()
     successor, other = (shop, catalog) if name == "shop" else (catalog, shop)

@@ -103,6 +103,23 @@ def test_a_database_outage_ends_by_itself_and_spends_no_attempt(own_postgres, ra
     until(lambda: all(runtime.health().ready for runtime in runtimes))
 
 
+def test_a_connection_that_ends_under_a_handler_spends_no_attempt(world):
+    shop, catalog, runs = world.service("shop"), world.service("catalog"), []
+
+    @world.on(catalog, Step, retry=Retry(attempts=1))
+    def handle(event, ctx, work):
+        runs.append(ctx.attempt)
+        record(event, ctx, work)
+        if len(runs) < 3:
+            work.execute("SELECT pg_terminate_backend(pg_backend_pid())")
+
+    world.start(catalog, shop)
+    world.publish(shop, Step(key="a", n=0))
+
+    world.expect(catalog, {"a": [0]})
+    assert runs == [1, 1, 1]
+
+
 @pytest.fixture
 def database_proxy(postgres):
     with servers.Proxy.to(postgres) as proxy:

@@ -54,6 +54,7 @@ BODIES = [
     event(id="unknown", type="test.\0" + "x" * 5000),
     event(id="large", data={"key": "large", "n": 0, "note": "x" * 2**21}),
 ]
+# No NaN: RabbitMQ 3.10 and 4.0 close the connection that sends one.
 HEADERS = [with_header(b"T" + struct.pack(">Q", 1_700_000_000_000)), with_header(b"V", name=b"\xff")]
 
 
