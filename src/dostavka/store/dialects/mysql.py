@@ -22,9 +22,8 @@ COMMITS = re.compile(
 _OLDEST = {"MySQL": (8, 0, 13), "MariaDB": (10, 6, 0)}
 _VARBINARY = (15, 253, 254)  # the protocol's short string types; bodies come as blobs
 _SETUP = "LEFT(CONCAT('dostavka setup ', DATABASE()), 64)"
-_CHANGE = re.compile(
-    r"(?:UPDATE|(DELETE) FROM) (\{(?:outbox|inbox|scheduled)\})(?= SET| WHERE.* seq (IN|=) )"
-)
+_UPDATE = re.compile(r"^UPDATE \{(?:outbox|inbox)\}")
+_DELETE = re.compile(r"DELETE FROM (\{(?:outbox|inbox|scheduled)\}) WHERE (.* AND seq IN :\w+)")
 
 
 class MySQL(Dialect):
@@ -46,11 +45,10 @@ class MySQL(Dialect):
 
     def parse(self, statement: str) -> tuple[list[str], list[str]]:
         # On a short queue the planner would scan, and wait at every row that an open transaction has written.
-        if change := _CHANGE.match(statement):
-            verb, table = f"DELETE {change[2]} FROM" if change[1] else "UPDATE", change[2]
-            index = "dostavka_number" if table == "{scheduled}" else "PRIMARY"
-            statement = f"{verb} {table} FORCE INDEX ({index}){statement[change.end() :]}"
-        return super().parse(statement)
+        if delete := _DELETE.fullmatch(statement):
+            statement = f"DELETE {delete[1]} FROM {_listed(delete[1], delete[2])}"
+        # Only on the primary key does an UPDATE pass over locked rows that it would not change.
+        return super().parse(_UPDATE.sub(r"\g<0> FORCE INDEX (PRIMARY)", statement))
 
     def fetch(self, cursor: Any) -> list[Row]:
         description = getattr(cursor, "cursor", cursor).description  # a SQLAlchemy result wraps its cursor
@@ -145,11 +143,19 @@ class MySQL(Dialect):
     def move(self, sql: Sql, source: str, target: str, columns: str, where: str, **values: Any) -> None:
         with sql.transaction():
             sql.run(
-                f"INSERT INTO {target} ({columns}) SELECT {columns} FROM {source} FORCE INDEX (PRIMARY)"
-                f" WHERE {where} FOR UPDATE",
+                f"INSERT INTO {target} ({columns}) SELECT {columns} FROM {_listed(source, where)} FOR UPDATE",
                 **values,
             )
             sql.run(f"DELETE FROM {source} WHERE {where}", **values)
+
+
+def _listed(table: str, where: str) -> str:
+    """The rows of a condition that ends in `seq IN :list`, as a join that looks up each one and touches no other."""
+    where, _, numbers = where.rpartition(" AND seq IN ")
+    return (
+        f"JSON_TABLE(JSON_ARRAY {numbers}, '$[*]' COLUMNS (listed_seq bigint PATH '$')) listed STRAIGHT_JOIN {table}"
+        f" FORCE INDEX ({'PRIMARY' if table == '{inbox}' else 'dostavka_number'}) ON seq = listed_seq WHERE {where}"
+    )
 
 
 def check_server(version: str, charset: str) -> None:
