@@ -24,7 +24,7 @@ def parse() -> argparse.Namespace:
     add = parser.add_argument
     add("scenarios", nargs="*", help=f"any of {', '.join(SCENARIOS)} (default: all), or report")
     add("--stacks", type=lambda names: names.split(","), help=f"separated by commas: {', '.join(STACKS)}")
-    add("--rounds", type=int, help="default: 3, but 1 for backlog and idle")
+    add("--rounds", type=int, help="default: 3, but 1 for backlog, state and idle")
     add("--events", type=int, help="per run, in place of the defaults; backlog also runs ten times as many")
     add("--profile", action="store_true", help="record Dostavka's processes with py-spy; saves no results")
     add(

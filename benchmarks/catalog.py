@@ -47,6 +47,7 @@ STACKS = {
     "dostavka-batch": Stack("Dostavka, batch handler", "library", 60_000, {"batch": True}),
     "dostavka-database": Stack("Dostavka, PostgreSQL as transport", "library", 25_000, broker=False),
     "dostavka-sqlite": Stack("Dostavka, SQLite as transport", "library", 20_000, broker=False, sqlite=True),
+    "dostavka-processor": Stack("Dostavka, stateful processor", "processor", 40_000),
     "limit": Stack("Limit: raw frames, no inbox", "limit", 100_000),
 }
 

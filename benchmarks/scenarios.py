@@ -63,6 +63,12 @@ def backlog(open_trial, name, events):
         yield f"{name}, small after large", trial.drain(small)
 
 
+def many_keys(open_trial, name, events):
+    events = events or 200_000
+    with open_trial(name, keys=max(1, events // 2)) as trial:  # Each key's state is created, then read back.
+        yield name, trial.drain(events)
+
+
 def slow_handlers(open_trial, name, events):
     for count in 1, 16:
         label = f"{name}, concurrency {count}"
@@ -89,6 +95,9 @@ SCENARIOS = {
     ),
     "hot-key": Scenario("One hot key", "events/s", [hot_key], PAIR),
     "backlog": Scenario("Large backlog and history", "events/s", [backlog], ("dostavka-batch",), rounds=1),
+    "state": Scenario(
+        "State over 100,000 keys", "events/s", [many_keys], ("dostavka", "dostavka-processor"), rounds=1
+    ),
     "slow-handlers": Scenario("Handlers that wait 20 ms", "events/s", [slow_handlers], ("dostavka",)),
     "idle": Scenario("An idle service", "% of a core", [idle], ("dostavka",), rounds=1),
 }

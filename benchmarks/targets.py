@@ -76,6 +76,9 @@ TARGETS = [
     Target("backlog", "Largest process", peak_memory, 200, None, " MB", at_most=True),
     Target("backlog", "Memory, second half / first half", memory_growth, 1.1, None, at_most=True),
     Target(
+        "state", "Stateful processor / per-message handler", ratio("dostavka-processor", "dostavka"), 1, None
+    ),
+    Target(
         "slow-handlers",
         "16 workers / 1",
         ratio("dostavka, concurrency 16", "dostavka, concurrency 1"),

@@ -1,7 +1,13 @@
 import pytest
 
+from dostavka.processors import clock
 from tests.stacks import Blocking
 from tests.world import World
+
+
+@pytest.fixture(autouse=True)
+def brisk_clock(monkeypatch):
+    monkeypatch.setattr(clock, "PERIOD", 0.1)
 
 
 @pytest.fixture

@@ -2,6 +2,7 @@
 
 import io
 import json
+import time
 from datetime import UTC, datetime, timedelta
 
 from pydantic import AwareDatetime
@@ -101,13 +102,12 @@ def settle(world, service, received, timeout=40):
     statement = (
         "SELECT (SELECT count(*) FROM dostavka_receipts WHERE type NOT LIKE 'dostavka.processor.%'),"
         " (SELECT count(*) FROM dostavka_inbox),"
-        " (SELECT count(*) FROM dostavka_states WHERE pending LIKE '%\"waiting\"%'),"
         " (SELECT count(*) FROM dostavka_outbox WHERE type LIKE 'dostavka.processor.%')"
         " + (SELECT count(*) FROM dostavka_sent WHERE type LIKE 'dostavka.processor.%'"
         " AND id NOT IN (SELECT id FROM dostavka_receipts))"
     )
     until(
-        lambda: world.query(service, statement) == [(received, 0, 0, 0)],
+        lambda: world.query(service, statement) == [(received, 0, 0)],
         timeout,
         lambda: world.query(service, statement),
     )
@@ -122,6 +122,20 @@ def pass_time(world, service, seconds):
         " (SELECT subscription FROM dostavka_clocks WHERE checked_at >= :now)"
     )
     until(lambda: world.query(service, statement, now=now - 2_000_000) == [(0,)])
+
+
+def idle_until(service, seconds, condition, message=None):
+    """Move time, and again if a loaded machine made the service seem behind, so that it did not count."""
+    again = 0
+
+    def reached():
+        nonlocal again
+        if time.monotonic() >= again:
+            again = time.monotonic() + 3
+            service.database.dialect.advance(seconds)
+        return condition()
+
+    until(reached, 60, message)
 
 
 def idle_seconds(world, service):

@@ -7,7 +7,17 @@ from pydantic import BaseModel
 from dostavka import Command, Event
 from dostavka.operations import processors as operations
 from dostavka.processors import Call, JsonLines, Publish, Tumbling, source
-from tests.processors.support import attach, expect, piped, reading, readings, results, settle, spans
+from tests.processors.support import (
+    attach,
+    expect,
+    idle_until,
+    piped,
+    reading,
+    readings,
+    results,
+    settle,
+    spans,
+)
 from tests.waiting import until
 from tests.world import QUICKLY, Step
 
@@ -59,8 +69,7 @@ def test_a_saga_compensates_the_order_that_timed_out_and_no_other(new_world):
     until(lambda: len(heard) == 2 and not world.count(service, "outbox"))
     assert (saga.state(str, "paid"), saga.state(str, "slow")) == (None, "unpaid")
 
-    service.database.dialect.advance(1000)
-    until(lambda: len(heard) == 3)
+    idle_until(service, 1000, lambda: len(heard) == 3)
     world.publish(service, Paid(order_id="slow"))
     until(lambda: len(heard) == 4)
     assert [what for key, what in heard if key == "paid"] == ["stock.reserve"]
@@ -159,6 +168,8 @@ def test_processors_do_not_hear_each_others_changes_of_key(new_world):
         attach(world, service, spans(readings(name).key_by(lambda e: e.group).window(Tumbling(10)).count()))
     world.start(service)
     world.publish(service, reading("a", 0), reading("b", 1), reading("c", 1000))
+    settle(world, service, 6)
+    idle_until(service, 12, lambda: all(results(world, service, name) for name in "pq"))
     for name in "pq":
         expect(world, service, [["g", 0, 10, 2]], name)
     routes = world.query(service, "SELECT DISTINCT route FROM dostavka_bindings")

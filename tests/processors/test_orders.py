@@ -18,7 +18,7 @@ from click.testing import CliRunner
 
 from dostavka.cli import main
 from dostavka.processors import Pipe
-from tests.processors.support import pass_time, settle
+from tests.processors.support import idle_until, pass_time, settle
 from tests.waiting import until
 
 APP = "examples.orders.app"
@@ -188,14 +188,16 @@ def test_the_sample_gives_the_stated_results_over_rabbitmq(orders, sample):
     settle(world, service, 4)
     assert table("waiting_orders") == [] and table("packed_counts") == []
     assert [row[1:] for row in table("pickups")] == [("ord-1042", "store-418", at(9))]
-    service.database.dialect.advance(3600)
-    until(lambda: table("packed_counts") == [("store-418", at(0), at(15), 1)])
+    idle_until(service, 3600, lambda: table("packed_counts") == [("store-418", at(0), at(15), 1)])
     assert published() == []
 
     send(world, [line.replace("evt-", "again-") for line in (sample[3], sample[2], sample[4])])
     settle(world, service, 8)
-    service.database.dialect.advance(3600)
-    until(lambda: sorted(published()) == ["substitution.reminder", "substitution.unexpected_answer"])
+    idle_until(
+        service,
+        3600,
+        lambda: sorted(published()) == ["substitution.reminder", "substitution.unexpected_answer"],
+    )
     late = ("state", "late", f"{APP}:service", "packed_per_store")
     assert "again-005" in run(*late, "--clear").stdout
     assert json.loads(run(*late, "--json").stdout) == []

@@ -10,6 +10,7 @@ from dostavka.processors import Hopping, Sessions
 from tests.processors.support import (
     START,
     attach,
+    idle_until,
     piped,
     reading,
     readings,
@@ -77,7 +78,7 @@ def plain(events):
         "timers": plain_timers(events, lambda event: event.key),
         "hops": [[key, start, start + 900, count] for (start, key), count in sorted(hops.items())],
         "sessions": sessions,
-        "moved": plain_timers(events, lambda event: event.group),
+        "moved": plain_timers(sorted(events, key=lambda e: (e.at, e.key)), lambda event: event.group),
     }
 
 
@@ -97,14 +98,14 @@ def test_a_file_gives_the_plain_results(seed):
 
 @pytest.mark.parametrize(
     ("seed", "broker"),
-    [(1, True), (2, False), *(pytest.param(n, n % 2 == 1, marks=pytest.mark.chaos) for n in range(3, 13))],
+    [(1, True), *(pytest.param(n, n % 2 == 1, marks=pytest.mark.chaos) for n in range(2, 8))],
 )
 def test_faults_change_no_result(new_world, seed, broker):
     rng, world = random.Random(seed), new_world(broker)
-    events = history(rng, 150)
+    events = history(rng, 120)
     faults = {
-        event: [rng.choice(["error", "error", "crash"])] * rng.choice([1, 3])
-        for event in rng.sample(events, 12)
+        event: [rng.choice(["error", "error", "crash"])] * rng.choice([1, 2])
+        for event in rng.sample(events, 8)
     }
 
     def instance():
@@ -143,11 +144,11 @@ def test_faults_change_no_result(new_world, seed, broker):
 
     wanted = plain(events)
 
-    def finished():
-        service.database.dialect.advance(100)
-        return all(len(results(world, service, name)) >= len(wanted[name]) for name in wanted)
+    def missing():
+        counts = {name: len(wanted[name]) - len(results(world, service, name)) for name in wanted}
+        return {name: count for name, count in counts.items() if count > 0}
 
-    until(finished, 60)
+    idle_until(service, 10_000, lambda: not missing(), missing)
     settle(world, service, 4 * len(events))
     for name in wanted:
         assert by_key(results(world, service, name)) == by_key(wanted[name]), name

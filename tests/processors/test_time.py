@@ -5,12 +5,13 @@ import threading
 import pytest
 
 from dostavka import Reject, Retry
-from dostavka.processors import Tumbling, clock
+from dostavka.processors import Tumbling, clock, slot
 from dostavka.store import registry
 from tests.processors.support import (
     attach,
     expect,
     idle_seconds,
+    idle_until,
     pass_time,
     reading,
     readings,
@@ -115,9 +116,8 @@ def test_a_timer_whose_wake_is_in_the_inbox_can_still_be_withdrawn(world, what, 
     world.publish(service, reading("a", 0, "open"), reading("b", 0, "open"), reading("a", 120, what))
     world.wait_dead(service)
     until(lambda: world.count(service, "inbox") == 1 and world.count(service, "outbox") == 0)
-    service.database.dialect.advance(5000)
     other = [["b", "limit", 600, 1]]
-    expect(world, service, other)  # a held key stops no other's time
+    idle_until(service, 5000, lambda: results(world, service) == other)  # a held key stops no other's time
     until(lambda: world.count(service, "inbox") == 2)
     mended.set()
     world.query(service, "UPDATE dostavka_inbox SET state = 0 WHERE state = 2")
@@ -138,11 +138,44 @@ def test_a_slow_key_is_not_made_late_by_others_under_the_new_key(world):
     attach(world, service, spans(counts), retry=Retry(attempts=100, delay=0.05))
     world.start(service)
     world.publish(service, reading("a", 1), reading("slow", 2), reading("b", 500), reading("c", 900))
-    until(lambda: world.query(service, "SELECT 1 FROM dostavka_states WHERE pending LIKE '%00:15:00%'"))
+    until(lambda: world.query(service, "SELECT 1 FROM dostavka_states WHERE pending LIKE '%7700000000%'"))
+    pass_time(world, service, 30)
     assert results(world, service) == []
     mended.set()
     expect(world, service, [["g", 0, 100, 2], ["g", 500, 600, 1]])
     assert world.query(service, "SELECT record FROM dostavka_late") == []
+
+
+def counting(world):
+    service = world.service("counter")
+    attach(
+        world, service, spans(readings().key_by(lambda e: e.group).window(Tumbling(1000), grace=60).count())
+    )
+    return service
+
+
+def test_a_backlog_that_the_relay_sends_key_by_key_gives_the_files_windows(new_world):
+    world = new_world(broker=True)
+    service = counting(world)
+    service.setup()
+    # Each key's first event is sent before any key's second.
+    world.publish(service, *(reading(f"k{n}", n * 1000 + step) for n in range(5) for step in range(3)))
+    world.start(service)
+    settle(world, service, 15)
+    idle_until(service, 2000, lambda: len(results(world, service)) == 5)
+    assert results(world, service) == [["g", n * 1000, n * 1000 + 1000, 3] for n in range(5)]
+
+
+def test_a_long_backlog_closes_windows_without_idle_time(world, monkeypatch):
+    monkeypatch.setattr(slot, "REACH", 5)
+    monkeypatch.setattr(slot, "_MARK_NUMBERS", 1)
+    service = counting(world)
+    service.subscriptions["p"].tasks.clear()
+    world.start(service)
+    for n in range(7):
+        world.publish(service, reading(f"k{n}", n * 1000))
+        settle(world, service, n + 1)
+    assert results(world, service)[0] == ["g", 0, 1000, 1]
 
 
 def test_a_dead_letter_holds_back_no_window(world):

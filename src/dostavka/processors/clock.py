@@ -51,22 +51,21 @@ class Clock:
         return idle + self._stretch(checked_at, now)
 
     def step(self, link: Link) -> float:
-        due, last_waiting = link.run(processors.outlook, self._name)
-        if due is None and last_waiting is None:
+        if (due := link.run(processors.next_due, self._name)) is None:
             return PERIOD
         offset = self._service.database.dialect.offset
         idle, checked_at, now = link.run(processors.read_clock, self._name)
-        if due is not None and now - checked_at >= min(_CHECK_EVERY, due - idle):
+        if now - checked_at >= min(_CHECK_EVERY, due - idle):
             credit = self._stretch(checked_at, now) if self._caught_up(link) else 0
             link.run(processors.move_clock, self._name, checked_at, now, credit)
             self._offset = offset
             idle = link.run(processors.read_clock, self._name)[0]
-        if last_waiting is None and due > idle:
+        if due > idle:
             return PERIOD
         woken = 0
         if self._plan.stages[0].timed and (woken := link.run(self._wake_by_inbox, idle)):
             self._service.wakeups.signal(self._service.database, self._name)
-        if self._plan.reorders and (sent := link.run(self._wake_by_outbox, idle, last_waiting or 0)):
+        if self._plan.reorders and (sent := link.run(self._wake_by_outbox, idle)):
             self._service.wake_relay()
             woken = max(woken, sent)
         return 0 if woken >= _AT_ONCE else PERIOD
@@ -90,32 +89,31 @@ class Clock:
                     silence - self._moved > SILENT or intake in report.get("problems", ())
                 ):
                     return False
-        return link.run(processors.lags, self._name, internal.TYPES)[0] <= LAG
+        return link.run(processors.backlog, self._name, internal.TYPES).ready <= LAG
 
     def _wake_by_inbox(self, sql: Sql, idle: int) -> int:
         with sql.transaction():
-            keys = processors.take_due(sql, self._name, 0, idle, 0, _AT_ONCE)
+            keys = processors.take_due(sql, self._name, 0, idle, _AT_ONCE)
             arrivals = []
             for key in keys:
-                one = encode(self._wake(0, key, idle, 0), source=self._service.name)
+                one = encode(self._wake(0, key, idle), source=self._service.name)
                 arrivals.append(Arrival(one.id, one.source, one.type, key, None, one.body, b"{}"))
             inbox.receive(sql, self._name, arrivals)
         return len(keys)
 
-    def _wake_by_outbox(self, sql: Sql, idle: int, last_waiting: int) -> int:
+    def _wake_by_outbox(self, sql: Sql, idle: int) -> int:
         """After a change of key a wake takes the values' own way, so it cannot overtake one."""
-        first = processors.first_unhandled(sql, self._name, internal.TYPES)
-        settled = last_waiting if first is None else min(last_waiting, first - 1)
-        # What is still in the inbox may be meant for any key.
-        idle -= int(max(processors.lags(sql, self._name, internal.TYPES)) * SECOND)
+        if (lag := processors.backlog(sql, self._name, internal.TYPES).unhandled) is None:
+            return 0
+        idle -= int(lag * SECOND)  # what is still in the inbox may be meant for any key
         with sql.transaction():
-            keys = processors.take_due(sql, self._name, 1, idle, settled, _AT_ONCE)
-            wakes = draft(self._service, [self._wake(1, key, idle, settled) for key in keys])
+            keys = processors.take_due(sql, self._name, 1, idle, _AT_ONCE)
+            wakes = draft(self._service, [self._wake(1, key, idle) for key in keys])
             for row in wakes.rows:
                 row["route"] = internal.own_route(self._subscription)
             wakes.write(sql)
         return len(keys)
 
-    def _wake(self, stage: int, key: str, idle: int, settled: int) -> Wake:
+    def _wake(self, stage: int, key: str, idle: int) -> Wake:
         lane = internal.lane(self._plan.name, stage, key)
-        return Wake(lane=lane, stage=stage, key=key, idle=idle, settled=settled)
+        return Wake(lane=lane, stage=stage, key=key, idle=idle)

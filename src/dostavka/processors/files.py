@@ -13,14 +13,14 @@ from dostavka.contracts.validation import BOM, parse
 from dostavka.errors import ContractError, DostavkaError, MessageTooLarge, Reject, summary
 from dostavka.processors.plan import Plan
 from dostavka.processors.processor import Processor
-from dostavka.processors.run import Run
+from dostavka.processors.run import Moved, Run
 from dostavka.processors.sinks import Sink, json_line
-from dostavka.processors.times import instant
+from dostavka.processors.slot import Keeper, Slot
+from dostavka.processors.times import FOR_EVER, instant
 from dostavka.processors.windows import Windowing
 from dostavka.store import processors
 from dostavka.store.sql import Sql
 
-_FOR_EVER = 2**62
 _CHUNK = 1 << 16
 
 
@@ -46,8 +46,11 @@ class _Line(Run):
     def result(self, value: Any, sinks: list[Sink[Any]]) -> None:
         self.outputs.append(Output("result", self._number, json_line(value).decode()))
 
-    def forward(self, stage: int, key: str, time: int | None, kind: str, text: str) -> None:
-        self.arrive(stage, key, time, kind, text)
+    def forward(self, moved: Moved) -> None:
+        self.arrive(moved)
+
+    def sighted(self, keeper: Keeper, slot: Slot, time: int) -> None:
+        keeper.observe(slot, time, 0)  # nothing has shuffled a file
 
     def write(self, message: Message, command: bool, id: str | None) -> None:
         encode(message, source=self.plan.name, id=id, max_size=self._max_size)  # refused here as it is live
@@ -68,7 +71,7 @@ class Pipe:
         self._reader = Reader(plan.contracts, upcasters, service.max_size if service else 1 << 20)
         places = {spec.envelope.time if spec.envelope else "time" for spec in self._reader.specs}
         self._time_paths = [path_of(place) for place in places if place and plan.timed and not plan.time]
-        self._latest = -_FOR_EVER if until is None else instant("until=", until)
+        self._latest = -FOR_EVER if until is None else instant("until=", until)
         self.on_line: Callable[[int, int], None] = lambda lines, read: None
         """Told how many lines and bytes have been read."""
         self.lines = 0
@@ -134,11 +137,13 @@ class Pipe:
             self._latest = max(self._latest, time)
 
     def _pending(self, sql: Sql, index: int) -> list[str]:
-        return processors.take_due(sql, self._plan.name, index, _FOR_EVER, 0, 500)
+        return processors.take_due(sql, self._plan.name, index, FOR_EVER, 500)
 
     def _finish(self, run: Run, index: int, key: str) -> None:
-        keeper, slot, emit = run.open(index, key)
-        keeper.advance(slot, _FOR_EVER if isinstance(keeper, Windowing) else self._latest, emit, run)
+        keeper, slot, _ = run.open(index, key)
+        if slot.waiting:
+            run.reach(index, key, max(entry[0] for entry in slot.waiting) + 1)
+        run.reach(index, key, FOR_EVER if isinstance(keeper, Windowing) else self._latest)
         self.unfired += len(slot.timers)
         slot.timers, slot.expires = {}, None
         run.save()

@@ -10,14 +10,15 @@ class Internal(Event, key="lane", key_space="dostavka.processor"):
     lane: str
     stage: int
     key: str
-    settled: int = 0
-    """Every inbox message up to this number has sent on its values ahead of this message."""
 
 
 class Forward(Internal, type="dostavka.processor.forward"):
     """A value on its way to its new key. `number` is that of the inbox message which led to it."""
 
     number: int
+    settled: int
+    """Every inbox message up to this number has sent on its values ahead of this one."""
+    origin: str
     time: int | None
     kind: str
     value: str

@@ -11,9 +11,9 @@ from dostavka.processors import internal
 from dostavka.processors.clock import Clock
 from dostavka.processors.internal import Forward, Internal, Wake
 from dostavka.processors.plan import Plan
-from dostavka.processors.run import Run
+from dostavka.processors.run import Moved, Run
 from dostavka.processors.sinks import Sink, json_line, write_messages
-from dostavka.processors.slot import other_step
+from dostavka.processors.slot import Keeper, Slot, other_step
 from dostavka.store import processors
 
 log = logging.getLogger("dostavka")
@@ -53,42 +53,28 @@ class Batch(Run):
         self._flush()
 
     def _internal(self, message: Internal) -> None:
-        stage, key = message.stage, message.key
-        timed = self.plan.stages[stage].timed
-        if self.plan.stages[stage].keeper is not None:
-            keeper, slot, emit = self.open(stage, key)
-            if isinstance(message, Forward) and timed:
-                slot.waiting.append([message.number, message.time, message.kind, message.value])
-            # Workers send values on in any order. Taking them by inbox number, once no earlier one can
-            # still come, gives this key the very order that a file of the same messages would.
-            waiting = sorted(slot.waiting, key=lambda entry: entry[0])
-            slot.waiting = [entry for entry in waiting if timed and entry[0] > message.settled]
-            for _, time, kind, text in waiting[: len(waiting) - len(slot.waiting)]:
-                self.arrive(stage, key, time, kind, text)
-            if isinstance(message, Wake):
-                keeper.wake(slot, message.idle, emit, self)
-        if isinstance(message, Forward) and not timed:
-            self.arrive(stage, key, message.time, message.kind, message.value)
+        if isinstance(message, Forward):
+            self.arrive(Moved(*(getattr(message, name) for name in Moved._fields)))
+        elif isinstance(message, Wake):
+            if self.plan.stages[message.stage].keeper is None:
+                raise other_step("timers or windows")
+            self.wake(message.stage, message.key, message.idle)
+
+    def sighted(self, keeper: Keeper, slot: Slot, time: int) -> None:
+        message = self._ctx.message
+        assert isinstance(message, Forward)
+        keeper.mark(slot, message.number, self._idle, time)
+        keeper.trust(slot, message.settled)
 
     def result(self, value: Any, sinks: list[Sink[Any]]) -> None:
         for sink in sinks:
             self._results[sink].append((sink.prepare(value), self._ctx))
 
-    def forward(self, stage: int, key: str, time: int | None, kind: str, text: str) -> None:
+    def forward(self, moved: Moved) -> None:
         if self._settled is None:
-            self._settled = (
-                processors.first_unhandled(self._sql, self._subscription, internal.TYPES) or 1
-            ) - 1
-        message = Forward(
-            lane=internal.lane(self.plan.name, stage, key),
-            stage=stage,
-            key=key,
-            settled=self._settled,
-            number=self._ctx.delivery.seq,
-            time=time,
-            kind=kind,
-            value=text,
-        )
+            self._settled = (processors.backlog(self._sql, self._subscription, internal.TYPES).first or 1) - 1
+        lane = internal.lane(self.plan.name, moved.stage, moved.key)
+        message = Forward(lane=lane, number=self._ctx.delivery.seq, settled=self._settled, **moved._asdict())
         self._forwards.append((message, False, None, self._ctx))
 
     def write(self, message: Message, command: bool, id: str | None) -> None:

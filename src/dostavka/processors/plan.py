@@ -44,7 +44,7 @@ class Plan:
 
     @property
     def reorders(self) -> bool:
-        """Whether time matters after a change of key, so that values must regain the order of their inbox."""
+        """Whether time matters after a change of key, where values come in no one order."""
         return len(self.stages) > 1 and self.stages[1].timed
 
     def time_of(self, decoded: Decoded) -> int | None:

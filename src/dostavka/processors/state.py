@@ -82,6 +82,8 @@ Handle = Callable[[Any, Keyed[Any]], Iterable[Any] | None]
 
 
 class Stateful(Keeper):
+    sorts = True
+
     def __init__(
         self, codec: Codec[Any], on_event: Handle, on_timer: Handle | None, expire: int | None, grace: int
     ) -> None:

@@ -9,6 +9,8 @@ from dostavka.store.processors import SECOND
 Duration = float | timedelta
 """Seconds, or a timedelta."""
 
+FOR_EVER = 2**62
+
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MICROSECOND = timedelta(microseconds=1)
 _LONGEST = 100 * 366 * 86_400

@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeVar
 from dostavka.errors import ConfigurationError
 from dostavka.processors.codec import Codec
 from dostavka.processors.slot import Effects, Emit, Keeper, Slot, other_step
-from dostavka.processors.times import Duration, moment, span
+from dostavka.processors.times import FOR_EVER, Duration, moment, span
 
 A = TypeVar("A", covariant=True)
 
@@ -63,6 +63,7 @@ class Sessions:
 
 class Windowing(Keeper):
     timed = fires = True
+    sorts = False
 
     def __init__(
         self,
@@ -89,8 +90,8 @@ class Windowing(Keeper):
         self._merge: Any = merge
 
     def accept(self, slot: Slot, value: Any, time: int | None, emit: Emit, effects: Effects) -> None:
-        assert time is not None and slot.newest is not None
-        passed = slot.newest - self.grace
+        assert time is not None
+        passed = -FOR_EVER if slot.newest is None else slot.newest - self.grace
         self.advance(slot, passed, emit, effects)
         if isinstance(self._shape, Sessions):
             in_time = self._join(slot, value, time, passed, self._shape.gap)

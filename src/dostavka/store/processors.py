@@ -16,19 +16,17 @@ from dostavka.store.sql import Row, Sql
 
 SECOND = 1_000_000
 
-_VALUES = ("state", "pending", "due", "waiting_from", "waiting_to")
+_VALUES = ("state", "pending", "due")
 _COLUMNS = ", ".join(_VALUES)
 _STAGE = "subscription = :subscription AND stage = :stage"
 
 
 class Stored(NamedTuple):
-    """One key in one stage. The last three say when it wants waking, and are cleared once it is woken."""
+    """One key in one stage. `due` is when it wants waking, by the idle clock, and is cleared once it is woken."""
 
     state: str | None = None
     pending: str | None = None
     due: int | None = None
-    waiting_from: int | None = None
-    waiting_to: int | None = None
 
 
 NOTHING = Stored()
@@ -57,7 +55,7 @@ def save(sql: Sql, subscription: str, stage: int, changes: dict[str, Stored]) ->
         sql.run(
             f"{insert} SELECT k, :subscription, :stage, {_COLUMNS}"
             " FROM json_to_recordset(CAST(CAST(:rows AS text) AS json))"
-            f" AS r(k text, state text, pending text, due bigint, waiting_from bigint, waiting_to bigint) {upsert}",
+            f" AS r(k text, state text, pending text, due bigint) {upsert}",
             rows=to_json(rows).decode(),
             **place,
         )
@@ -88,34 +86,27 @@ def of_keys(sql: Sql, subscription: str, keys: list[str]) -> list[Row]:
     )
 
 
-def outlook(sql: Sql, subscription: str) -> Row:
-    """The earliest idle time at which a key is due, and the highest number that waits to be put in order."""
-    return sql.rows(
-        "SELECT (SELECT due FROM {states} WHERE subscription = :subscription AND due IS NOT NULL"
-        f" ORDER BY due {sql.dialect.first(1)}),"
-        " (SELECT max(waiting_to) FROM {states} WHERE subscription = :subscription AND waiting_from IS NOT NULL)",
+def next_due(sql: Sql, subscription: str) -> int | None:
+    due: int | None = sql.value(
+        "SELECT due FROM {states} WHERE subscription = :subscription AND due IS NOT NULL"
+        f" ORDER BY due {sql.dialect.first(1)}",
         subscription=subscription,
-    )[0]
+    )
+    return due
 
 
-def take_due(sql: Sql, subscription: str, stage: int, idle: int, settled: int, limit: int) -> list[str]:
+def take_due(sql: Sql, subscription: str, stage: int, idle: int, limit: int) -> list[str]:
     """The keys that want waking. Wake them in the same transaction, since nothing will ask again."""
-    keys: list[str] = []
-    for column, bound in (("due", idle), ("waiting_from", settled)):
-        keys += sql.column(
-            f"SELECT message_key FROM {{states}} WHERE {_STAGE} AND {column} <= :bound"
-            f" ORDER BY {column} {sql.dialect.first(limit)} {{skip_locked}}",
-            subscription=subscription,
-            stage=stage,
-            bound=bound,
-        )
+    place = {"subscription": subscription, "stage": stage}
+    keys = sql.column(
+        f"SELECT message_key FROM {{states}} WHERE {_STAGE} AND due <= :idle"
+        f" ORDER BY due {sql.dialect.first(limit)} {{skip_locked}}",
+        idle=idle,
+        **place,
+    )
     if keys:
         sql.run(
-            "UPDATE {states} SET due = NULL, waiting_from = NULL, waiting_to = NULL"
-            f" WHERE message_key IN :keys AND {_STAGE}",
-            keys=keys,
-            subscription=subscription,
-            stage=stage,
+            f"UPDATE {{states}} SET due = NULL WHERE message_key IN :keys AND {_STAGE}", keys=keys, **place
         )
     return keys
 
@@ -147,34 +138,34 @@ def move_clock(sql: Sql, subscription: str, checked_at: int, now: int, credit: i
     )
 
 
-def _heads(sql: Sql, value: str) -> str:
-    """A value of the first ready message and of the first retrying one that came from outside."""
-    first = f"ORDER BY seq {sql.dialect.first(1)}"
-    return (
-        f"(SELECT {value} FROM {{inbox}} WHERE {READY} {first}), (SELECT {value} FROM {{inbox}}"
-        f" WHERE subscription = :subscription AND state = 1 AND type NOT IN :internal {first})"
-    )
+class Backlog(NamedTuple):
+    """What a subscription still has to handle, apart from dead letters and what waits behind them."""
+
+    first: int | None
+    """The lowest number."""
+    ready: float
+    """For how many seconds the first ready message has been in the inbox."""
+    unhandled: float | None
+    """The same with retries counted. None while a key is being released, when it is not known."""
 
 
-def lags(sql: Sql, subscription: str, internal: list[str]) -> tuple[float, float]:
-    """For how many seconds the first ready message, and the first retrying one, have been in the inbox."""
-    query = f"SELECT {_heads(sql, '{now} - received_at')}"
-    ready, retrying = sql.rows(query, subscription=subscription, internal=internal)[0]
-    return max(0.0, ready or 0.0), max(0.0, retrying or 0.0)
-
-
-def first_unhandled(sql: Sql, subscription: str, internal: list[str]) -> int | None:
-    """The lowest number still to be handled, apart from dead letters and what waits behind them."""
-    # One statement, so one snapshot. A hold whose row is done stands for those still parked behind it.
-    row = sql.rows(
-        f"SELECT {_heads(sql, 'seq')}, (SELECT min(h.seq) FROM {{holds}} h WHERE h.owner = :subscription"
+def backlog(sql: Sql, subscription: str, internal: list[str]) -> Backlog:
+    heads = [
+        f"(SELECT {value} FROM {{inbox}} WHERE {where} ORDER BY seq {sql.dialect.first(1)})"
+        for value in ("seq", "{now} - received_at")
+        for where in (READY, "subscription = :subscription AND state = 1 AND type NOT IN :internal")
+    ]
+    # One statement, so one snapshot. A hold whose row no longer waits stands for those parked behind it.
+    releasing, first_ready, first_retry, ready, retry = sql.rows(
+        "SELECT (SELECT min(h.seq) FROM {holds} h WHERE h.owner = :subscription"
         " AND (SELECT count(*) FROM {holds} o JOIN {inbox} m ON m.seq = o.seq WHERE o.owner = :subscription"
         " AND o.message_key = h.message_key AND m.subscription = :subscription AND m.state IN (1, 2)"
-        " AND m.passed = 0) = 0)",
+        f" AND m.passed = 0) = 0), {', '.join(heads)}",
         subscription=subscription,
         internal=internal,
     )[0]
-    return min((seq for seq in row if seq is not None), default=None)
+    first = min((seq for seq in (releasing, first_ready, first_retry) if seq is not None), default=None)
+    return Backlog(first, ready or 0.0, max(0.0, ready or 0.0, retry or 0.0) if releasing is None else None)
 
 
 def is_unsent(sql: Sql, namespace: str, types: list[str], seconds: float) -> bool:

@@ -196,14 +196,9 @@ TABLES = (
         state text
         pending text
         due big
-        waiting_from big
-        waiting_to big
         """,
         key="message_key, subscription, stage",
-        indexes=(
-            Index("due", "subscription, due", where="due IS NOT NULL"),
-            Index("waiting", "subscription, waiting_from", where="waiting_from IS NOT NULL"),
-        ),
+        indexes=(Index("due", "subscription, due", where="due IS NOT NULL"),),
     ),
     # The microseconds for which a processor has been caught up. `states.due` is a reading of this clock.
     Table(
