@@ -5,15 +5,13 @@ from dataclasses import dataclass
 from pydantic_core import from_json, to_json
 
 from dostavka.store import outbox
+from dostavka.store.holds import absent
 from dostavka.store.records import FIRST_FILL, RESENT, route_to
 from dostavka.store.sql import Sql
 
 TRIMMED_AT_ONCE = 1000
 
-_SETTLED = (
-    "AND (SELECT count(*) FROM {inbox} i WHERE i.subscription = t.subscription"
-    " AND i.state IN (0, 1, 2, 3) AND i.seq = t.seq) = 0"
-)
+_SETTLED = "AND " + absent("{inbox}", "m.subscription = t.subscription AND m.seq = t.seq")
 
 
 @dataclass(frozen=True)
@@ -37,7 +35,7 @@ JOURNAL = Kept("{journal}", "subscription = :owner", number="entry", only=_SETTL
 
 def trim(sql: Sql, kept: Kept, owner: str, seconds: float) -> int:
     """Delete one small batch of expired rows. Several instances take different ones."""
-    with sql.transaction():
+    with sql.transaction(None, *sql.dialect.by_index):
         rows = sql.rows(
             f"SELECT {kept.order}, {kept.number} FROM {kept.table} t WHERE {kept.owned}"
             f" AND {kept.time} < {{now}} - :seconds {kept.only}"

@@ -32,8 +32,8 @@ class Line:
     column: str
     name: str
     owner: str
-    holding: str
-    """The condition under which a row still holds its key."""
+    holding: str = ""
+    """Any further condition under which a row still holds its key."""
 
     @property
     def rows(self) -> str:
@@ -41,11 +41,21 @@ class Line:
 
 
 def outbox_line(service: str) -> Line:
-    return Line("{outbox}", "service", service, f">{service}", "state IN (0, 1, 2, 3)")
+    return Line("{outbox}", "service", service, f">{service}")
 
 
 def inbox_line(subscription: str) -> Line:
-    return Line("{inbox}", "subscription", subscription, subscription, "state IN (0, 1, 2, 3) AND passed = 0")
+    return Line("{inbox}", "subscription", subscription, subscription, "AND m.passed = 0")
+
+
+def absent(table: str, where: str) -> str:
+    """The condition that no pending row `m` matches an owner and a number.
+
+    It probes the whole key once for each state: given a list of states, a planner may read the whole queue.
+    """
+    return " AND ".join(
+        f"(SELECT count(*) FROM {table} m WHERE m.state = {state} AND {where}) = 0" for state in range(4)
+    )
 
 
 EARLIEST = "(SELECT min(h.seq) FROM {holds} h WHERE h.owner = :owner AND h.message_key = m.message_key)"
@@ -97,8 +107,9 @@ def unblocked(sql: Sql, line: Line, rows: list[H]) -> list[H]:
 def release(sql: Sql, line: Line, keys: Sequence[str] | None = None) -> int:
     """Lift the holds whose rows are done, for some keys or for all. Until then their keys only wait."""
     done = sql.rows(
-        f"SELECT message_key, seq FROM {{holds}} h WHERE owner = :owner {'AND message_key IN :keys' if keys else ''}"
-        f" AND (SELECT count(*) FROM {line.table} m WHERE {line.rows} AND {line.holding} AND m.seq = h.seq) = 0",
+        "SELECT message_key, seq FROM {holds} h WHERE owner = :owner"
+        + (" AND message_key IN :keys AND " if keys else " AND ")
+        + absent(line.table, f"{line.rows} AND m.seq = h.seq {line.holding}"),
         owner=line.owner,
         name=line.name,
         keys=list(keys or ()),
@@ -132,11 +143,8 @@ def _unpark(sql: Sql, line: Line, key: str, released: int) -> None:
     if len(seqs) == RELEASED_AT_ONCE:
         hold(sql, line, key, seqs[-1])
     # A replay may have revived the row since it was seen to be done.
-    if sql.rows(
-        f"SELECT 1 FROM {line.table} WHERE {line.rows} AND {line.holding} AND seq = :seq",
-        name=line.name,
-        seq=released,
-    ):
+    gone = absent(line.table, f"{line.rows} AND m.seq = :seq {line.holding}")
+    if not sql.value(f"SELECT {gone}", name=line.name, seq=released):
         hold(sql, line, key, released)
 
 

@@ -29,6 +29,8 @@ class Dialect(ABC):
         "lazy_commit": "",  # ends the WHERE of a lone statement that need not survive the server's crash
     }
     single_writer: ClassVar[bool] = False
+    by_index: ClassVar[tuple[str, ...]] = ()
+    """Makes the open transaction read in an index's order, whatever the statistics say."""
     notifies: ClassVar[bool] = False
     seal: ClassVar[tuple[str, ...]] = ()
     """Makes any commit of the open transaction fail, until `unseal`."""

@@ -56,6 +56,7 @@ class PostgreSQL(Dialect):
         "lazy_commit": "AND set_config('synchronous_commit', 'off', true) = 'off'"
     }
     notifies = True
+    by_index = tuple(f"SET LOCAL {name} = off" for name in ("enable_sort", "enable_seqscan", "jit"))
     # A commit reads every held cursor to its end, and this one cannot be read.
     seal = (
         "DECLARE dostavka_seal CURSOR WITH HOLD FOR SELECT"
