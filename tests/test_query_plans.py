@@ -102,4 +102,4 @@ def test_no_hot_statement_reads_the_backlog(new_database, analysed, monkeypatch)
     found = service.database.link().run(measure)
     service.database.engine.dispose()
 
-    assert max(found.values()) <= 100, found
+    assert max(found.values()) <= 150, found

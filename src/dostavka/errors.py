@@ -83,3 +83,8 @@ def summary(error: BaseException) -> str:
     if isinstance(error, DostavkaError):
         text = str(error).partition("\n")[0]
     return clean(text, 1000)
+
+
+def printable(text: str) -> str:
+    """Text with its control characters spelt out, so that a message cannot drive the terminal."""
+    return "".join(c if c.isprintable() or c in "\n\t" else c.encode("unicode_escape").decode() for c in text)

@@ -5,8 +5,7 @@ from typing import Any
 
 import click
 
-from dostavka.cli.common import printable
-from dostavka.errors import DostavkaError, summary
+from dostavka.errors import DostavkaError, printable, summary
 
 # Each command's module is imported only when it is asked for, so `run` does not pay for the console.
 COMMANDS = {
@@ -22,6 +21,7 @@ COMMANDS = {
     "contracts": "contracts",
     "pipe": "pipe",
     "state": "state",
+    "console": "console",
 }
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import click
 from pydantic_core import to_jsonable_python
 
-from dostavka.errors import ConfigurationError, DostavkaError, summary
+from dostavka.errors import ConfigurationError, DostavkaError, printable, summary
 from dostavka.service import Service
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
@@ -44,11 +44,6 @@ def load_service(app: str) -> Service:
     if not isinstance(service, Service):
         raise ConfigurationError(f"{app} is a {type(service).__name__}; name a dostavka.Service")
     return service
-
-
-def printable(text: str) -> str:
-    """Text with its control characters spelt out, so that a message cannot drive the terminal."""
-    return "".join(c if c.isprintable() or c in "\n\t" else c.encode("unicode_escape").decode() for c in text)
 
 
 def say(text: str, err: bool = False) -> None:

@@ -2,16 +2,15 @@
 
 import getpass
 import re
-import shlex
 from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime, timedelta
 
 import click
 
-from dostavka.cli.common import printable
 from dostavka.contracts.times import parse_time
-from dostavka.errors import ContractError
+from dostavka.errors import ContractError, printable
 from dostavka.operations import OperationError
+from dostavka.operations.common import for_app as for_app
 
 _UNITS = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86_400, "w": 604_800}
 _DURATION = re.compile(r"(\d{1,9}(?:\.\d+)?) ?(s|min|m|h|d|w|)")
@@ -45,16 +44,6 @@ def stamp(at: datetime, precise: bool = False) -> str:
 
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
-def for_app(advice: str, app: str) -> str:
-    """Advice with the service's reference in place of APP."""
-    return re.sub(
-        r"(dostavka [a-z]+(?: [a-z]+)?) APP\b",
-        lambda found: f"{found[1]} {shlex.quote(app)}",
-        advice,
-        count=1,
-    )
 
 
 def operator() -> str:

@@ -78,7 +78,7 @@ TABLES = (
         """,
         key="service, state, seq",
         indexes=(
-            Index("parked", "service, message_key, state, seq", where="state = 3"),
+            Index("parked", "message_key, service, state, seq", where="state = 3"),
             Index("unrouted", "service, route, state, seq", where="state = 4"),
         ),
         hot=True,
@@ -134,7 +134,7 @@ TABLES = (
         """,
         key="subscription, state, seq",
         indexes=(
-            Index("parked", "subscription, message_key, state, seq", where="state = 3"),
+            Index("parked", "message_key, subscription, state, seq", where="state = 3"),
             Index("due", "subscription, due_at", where="due_at IS NOT NULL"),
         ),
         hot=True,
