@@ -28,7 +28,7 @@ def without_receipts(patch=setattr):
     receive = inbox.receive
 
     def as_new(sql, subscription, arrivals):
-        return receive(sql, subscription, [replace(one, id=secrets.token_hex(16)) for one in arrivals])
+        return receive(sql, subscription, [replace(one, source=secrets.token_hex(16)) for one in arrivals])
 
     patch(inbox, "receive", as_new)
 

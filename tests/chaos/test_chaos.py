@@ -62,7 +62,7 @@ def test_the_checker_catches_a_removed_safeguard(fault, kind, count, tmp_path, p
         relays=1,
         workers=1,
         writers=1,
-        patience=6 if fault == "lost" else Plan.patience,
+        patience=10 if fault == "lost" else Plan.patience,
         sabotage=fault,
     )
     report = run(plan, tmp_path, namespace=namespace, lent={"database": postgres, "broker": rabbitmq})

@@ -6,6 +6,7 @@ import pytest
 from hypothesis import HealthCheck, Phase, seed, settings
 from hypothesis.stateful import run_state_machine_as_test
 
+from dostavka.store import holds
 from tests.chaos import sabotage
 from tests.model.machine import Machine
 
@@ -46,8 +47,18 @@ def test_the_engine_keeps_its_promises_at_length(explore, dialect, transport):
     explore(dialect, transport, examples, start, shrink="MODEL_SHRINK" in os.environ)
 
 
-@pytest.mark.parametrize("fault", sabotage.REMOVALS)
-def test_the_model_catches_a_removed_safeguard(explore, monkeypatch, fault):
-    sabotage.REMOVALS[fault](monkeypatch.setattr)
-    with pytest.raises(AssertionError, match=fault.replace("_", " ")):
+@pytest.mark.parametrize(
+    ("remove", "complaint"),
+    [
+        (sabotage.without_confirms, "lost|out of order"),  # a later message of the key may show the gap first
+        (sabotage.without_receipts, "repeated"),
+        (sabotage.without_atomicity, "phantom"),
+        (sabotage.without_holds, "out of order"),
+        (lambda patch: patch(holds, "release", lambda *_: 0), "lost or stuck"),
+    ],
+    ids=["confirms", "receipts", "atomicity", "holds", "release"],
+)
+def test_the_model_catches_a_removed_safeguard(explore, monkeypatch, remove, complaint):
+    remove(monkeypatch.setattr)
+    with pytest.raises(AssertionError, match=f"^({complaint})"):
         explore("sqlite", "broker", 200)
