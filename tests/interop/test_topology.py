@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from dostavka import Envelope, Event
+from dostavka import Envelope, Event, operations
 from dostavka.errors import TopologyError
 from dostavka.store.records import State
 from tests.waiting import until
@@ -107,3 +107,16 @@ def test_publishing_straight_to_their_queue(world, peer):
     world.start(shop)
     [id] = world.publish(shop, stock(exchange="", routing_key=queue)(key="a", n=7))
     assert json.loads(peer.receive(queue).body) == {"id": id, "key": "a", "n": 7}
+
+
+def test_a_resend_reaches_a_subscription_that_is_bound_by_a_pattern(world, peer):
+    exchange, shop = peer.exchange("erp"), world.service("shop")
+    peer.queue("theirs", exchange)
+    world.start(shop)
+    for n, key in enumerate(["price.eu", "stock.eu"]):
+        world.publish(shop, stock(exchange=exchange, routing_key=key)(key="a", n=n))
+    until(lambda: world.count(shop, "outbox") == 0)
+    catalog = world.subscriber("catalog", stock(exchange=exchange, routing_key="stock.*"))
+    world.start(catalog)
+    operations.resend(shop, "catalog", first_fill=True)
+    world.expect(catalog, {"a": [1]})
