@@ -9,6 +9,8 @@ from sqlalchemy import NullPool, create_engine, make_url, text
 from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
 from sqlalchemy.orm import Session
 
+from tests.with_django.stack import DJANGO
+
 
 class Work:
     """An open transaction, as the application or a handler sees it."""
@@ -136,4 +138,4 @@ def entered(manager, run):
 
 
 ASYNC = [Async("postgresql", "asyncpg"), Async("postgresql", "psycopg_async"), Async("sqlite", "aiosqlite")]
-STACKS = [Blocking("postgresql"), Blocking("sqlite"), Blocking("mysql"), *ASYNC]
+STACKS = [Blocking("postgresql"), Blocking("sqlite"), Blocking("mysql"), *ASYNC, *DJANGO]

@@ -23,6 +23,10 @@ def database_for(given: object, schema: str | None) -> Database:
         from dostavka.integrations.asyncio.database import AsyncEngineDatabase
 
         return AsyncEngineDatabase(given, schema)  # type: ignore[arg-type]
+    if hasattr(given, "settings_dict"):  # django.db.connection, or one of django.db.connections
+        from dostavka.integrations.django.database import DjangoDatabase
+
+        return DjangoDatabase(given.alias, schema)  # type: ignore[attr-defined]
     raise ConfigurationError(
-        f"database= takes a SQLAlchemy Engine, AsyncEngine or URL, not {type(given).__name__}"
+        f"database= takes a SQLAlchemy Engine, AsyncEngine or URL, or a Django connection, not {type(given).__name__}"
     )

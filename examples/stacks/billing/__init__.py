@@ -1,0 +1,1 @@
+"""Billing: a Django project with one app."""

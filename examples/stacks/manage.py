@@ -1,0 +1,9 @@
+"""Billing's commands: `python -m examples.stacks.manage ...`."""
+
+import os
+
+from django.core.management import execute_from_command_line
+
+if __name__ == "__main__":
+    os.environ.setdefault("DJANGO_SETTINGS_MODULE", "examples.stacks.billing.settings")
+    execute_from_command_line()

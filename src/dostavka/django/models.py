@@ -1,0 +1,50 @@
+"""The mixin for models that record messages. The library's own tables have no models."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+from django.db import models
+
+from dostavka.contracts import Command, Event
+from dostavka.delivery.declaration import Declaration
+from dostavka.integrations.django import hook
+
+
+class RecordsEvents(models.Model):
+    """An abstract model with no fields. Set `__service__` when several services share the alias."""
+
+    __service__: ClassVar[Declaration | None] = None
+
+    class Meta:
+        abstract = True
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        # Around the class's own methods, which may record after super().save() has given them a primary key.
+        for name in ("save", "delete"):
+            method = getattr(cls, name)
+            if getattr(method, "writes_messages", None) is not method:
+                setattr(cls, name, hook.writing(method if name in vars(cls) else _inherited(cls, name), name))
+
+    def record(self, message: Event | Command) -> str:
+        """Have the message written in the transaction that next saves or deletes this instance. Returns its id."""
+        return hook.record(self, message)
+
+    def refresh_from_db(self, using: Any = None, fields: Any = None, *more: Any, **options: Any) -> None:
+        super().refresh_from_db(using, fields, *more, **options)
+        if fields is None:  # the changes that were rolled back are gone now
+            hook.forget_undone(self)
+
+    def _save_table(self, *arguments: Any, **options: Any) -> Any:
+        updated = super()._save_table(*arguments, **options)  # type: ignore[misc]
+        # Before post_save, whose receivers may publish what follows from these, or raise.
+        hook.write(self, options.get("using") or arguments[4])
+        return updated
+
+
+def _inherited(cls: Any, name: str) -> Callable[..., Any]:
+    def method(self: Any, *arguments: Any, **options: Any) -> Any:
+        return getattr(super(cls, self), name)(*arguments, **options)
+
+    vars(method)["alters_data"] = True  # so that no template calls it
+    return method

@@ -1,0 +1,37 @@
+"""The migration operation that runs the library's versioned steps."""
+
+from typing import Any
+
+from django.db.migrations.operations.base import Operation
+
+from dostavka.django.settings import options
+from dostavka.integrations.django.database import DjangoDatabase
+from dostavka.store import migrations
+
+
+class Upgrade(Operation):
+    """Takes the tables to a version, unless `setup` has already. It needs a migration that is not atomic."""
+
+    def __init__(self, version: int) -> None:
+        self.version = version
+
+    def describe(self) -> str:
+        return f"Take the dostavka_ tables to version {self.version}"
+
+    def state_forwards(self, app_label: str, state: Any) -> None:
+        pass
+
+    def database_forwards(self, app_label: str, schema_editor: Any, from_state: Any, to_state: Any) -> None:
+        found = options()
+        # The service's alias decides, not the routers: they know of no model here, and may say no to all.
+        if schema_editor.connection.alias != found["database"]:
+            return
+        database = DjangoDatabase(found["database"], found.get("schema"))
+        if schema_editor.collect_sql:
+            for statement in migrations.statements(database.dialect, self.version - 1, self.version):
+                schema_editor.execute(statement, None)
+        else:
+            database.link().run(migrations.migrate, self.version)
+
+    def database_backwards(self, app_label: str, schema_editor: Any, from_state: Any, to_state: Any) -> None:
+        """The tables stay, since they may hold messages."""

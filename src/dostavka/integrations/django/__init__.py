@@ -1,0 +1,1 @@
+"""The database port on a Django database alias. The app that users install is `dostavka.django`."""

@@ -1,0 +1,79 @@
+"""The database port on a Django alias. Its settings are read on each use, since tests swap them."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from django.db import DatabaseError, connections, transaction
+
+from dostavka.errors import ConfigurationError, SchemaError, TransactionError
+from dostavka.integrations.django.connecting import place
+from dostavka.integrations.django.link import DjangoLink
+from dostavka.integrations.django.transactions import in_atomic, ledger_of
+from dostavka.integrations.sqlalchemy.unit import is_async
+from dostavka.store.database import Link
+from dostavka.store.dialects import dialect_for
+from dostavka.store.sql import Sql
+
+T = TypeVar("T")
+
+
+class DjangoDatabase:
+    def __init__(self, alias: str, schema: str | None = None) -> None:
+        self.alias = alias
+        self.dialect = dialect_for(connections[alias].vendor, schema)
+
+    def __str__(self) -> str:
+        return place(connections[self.alias])
+
+    def link(self, tag: str = "") -> Link:
+        if tag and getattr(connections[self.alias], "is_in_memory_db", bool)():
+            raise ConfigurationError(
+                "a running service needs connections of its own, which an in-memory database cannot give;"
+                f" name a file in DATABASES[{self.alias!r}], and for tests in its ['TEST']['NAME']"
+            )
+        return DjangoLink(self.alias, self.dialect, tag)
+
+    def check_handler(self, handler: Callable[..., Any]) -> None:
+        if is_async(handler):
+            raise ConfigurationError(
+                f"{getattr(handler, '__name__', handler)} is async, and Django has no async transactions;"
+                " declare it with plain def, and call async code through async_to_sync"
+            )
+
+    def write(
+        self, session: Any, work: Callable[[Sql], T], service: str, committed: Callable[[], None] | None
+    ) -> T:
+        connection = self._connection_of(session)
+        if committed is not None:
+            ledger_of(connection).wakers[service] = committed
+        try:
+            # As for a model's save: if the caller hides an error, its change cannot commit alone.
+            with transaction.mark_for_rollback_on_error(self.alias), connection.cursor() as cursor:
+                return work(Sql(cursor, self.dialect, "django", begun=True))
+        except DatabaseError as error:
+            if self.dialect.is_missing_table(error):
+                raise SchemaError(
+                    "the dostavka_ tables are missing from the database; create them with"
+                    f" `manage.py migrate --database {self.alias}`"
+                ) from None
+            raise
+
+    def _connection_of(self, session: Any) -> Any:
+        alias = session.alias if hasattr(session, "settings_dict") else session
+        if not isinstance(alias, str):
+            raise TransactionError(
+                "a message is written in an open transaction; pass django.db.connection or the alias"
+                f" {self.alias!r}, not {type(session).__name__}"
+            )
+        block = f"`with transaction.atomic(using={self.alias!r}):`"
+        if alias != self.alias:
+            raise TransactionError(
+                f"this transaction is on the alias {alias!r}, and the service's outbox is on {self.alias!r};"
+                f" make the change and publish within {block}"
+            )
+        if not in_atomic(connection := connections[alias]):
+            raise TransactionError(
+                "no atomic block is open, so the message would commit without its change; make the change"
+                f" and publish within {block}"
+            )
+        return connection
