@@ -98,7 +98,8 @@ def test_a_late_event_is_shown(sample):
 
 
 def offers(sample, count):
-    return "".join(sample[2].replace("evt-003", f"e{n}").replace("1042", str(n)) for n in range(count))
+    # Too long for the JSON parser's cache of short strings, which is bounded but would look like growth.
+    return "".join(sample[2].replace("evt-003", f"{n:070}").replace("1042", f"{n:070}") for n in range(count))
 
 
 def test_memory_does_not_grow_with_keys_or_ids(sample):

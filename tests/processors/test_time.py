@@ -149,7 +149,7 @@ def test_a_slow_key_is_not_made_late_by_others_under_the_new_key(world):
 def counting(world):
     service = world.service("counter")
     attach(
-        world, service, spans(readings().key_by(lambda e: e.group).window(Tumbling(1000), grace=60).count())
+        world, service, spans(readings().key_by(lambda e: e.group).window(Tumbling(900), grace=60).count())
     )
     return service
 
@@ -159,11 +159,11 @@ def test_a_backlog_that_the_relay_sends_key_by_key_gives_the_files_windows(new_w
     service = counting(world)
     service.setup()
     # Each key's first event is sent before any key's second.
-    world.publish(service, *(reading(f"k{n}", n * 1000 + step) for n in range(5) for step in range(3)))
+    world.publish(service, *(reading(f"k{n}", n * 900 + step) for n in range(5) for step in range(3)))
     world.start(service)
     settle(world, service, 15)
     idle_until(service, 2000, lambda: len(results(world, service)) == 5)
-    assert results(world, service) == [["g", n * 1000, n * 1000 + 1000, 3] for n in range(5)]
+    assert results(world, service) == [["g", n * 900, n * 900 + 900, 3] for n in range(5)]
 
 
 def test_a_long_backlog_closes_windows_without_idle_time(world, monkeypatch):
@@ -173,9 +173,9 @@ def test_a_long_backlog_closes_windows_without_idle_time(world, monkeypatch):
     service.subscriptions["p"].tasks.clear()
     world.start(service)
     for n in range(7):
-        world.publish(service, reading(f"k{n}", n * 1000))
+        world.publish(service, reading(f"k{n}", n * 900))
         settle(world, service, n + 1)
-    assert results(world, service)[0] == ["g", 0, 1000, 1]
+    assert results(world, service)[0] == ["g", 0, 900, 1]
 
 
 def test_a_dead_letter_holds_back_no_window(world):

@@ -117,7 +117,7 @@ class Pipe:
         try:
             decoded = self._reader.decode(body, {})
         except ContractError:
-            document = parse(body, "it")
+            document = _document(body)
             if self._reader.identify(body, {}).type in self._reader.types:
                 raise
             # A broker would not have delivered it. Still, it shows how far the file's time goes.
@@ -147,3 +147,11 @@ class Pipe:
         self.unfired += len(slot.timers)
         slot.timers, slot.expires = {}, None
         run.save()
+
+
+def _document(line: bytes) -> Any:
+    try:
+        return parse(line, "it")
+    except ContractError as error:
+        cause = str(error).replace("at line 1 column", "at column")
+        raise ContractError(cause if ";" in cause else f"{cause}; put one JSON object on each line") from None
