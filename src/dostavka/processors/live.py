@@ -78,7 +78,8 @@ class Batch(Run):
         self._forwards.append((message, False, None, self._ctx))
 
     def write(self, message: Message, command: bool, id: str | None) -> None:
-        self._messages.append((message, command, id, self._ctx))
+        # A copy, since it may hold state that the key's next event changes.
+        self._messages.append((message.model_copy(deep=True), command, id, self._ctx))
 
     def late(self, record: Any, sink: Any) -> None:
         if sink is None:
