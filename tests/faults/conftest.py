@@ -5,11 +5,17 @@ import contextlib
 import pika
 import pytest
 
-from dostavka.delivery import scheduler, worker
+from dostavka.delivery import intake, scheduler, worker
 from tests import servers
 from tests.faults.processes import App
 from tests.stacks import Blocking
 from tests.world import World
+
+
+@pytest.fixture(autouse=True)
+def no_routine_redeclaring(monkeypatch):
+    """It would open connections that tests count, and could hide a recovery that fails."""
+    monkeypatch.setattr(intake, "REDECLARE", 3600)
 
 
 @pytest.fixture

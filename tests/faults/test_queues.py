@@ -8,6 +8,7 @@ import threading
 import pytest
 
 from dostavka import Reject, operations
+from dostavka.delivery import intake
 from dostavka.store.records import State
 from dostavka.transports.rabbitmq import consumer
 from tests.faults.checks import drained
@@ -124,6 +125,19 @@ def test_a_queue_deleted_under_its_consumer_is_declared_again(world, channel, ca
 
     world.expect(catalog, {"a": [0, 1]})
     assert "had been deleted" in caplog.text
+
+
+def test_a_deleted_exchange_gets_its_bindings_back(world, channel, monkeypatch):
+    monkeypatch.setattr(intake, "REDECLARE", 1)
+    shop, catalog = world.service("shop"), world.subscriber()
+    world.start(catalog, shop)
+    world.publish(shop, Step(key="a", n=0))
+    world.expect(catalog, {"a": [0]})
+
+    channel.exchange_delete(world.namespace)
+    world.publish(shop, Step(key="a", n=1))
+
+    world.expect(catalog, {"a": [0, 1]})
 
 
 def test_the_command_in_the_report_of_a_deleted_queue_fills_the_gap(world, app, channel):
