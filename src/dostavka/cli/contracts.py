@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from dostavka.cli.common import emit_json, json_option, load_service, say
+from dostavka.contracts import spec_of
 from dostavka.contracts.asyncapi import asyncapi
 from dostavka.contracts.catalog import DECLARATION, Catalog, Intake
 from dostavka.contracts.compatibility import Break, against_export, between
@@ -104,7 +105,12 @@ def describe(app: str, api_version: str) -> None:
 def _catalog(app: str) -> Catalog:
     service = load_service(app)
     intakes = (
-        Intake(s.name, s.queue.name, s.reader.contracts, s.queue.owned)
+        Intake(
+            s.name,
+            s.queue.name,
+            tuple(c for c in s.reader.contracts if spec_of(c).type not in s.internal),
+            s.queue.owned,
+        )
         for s in service.subscriptions.values()
     )
     return Catalog(service.name, service.namespace, tuple(service.publishes), tuple(intakes))

@@ -44,6 +44,7 @@ class Dispatcher:
         self.moved = 0
         self._name = subscription.queue_name
         self._line = holds.inbox_line(self._name)
+        self._service = service
         self._wakeups = service.wakeups
         self._link = link
         self._poll = Poll(service.wakeups)
@@ -60,6 +61,8 @@ class Dispatcher:
     def finished(self, group: Group) -> None:
         """Called by a worker when its transaction has ended."""
         self.scheduler.done(group)
+        if self._service.observer is not None:
+            self._service.observer.finished(self._name, group.handled, group.failed)
         urgent = group.lost or bool(group.failed)
         self.moved += len(group.handled)
         urgent = self._breaker.note(group, self.board.tripped) or urgent

@@ -29,6 +29,10 @@ def counted(
 
 
 def of_error(delivery: Delivery, handler: Handler, error: BaseException) -> Failure:
+    return replace(_of_error(delivery, handler, error), exception=error)
+
+
+def _of_error(delivery: Delivery, handler: Handler, error: BaseException) -> Failure:
     detail = clean("".join(traceback.format_exception(error))[-8000:])
     seq, key, attempts = delivery.seq, delivery.key, delivery.attempts
     if isinstance(error, Reject):

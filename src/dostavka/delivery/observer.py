@@ -1,4 +1,4 @@
-"""The points at which telemetry sees the engine. A service without an observer pays nothing for them."""
+"""The points at which telemetry and tests see the engine. A service without an observer pays nothing for them."""
 
 from __future__ import annotations
 
@@ -7,14 +7,16 @@ from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Protocol
 
 if TYPE_CHECKING:
-    from dostavka.contracts import Encoded, Spec
+    from dostavka.contracts import Encoded, Message
     from dostavka.delivery.context import Context
-    from dostavka.store.records import Outgoing
+    from dostavka.store.records import Delivery, Failure, Outgoing
     from dostavka.transports.port import Outcome
 
 
 class Observer(Protocol):
-    def creating(self, spec: Spec) -> AbstractContextManager[dict[str, str]]:
+    """Called on the engine's and the application's threads. It must raise nothing of its own."""
+
+    def creating(self, message: Message) -> AbstractContextManager[dict[str, str]]:
         """Around the encoding of a message. Gives the extension attributes that it should carry."""
 
     def created(self, message: Encoded) -> None:
@@ -28,3 +30,8 @@ class Observer(Protocol):
 
     def handling(self, queue: str, contexts: Sequence[Context]) -> AbstractContextManager[object]:
         """Around one call of a handler, whose exception passes through."""
+
+    def finished(
+        self, queue: str, handled: Sequence[Delivery], failed: Sequence[tuple[Delivery, Failure]]
+    ) -> None:
+        """After a transaction has ended, with only what was committed."""

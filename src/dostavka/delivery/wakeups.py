@@ -37,6 +37,11 @@ class Wakeups:
         if self._pid != os.getpid():
             self._reset()
 
+    @property
+    def attached(self) -> bool:
+        """Whether the service is running in this process."""
+        return any(self._bells.values())
+
     def attach(self, name: str, bell: threading.Event) -> None:
         self._after_fork()
         with self._lock:

@@ -11,7 +11,7 @@ from pydantic_core import to_json
 from dostavka.contracts import Encoded, Message, Spec, bounded, encode, spec_of
 from dostavka.delivery.declaration import Declaration
 from dostavka.delivery.retry import require_number
-from dostavka.errors import ConfigurationError, ContractError
+from dostavka.errors import ConfigurationError, ContractError, MessageTooLarge
 from dostavka.store import outbox
 from dostavka.store.records import route_to
 from dostavka.store.sql import Sql
@@ -98,8 +98,11 @@ def draft(
         if service.observer is None:
             result = encoded(message, None)
         else:
-            with service.observer.creating(spec) as extensions:
-                result = encoded(message, extensions)
+            with service.observer.creating(message) as extensions:
+                try:
+                    result = encoded(message, extensions)
+                except MessageTooLarge:  # a message that fits must not be refused for its trace context
+                    result = encoded(message, None)
                 service.observer.created(result)
         route = route_to(spec.exchange, spec.routing_key)
         rows.append(

@@ -34,13 +34,17 @@ class Clock:
         self._plan = plan
         self._service = service
         self._subscription = subscription
-        self._name = subscription.queue_name
-        self._offset = service.database.dialect.offset
+        self._offsets = {self._name: service.database.dialect.offset}
+
+    @property
+    def _name(self) -> str:
+        """Not kept, since each test gives the subscription a name, and so a clock, of its own."""
+        return self._subscription.queue_name
 
     @property
     def _moved(self) -> float:
         """How far a test has moved time since the last check. That stretch was watched."""
-        return self._service.database.dialect.offset - self._offset
+        return self._service.database.dialect.offset - self._offsets.get(self._name, 0.0)
 
     def _stretch(self, checked_at: int, now: int) -> int:
         return max(0, min(now - checked_at, _MOST_CREDIT + int(self._moved * SECOND)))
@@ -58,7 +62,7 @@ class Clock:
         if now - checked_at >= min(_CHECK_EVERY, due - idle):
             credit = self._stretch(checked_at, now) if self._caught_up(link) else 0
             link.run(processors.move_clock, self._name, checked_at, now, credit)
-            self._offset = offset
+            self._offsets = {self._name: offset}
             idle = link.run(processors.read_clock, self._name)[0]
         if due > idle:
             return PERIOD

@@ -1,6 +1,6 @@
 """The rows that travel between the store and the engine."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import IntEnum, StrEnum
 from typing import Any
 
@@ -114,6 +114,8 @@ class Failure:
     delay: float | None = None
     passed: bool = False
     suspicion: int = 0
+    exception: BaseException | None = field(default=None, compare=False, repr=False)
+    """What the handler or its commit raised. It is not stored."""
 
 
 class Reason(StrEnum):

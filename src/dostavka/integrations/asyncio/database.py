@@ -5,7 +5,7 @@ import copy
 from collections.abc import Callable
 from typing import Any
 
-from sqlalchemy import Engine, NullPool
+from sqlalchemy import Engine, NullPool, StaticPool
 from sqlalchemy.ext.asyncio import AsyncEngine
 
 from dostavka.integrations.asyncio.link import AsyncLink
@@ -27,8 +27,11 @@ class AsyncEngineDatabase(EngineDatabase):
         self._awaits |= is_async(handler)
 
     def link(self, tag: str = "") -> Link:
-        self._check_pool()
-        return AsyncLink(_unpooled(self.engine), self.dialect, tag, self._handlers_loop)
+        if tag:
+            self._check_pool()
+        # An in-memory database lives in its one connection, which aiosqlite lets any loop use.
+        engine = self.engine if isinstance(self.engine.pool, StaticPool) else _unpooled(self.engine)
+        return AsyncLink(engine, self.dialect, tag, self._handlers_loop)
 
     def _handlers_loop(self) -> asyncio.AbstractEventLoop | None:
         return (self.loop or background_loop()) if self._awaits else None
