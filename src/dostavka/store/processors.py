@@ -5,7 +5,7 @@ Times here are whole microseconds, so that they compare alike in Python and in e
 
 import sqlite3
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from pydantic_core import to_json
 
@@ -32,12 +32,22 @@ class Stored(NamedTuple):
 NOTHING = Stored()
 
 
+def _among(sql: Sql, keys: list[str]) -> tuple[str, Any]:
+    """A condition on `:keys`, and their value."""
+    if sql.dialect.name != "postgresql":
+        return "message_key IN :keys", keys
+    # Given a join and no statistics yet, the planner compares every row with every key.
+    listed = "SELECT json_array_elements_text(CAST(CAST(:keys AS text) AS json))"
+    return f"message_key = ANY(ARRAY({listed}))", to_json(keys).decode()
+
+
 def load(sql: Sql, subscription: str, stage: int, keys: list[str], lock: bool = True) -> dict[str, Stored]:
     # MySQL would also lock the gaps where new keys go, and every two workers would deadlock.
     locking = "{lock}" if lock and sql.dialect.name == "postgresql" else ""
+    among, listed = _among(sql, keys)
     rows = sql.rows(
-        f"SELECT message_key, {_COLUMNS} FROM {{states}} WHERE message_key IN :keys AND {_STAGE} {locking}",
-        keys=keys,
+        f"SELECT message_key, {_COLUMNS} FROM {{states}} WHERE {among} AND {_STAGE} {locking}",
+        keys=listed,
         subscription=subscription,
         stage=stage,
     )
@@ -47,7 +57,8 @@ def load(sql: Sql, subscription: str, stage: int, keys: list[str], lock: bool = 
 def save(sql: Sql, subscription: str, stage: int, changes: dict[str, Stored]) -> None:
     place = {"subscription": subscription, "stage": stage}
     if gone := [key for key, stored in changes.items() if stored == NOTHING]:
-        sql.run(f"DELETE FROM {{states}} WHERE message_key IN :keys AND {_STAGE}", keys=gone, **place)
+        among, listed = _among(sql, gone)
+        sql.run(f"DELETE FROM {{states}} WHERE {among} AND {_STAGE}", keys=listed, **place)
     rows = [{"k": key, **stored._asdict()} for key, stored in sorted(changes.items()) if stored != NOTHING]
     insert = f"INSERT INTO {{states}} (message_key, subscription, stage, {_COLUMNS})"
     upsert = sql.dialect.upsert(["message_key", "subscription", "stage"], _VALUES)
@@ -105,9 +116,8 @@ def take_due(sql: Sql, subscription: str, stage: int, idle: int, limit: int) -> 
         **place,
     )
     if keys:
-        sql.run(
-            f"UPDATE {{states}} SET due = NULL WHERE message_key IN :keys AND {_STAGE}", keys=keys, **place
-        )
+        among, listed = _among(sql, keys)
+        sql.run(f"UPDATE {{states}} SET due = NULL WHERE {among} AND {_STAGE}", keys=listed, **place)
     return keys
 
 
