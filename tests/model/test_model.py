@@ -36,7 +36,7 @@ def explore(new_site):
 
 @everywhere
 def test_the_engine_keeps_its_promises(explore, dialect, transport):
-    explore(dialect, transport, 20 if dialect == "sqlite" else 6)
+    explore(dialect, transport, 20 if dialect == "sqlite" else 8)
 
 
 @pytest.mark.chaos
