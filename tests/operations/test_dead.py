@@ -1,7 +1,7 @@
 import base64
 import logging
 
-from dostavka import operations
+from dostavka import Envelope, Event, operations
 from dostavka.delivery.intake import identify
 from dostavka.operations import ALL, Selection
 from dostavka.store import inbox, outbox
@@ -87,6 +87,33 @@ def test_an_unreadable_letter_keeps_its_bytes_and_a_replay_says_so(local, cli):
     assert (base64.b64decode(shown["body_base64"]), shown["headers"]) == (body, {"from": "php"})
     assert "still cannot be read" in cli.error("dead", "replay", catalog, "--all")
     assert len(operations.dead_letters(catalog)) == 1
+
+
+class Legacy(Event, type="test.legacy", key="key", envelope=Envelope(source="php", id="uid", type="kind")):
+    key: str
+    n: int
+
+
+def test_a_replay_receives_an_unreadable_letter_that_a_newer_reader_can_identify(local):
+    old, new = local.subscriber(), local.subscriber("catalog", Step, Legacy)
+    old.setup()
+    body, queue = b'{"uid": "u-1", "kind": "test.legacy", "key": "a", "n": 7}', old.subscription().queue_name
+    old.database.link().run(inbox.receive, queue, [identify(old.subscription(), body, {})])
+    (letter,) = operations.dead_letters(old)
+    assert letter.reason == Reason.UNREADABLE
+    assert operations.replay(old, ALL) == operations.Repair((), (letter,))
+
+    # Before the new code runs, since a running worker would release the letter by itself.
+    assert operations.replay(new, ALL) == operations.Repair((letter,))
+    assert operations.replay(new, [letter]) == operations.Repair(())
+    (journey,) = operations.trace("u-1", new).messages
+    assert (journey.source, journey.type, journey.key) == ("php", "test.legacy", "a")
+    # It now has a true receipt, which absorbs a redelivery.
+    new.database.link().run(inbox.receive, queue, [identify(new.subscription(), body, {})])
+    assert local.count(new, "inbox") == 1
+    local.start(new)
+    local.expect(new, {"a": [7]})
+    assert operations.has_handled(new, "u-1") and operations.dead_letters(new) == []
 
 
 def test_outbox_letters_are_replayed_and_discarded(world):

@@ -7,6 +7,7 @@ Advice names the service as APP, for a front end to fill in.
 from dostavka.operations.backlogs import Load, OutboxStatus, Process, Status, SubscriptionStatus, status
 from dostavka.operations.checkup import Finding, doctor
 from dostavka.operations.common import OperationError
+from dostavka.operations.contents import Content, content
 from dostavka.operations.journeys import Caused, Journey, Reception, Step, Trace
 from dostavka.operations.letters import (
     ALL,
@@ -36,6 +37,7 @@ from dostavka.operations.waits import Wait
 __all__ = [
     "ALL",
     "Caused",
+    "Content",
     "DeadGroup",
     "DeadLetter",
     "DeadLetterDetail",
@@ -61,6 +63,7 @@ __all__ = [
     "Trace",
     "Wait",
     "clear_gap",
+    "content",
     "dead_groups",
     "dead_letter_details",
     "dead_letters",

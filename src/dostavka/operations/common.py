@@ -1,6 +1,7 @@
 """What the operations share: names, times, keys, and asking the broker without waiting on it."""
 
 import contextlib
+import re
 import shlex
 import threading
 import time
@@ -93,6 +94,16 @@ def split_key(stored: str | None) -> tuple[str | None, str | None]:
 def command(verb: str, *arguments: str) -> str:
     """A command to paste. Ids come from messages, so they are quoted for the shell."""
     return shlex.join(["dostavka", *verb.split(), "APP", *arguments])
+
+
+def for_app(advice: str, app: str) -> str:
+    """Advice with the service's reference in place of APP."""
+    return re.sub(
+        r"(dostavka [a-z]+(?: [a-z]+)?) APP\b",
+        lambda found: f"{found[1]} {shlex.quote(app)}",
+        advice,
+        count=1,
+    )
 
 
 def replay_command(subscription: str | None, message_id: str) -> str:

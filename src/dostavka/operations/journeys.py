@@ -82,6 +82,7 @@ def timeline(journey: Journey, brokered: bool) -> tuple[Step, ...]:
     if journey.producer and journey.confirmed_at:
         text = "confirmed by the broker" if brokered else "confirmed by the database transport"
         steps.append(Step(journey.confirmed_at, "confirmed", journey.producer, text))
+    last = {one.service: one for one in journey.receptions}
     for one in journey.receptions:
         if one.received_at:
             steps.append(Step(one.received_at, "received", one.subscription, "received"))
@@ -90,5 +91,11 @@ def timeline(journey: Journey, brokered: bool) -> tuple[Step, ...]:
             steps.append(Step(entry.at, event, one.subscription, str(entry), entry.traceback))
         if one.handled_at:
             steps.append(Step(one.handled_at, "handled", one.subscription, "handled"))
-    steps += [Step(one.at, "caused", one.service, f"caused {one.type} {one.id}") for one in journey.caused]
+        if one is last.get(one.service):
+            steps += [_caused(each) for each in journey.caused if each.service == one.service]
+    steps += [_caused(each) for each in journey.caused if each.service not in last]
     return tuple(steps)
+
+
+def _caused(message: Caused) -> Step:
+    return Step(message.at, "caused", message.service, f"caused {message.type} {message.id}")

@@ -15,6 +15,7 @@ from pydantic_core import from_json
 from dostavka.contracts import bounded
 from dostavka.delivery.declaration import Declaration
 from dostavka.operations.common import lines, moment, run, split_key, subscription_name
+from dostavka.operations.contents import written_headers
 from dostavka.store.records import Reason
 from dostavka.store.reports import letters
 from dostavka.store.sql import Sql
@@ -50,6 +51,12 @@ class DeadLetter:
         )
         fault = (self.service, self.subscription, self.type, self.reason, pattern)
         return hashlib.sha256(ascii(fault).encode()).hexdigest()[:12]
+
+    @property
+    def fingerprint(self) -> int:
+        """Names this death of this message: it changes if the message is replayed and dies again."""
+        death = (self.service, self.subscription, self.seq, self.id, self.failed_at.timestamp(), self.error)
+        return int.from_bytes(hashlib.sha256(ascii(death).encode()).digest()[:16])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -123,6 +130,8 @@ class DeadGroup:
     count: int
     first: DeadLetter
     last_failed_at: datetime
+    fingerprint: int
+    """The sum of its letters' fingerprints, which tells later whether they are still the same ones."""
 
 
 def select(sql: Sql, service: Declaration, selection: Selection) -> Iterator[DeadLetter]:
@@ -169,9 +178,9 @@ def dead_letter_details(
         for letter in islice(select(sql, service, selection), limit):
             if (content := letters.content(sql, places[letter.subscription], letter.seq)) is None:
                 continue  # replayed or discarded meanwhile
-            body, properties = content[0], from_json(content[1] or "{}")
-            if letter.subscription is None:
-                properties = {"headers": properties}
+            body, stored = content
+            outgoing = letter.subscription is None
+            properties = {"headers": written_headers(stored)} if outgoing else from_json(stored)
             found.append(
                 DeadLetterDetail(
                     **vars(letter),
@@ -196,13 +205,18 @@ def dead_groups(service: Declaration, selection: Selection = ALL) -> list[DeadGr
 
     def read(sql: Sql) -> list[DeadGroup]:
         sizes: Counter[str] = Counter()
+        sums: Counter[str] = Counter()
         first: dict[str, DeadLetter] = {}
         last: dict[str, datetime] = {}
         for letter in select(sql, service, selection):
             group = letter.group
             sizes[group] += 1
+            sums[group] += letter.fingerprint
             first.setdefault(group, letter)
             last[group] = max(letter.failed_at, last.get(group, letter.failed_at))
-        return [DeadGroup(group, size, first[group], last[group]) for group, size in sizes.most_common()]
+        return [
+            DeadGroup(group, size, first[group], last[group], sums[group])
+            for group, size in sizes.most_common()
+        ]
 
     return run(service, read)

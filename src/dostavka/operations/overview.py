@@ -1,5 +1,6 @@
 """The wider picture: who sends what to whom, rates and lag over time, and held keys."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from datetime import datetime
 
@@ -65,13 +66,14 @@ class HeldKey:
     wait: Wait
 
 
-def service_map(*services: Declaration) -> ServiceMap:
+def service_map(*services: Declaration, offline: Collection[Declaration] = ()) -> ServiceMap:
+    """Those also named in `offline` are mapped from their code alone, without reading their databases."""
     mapped = tuple(
         MappedService(
             service.name,
             service.namespace,
             tuple(sorted({spec_of(contract).type for contract in service.publishes})),
-            tuple(sorted(run(service, counts.recent_types, service.full_name, _SAMPLE))),
+            () if service in offline else _seen(service),
             {one.name: tuple(sorted(one.reader.types - one.internal)) for one in service.handled},
         )
         for service in services
@@ -95,6 +97,12 @@ def service_map(*services: Declaration) -> ServiceMap:
                 Flow(kind, one, *taker) for one in producers or [None] for taker in takers or [(None, None)]
             ]
     return ServiceMap(mapped, tuple(flows))
+
+
+def _seen(service: Declaration) -> tuple[str, ...]:
+    """Without what its processors send to themselves."""
+    internal = {kind for one in service.handled for kind in one.internal}
+    return tuple(sorted(set(run(service, counts.recent_types, service.full_name, _SAMPLE)) - internal))
 
 
 def series(

@@ -57,14 +57,19 @@ def dead(sql: Sql, line: Line) -> Iterator[Pending]:
 
 
 def content(sql: Sql, line: Line, seq: int) -> tuple[bytes, Any] | None:
-    """A dead letter's body, with the JSON of its headers (outbox) or its properties (inbox)."""
+    """A row's body, with the JSON of its headers (outbox) or its properties (inbox)."""
     row = sql.row(
         f"SELECT body, {'headers' if is_outbox(line) else 'properties'} FROM {line.table}"
-        f" WHERE {line.rows} AND state = 2 AND seq = :seq",
+        f" WHERE {line.rows} AND state IN (0, 1, 2, 3, 4) AND seq = :seq",
         name=line.name,
         seq=seq,
     )
-    return None if row is None else (bytes(row[0]), row[1])
+    return None if row is None else (as_bytes(row[0]), row[1])
+
+
+def as_bytes(body: Any) -> bytes:
+    """SQLite keeps a hand-written row's body as the text that it was given."""
+    return body.encode() if isinstance(body, str) else bytes(body)
 
 
 def journal(sql: Sql, seq: int, limit: int = 200) -> list[Row]:

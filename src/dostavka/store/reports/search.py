@@ -82,6 +82,19 @@ def written(sql: Sql, service: str, ids: list[str]) -> list[Written]:
     return _written(sql, service, "id IN :ids", 10 * len(ids) + 100, ids=ids)
 
 
+def written_content(sql: Sql, service: str, message_id: str) -> list[Row]:
+    """The source, body and headers of what a service wrote under an id. The unindexed outbox is read last."""
+    for place in (
+        f"{{sent}} WHERE {_SERVICE}",
+        "{scheduled} WHERE service = :service",
+        "{outbox} WHERE service = :service",
+    ):
+        statement = f"SELECT source, body, headers FROM {place} AND id = :id LIMIT 10"
+        if rows := sql.rows(statement, service=service, id=message_id):
+            return rows
+    return []
+
+
 def caused(sql: Sql, service: str, ids: list[str], chains: list[str], limit: int) -> list[Written]:
     """What the handlers of these messages wrote, within the chains of these correlation ids."""
     return _written(
