@@ -1,0 +1,171 @@
+"""The ASGI application: the one door that every request goes through."""
+
+import logging
+from collections.abc import Callable, Mapping
+from functools import partial
+from http import HTTPStatus
+from importlib.resources import files
+
+from anyio import CapacityLimiter, to_thread
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route, Router
+from starlette.types import Receive, Scope, Send
+
+from dostavka.console import access, changes, letters, messages, processors, queues
+from dostavka.console.fleet import Fleet
+from dostavka.console.formats import sentence
+from dostavka.console.visit import Visit
+from dostavka.delivery.declaration import Declaration
+from dostavka.errors import ConfigurationError, DostavkaError, summary
+from dostavka.operations import OperationError
+
+log = logging.getLogger("dostavka.console")
+
+Page = Callable[[Visit], Response]
+
+PAGES: dict[str, Page] = {
+    "": queues.overview,
+    "queue": queues.queue,
+    "held": queues.held,
+    "dead": letters.groups,
+    "letters": letters.group,
+    "search": messages.search,
+    "message": messages.message,
+    "processors": processors.processor,
+}
+CHANGES: dict[str, Page] = {
+    "replay": changes.replay,
+    "discard": changes.discard,
+    "pause": changes.pause,
+    "resume": changes.resume,
+}
+_ASSETS = {"console.css": "text/css", "console.js": "text/javascript", "icon.svg": "image/svg+xml"}
+_HEADERS = {
+    "content-security-policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self';"
+        " form-action 'self'; frame-ancestors 'none'; base-uri 'none'"
+    ),
+    "x-content-type-options": "nosniff",
+    "referrer-policy": "same-origin",  # under no-referrer, a browser would send `Origin: null` with our forms
+    "cross-origin-resource-policy": "same-origin",
+    "cache-control": "no-store",
+}
+
+
+class Console:
+    """Shows and repairs these services. It needs either `token` or `authorize`.
+
+    `authorize(request)`, plain or async, returns the operator's name, None to refuse, or a response to send.
+    `references` gives each service's `module:attribute`, by name, for the commands that pages suggest.
+    A database that takes more than `timeout` seconds to answer is shown as unavailable.
+    """
+
+    def __init__(
+        self,
+        *services: Declaration,
+        token: str | None = None,
+        authorize: access.Authorize | None = None,
+        references: Mapping[str, str] | None = None,
+        timeout: float = 10.0,
+    ) -> None:
+        if (token is None) == (authorize is None):
+            raise ConfigurationError(
+                "the console shows and deletes messages, so it needs exactly one of token=, a shared secret,"
+                " and authorize=, a function that gives the name of a request's operator or None"
+            )
+        self._token = None if token is None else access.Token(token)
+        self._authorize = authorize
+        self._fleet = Fleet(services, timeout)
+        self._references = dict(references or {})
+        self._assets = {name: (files(__package__) / "static" / name).read_bytes() for name in _ASSETS}
+        # A limit of its own: slow pages must not use up the threads of the application's endpoints.
+        self._threads = CapacityLimiter(8)
+        self._router = Router([Route("/{page:path}", self._respond, methods=["GET", "POST"])])
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self._router(scope, receive, send)
+
+    async def _respond(self, request: Request) -> Response:
+        visit = Visit(request, self._fleet, self._references)
+        try:
+            response = await self._serve(visit, request.path_params["page"])
+        except HTTPException as error:
+            response = await self._run(visit, partial(_problem, status=error.status_code, text=error.detail))
+            response.headers.update(error.headers or {})
+        response.headers.update(_HEADERS)
+        return response
+
+    async def _serve(self, visit: Visit, page: str) -> Response:
+        request, posted = visit.request, visit.request.method == "POST"
+        if page in _ASSETS and not posted:
+            return Response(self._assets[page], media_type=_ASSETS[page])
+        if posted:
+            access.check_origin(request)
+        if self._authorize is not None:
+            verdict = await access.ask(self._authorize, request)
+            if isinstance(verdict, Response):
+                return verdict
+            visit.operator = verdict
+        if posted:
+            visit.given = await access.read_form(request)
+        if (token := self._token) is not None:
+            if posted and page in ("signin", "signout"):
+                return await self._run(
+                    visit, lambda _: _sign_in(visit, token) if page == "signin" else _sign_out(visit)
+                )
+            visit.operator, visit.can_sign_out = token.holder(request), True
+        if visit.operator is None:
+            back = visit.back() if posted else visit.again()
+            return await self._run(visit, lambda _: visit.render("signin", 401, back=back, problem=None))
+        if handler := (CHANGES if posted else PAGES).get(page):
+            return await self._run(visit, handler)
+        if page in PAGES or page in CHANGES:
+            allowed = "GET" if posted else "POST"
+            raise HTTPException(405, f"This address takes only {allowed}.", {"allow": allowed})
+        raise HTTPException(404, "The console has no such page.")
+
+    async def _run(self, visit: Visit, page: Page) -> Response:
+        """Reading databases and rendering both block, so neither happens on the event loop."""
+
+        def respond() -> Response:
+            try:
+                return page(visit)
+            except DostavkaError as error:
+                return _problem(visit, 404 if isinstance(error, OperationError) else 503, summary(error))
+
+        return await to_thread.run_sync(respond, limiter=self._threads)
+
+
+def _problem(visit: Visit, status: int, text: str) -> Response:
+    return visit.render("problem", status, heading=HTTPStatus(status).phrase, text=sentence(str(text)))
+
+
+def _sign_in(visit: Visit, token: access.Token) -> Response:
+    name, request = visit.given.get("name", "").strip(), visit.request
+    if not token.matches(visit.given.get("token", "")):
+        log.warning("refused a wrong token from %r", access.address(request))
+        problem = "That is not this console's token."
+    elif not 0 < len(name) <= 100 or token.matches(name):
+        problem = "Give your name, in at most 100 characters. Changes are logged under it."
+    else:
+        response = visit.go_back()
+        response.set_cookie(
+            access.COOKIE,
+            token.issue(name),
+            max_age=access.SESSION,
+            path=visit.prefix or "/",
+            secure=request.scope["scheme"] == "https"
+            or request.headers.get("origin", "").startswith("https:"),
+            httponly=True,
+            samesite="lax",
+        )
+        return response
+    return visit.render("signin", 401, back=visit.back(), problem=problem)
+
+
+def _sign_out(visit: Visit) -> Response:
+    response = visit.go_back()
+    response.delete_cookie(access.COOKIE, path=visit.prefix or "/")
+    return response

@@ -1,0 +1,72 @@
+"""Reads the services side by side, so that one database that is down or silent costs only its own part."""
+
+import threading
+import time
+from collections.abc import Callable, Collection, Sequence
+from concurrent.futures import Future, wait
+from typing import TypeVar
+
+from dostavka.delivery.declaration import Declaration
+from dostavka.errors import ConfigurationError, DostavkaError, summary
+
+T = TypeVar("T")
+
+_MAX_STUCK = 4
+
+
+class Fleet:
+    def __init__(self, services: Sequence[Declaration], timeout: float) -> None:
+        self.services: dict[str, Declaration] = {}
+        for service in services:
+            if not isinstance(service, Declaration):
+                raise ConfigurationError(f"the console shows services, and got a {type(service).__name__}")
+            if self.services.setdefault(service.name, service) is not service:
+                raise ConfigurationError(f"two services are named {service.name}; give each its own console")
+        if not services:
+            raise ConfigurationError("name the services to show, as in Console(shop, catalog, token=...)")
+        self._timeout = timeout
+        self._lock = threading.Lock()
+        # For each service, the reads that were given up on and still run, with when that was.
+        self._stuck: dict[str, dict[object, float]] = {name: {} for name in self.services}
+
+    def read(
+        self, names: Collection[str], question: Callable[[Declaration], T]
+    ) -> tuple[dict[str, T], dict[str, str]]:
+        """The answers, and why the other services gave none."""
+        asked = {name: self._start(name, question) for name in names if not self._is_silent(name)}
+        wait(asked.values(), self._timeout)
+        answers, failures = {}, {}
+        for name in names:
+            future = asked.get(name)
+            if future is not None and future.done():
+                try:
+                    answers[name] = future.result()
+                except DostavkaError as error:
+                    failures[name] = summary(error)
+                continue
+            failures[name] = f"its database did not answer within {self._timeout:g} s"
+            with self._lock:
+                if future is not None and not future.done():
+                    self._stuck[name][future] = time.monotonic()
+        return answers, failures
+
+    def _is_silent(self, name: str) -> bool:
+        """Pages refresh themselves, and must not pile threads and connections onto a silent database."""
+        with self._lock:
+            stuck = self._stuck[name].values()
+            return len(stuck) >= _MAX_STUCK or any(time.monotonic() - at < 3 * self._timeout for at in stuck)
+
+    def _start(self, name: str, question: Callable[[Declaration], T]) -> Future[T]:
+        future: Future[T] = Future()
+
+        def ask() -> None:
+            try:
+                future.set_result(question(self.services[name]))
+            except Exception as error:
+                future.set_exception(error)
+            with self._lock:
+                self._stuck[name].pop(future, None)
+
+        # A daemon, unlike a pool's thread, cannot keep the process from exiting.
+        threading.Thread(target=ask, name="dostavka-console", daemon=True).start()
+        return future

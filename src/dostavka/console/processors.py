@@ -1,0 +1,34 @@
+"""The page on what processors remember."""
+
+from starlette.exceptions import HTTPException
+from starlette.responses import Response
+
+from dostavka.console.visit import PAGE, Visit
+from dostavka.contracts import bounded
+from dostavka.operations import processors
+
+
+def processor(visit: Visit) -> Response:
+    every = [(one.name, name) for one in visit.fleet.services.values() for name in processors.names(one)]
+    visit.survey()
+    if not every:
+        return visit.render("processors", every=every)
+    chosen = (visit.given.get("service", every[0][0]), visit.given.get("name", every[0][1]))
+    if chosen not in every:
+        raise HTTPException(404, "There is no such processor here.")
+    service, name = visit.service(chosen[0]), chosen[1]
+    key, after, entry = visit.given.get("key", ""), bounded(visit.given.get("after", "")), visit.whole("late")
+    found = visit.each(
+        lambda one: (
+            processors.key_state(one, name, key)
+            if key
+            else processors.key_states(one, name, after=after, limit=PAGE + 1),
+            processors.late_events(one, name, after=entry, limit=PAGE + 1),
+        ),
+        service,
+    )
+    keys, late = found.get(service.name, ([], []))
+    more = len(keys) > PAGE
+    if more:  # the next page starts after a whole key, so one key's stages must stay together
+        keys = [one for one in keys if one.key != keys[-1].key] or keys
+    return visit.render("processors", every=every, chosen=chosen, key=key, keys=keys, more=more, late=late)

@@ -1,0 +1,5 @@
+"""The operations tests' worlds, with a console in front of them."""
+
+from tests.operations.conftest import cli, local, served, world
+
+__all__ = ["cli", "local", "served", "world"]
