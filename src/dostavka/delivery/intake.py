@@ -26,6 +26,10 @@ log = logging.getLogger("dostavka")
 
 LEASE = 8.0
 REDECLARE = 60.0
+# Small batches start at least this far apart: the first after a pause is stored at once, and a fast
+# trickle does not cost a transaction for each message at every later stage.
+_GATHER = 0.008
+_WORTH_STORING = 200
 
 
 class Intake:
@@ -79,7 +83,7 @@ class Intake:
                 return 0.25
         self._storing = False
         if deliveries := consumer.take(1.0):
-            self._storing = True
+            self._storing, started = True, time.monotonic()
             arrivals = [self._arrival(delivery.body, delivery.properties) for delivery in deliveries]
             stored = self._link.run(inbox.receive, name, [arrival for arrival in arrivals if arrival])
             self._service.wakeups.signal(self._service.database, name)
@@ -87,6 +91,8 @@ class Intake:
             self._room -= stored
             if self._service.observer is not None:
                 self._service.observer.received(name, len(deliveries))
+            if len(deliveries) < _WORTH_STORING:
+                return started + _GATHER - time.monotonic()
         return 0
 
     def _arrival(self, body: bytes, properties: dict[str, Any]) -> Arrival | None:

@@ -16,8 +16,11 @@ if TYPE_CHECKING:
 class Observer(Protocol):
     """Called on the engine's and the application's threads. It must raise nothing of its own."""
 
-    def creating(self, message: Message) -> AbstractContextManager[dict[str, str]]:
-        """Around the encoding of a message. Gives the extension attributes that it should carry."""
+    def creating(self, message: Message, cause: object = None) -> AbstractContextManager[dict[str, str]]:
+        """Around the encoding of a message. Gives the extension attributes that it should carry.
+
+        `cause` is the `Context` of the message that leads to it, if there is one.
+        """
 
     def created(self, message: Encoded) -> None:
         """Within `creating`, once the message has its id."""

@@ -13,6 +13,7 @@ from dostavka.store.sql import Sql
 log = logging.getLogger("dostavka")
 
 _COALESCE = 0.004
+_FLOOD = 500  # signals a second
 _LINGER = 10.0
 
 
@@ -28,6 +29,7 @@ class Wakeups:
         self._pending: set[str] = set()
         self._arrived = threading.Event()
         self._sending = False
+        self._signals = 0
         self.listening = False
         """Whether this process hears other processes' signals, and so may poll less often."""
         self.served: set[str] = set()
@@ -65,6 +67,7 @@ class Wakeups:
         """Call after the commit: a NOTIFY within it would make all the application's commits take turns."""
         self._after_fork()
         self._ring(name)
+        self._signals += 1
         if name in self._pending or name in self.served or not database.dialect.notifies:
             return
         with self._lock:
@@ -93,9 +96,10 @@ class Wakeups:
                 except Exception as error:
                     log.debug("no wake-up sent: %s", summary(error))
                     time.sleep(1)
+                self._signals = 0
                 time.sleep(pause)
-                # Under a steady stream of commits, signal less often and leave the writers the processor.
-                pause = min(pause * 2, 8 * _COALESCE) if self._pending else _COALESCE
+                # Under a flood of commits, signal less often and leave the writers the processor.
+                pause = min(pause * 2, 8 * _COALESCE) if self._signals > _FLOOD * pause else _COALESCE
         finally:
             link.close()
 
