@@ -1,7 +1,7 @@
 import pytest
 from django.db import connections, router
 
-from tests.with_django.models import Account, Entry, Savings
+from tests.with_django.models import Account, Entry, Pinned, Savings
 from tests.with_django.stack import DJANGO
 from tests.world import World
 
@@ -27,7 +27,7 @@ def service(world, monkeypatch):
 
     monkeypatch.setattr(router, "routers", [Router()])
     with connections[alias].schema_editor() as editor:
-        for model in (Account, Savings, Entry):
+        for model in (Account, Savings, Entry, Pinned):
             editor.create_model(model)
     service.setup()
     return service

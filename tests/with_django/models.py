@@ -24,3 +24,14 @@ class Savings(Account):
 
 class Entry(models.Model):
     account = models.ForeignKey(Account, models.CASCADE)
+
+
+class Pinned(RecordsEvents):
+    name = models.CharField(max_length=20)
+    note = Account.note
+
+    def save(self):
+        super().save(using=self.alias)
+
+    def delete(self):
+        super().delete(using=self.alias)

@@ -1,6 +1,7 @@
 """Django as a stack of the conformance suite. Each database is an alias, added while the test runs."""
 
 import contextlib
+import importlib.util
 import itertools
 import re
 
@@ -16,7 +17,8 @@ def configure():
     from django.conf import settings
 
     if not settings.configured:
-        pymysql.install_as_MySQLdb()
+        if importlib.util.find_spec("MySQLdb") is None:  # with mysqlclient installed, the tests use that
+            pymysql.install_as_MySQLdb()
         settings.configure(
             DEBUG=True, LOGGING_CONFIG=None, DATABASES={"default": {}}, INSTALLED_APPS=["tests.with_django"]
         )

@@ -6,11 +6,11 @@ import pickle
 
 import pytest
 from asgiref.sync import async_to_sync
-from django.db import IntegrityError, connections, transaction
+from django.db import IntegrityError, connections, router, transaction
 from django.db.models.signals import post_save
 
 from dostavka.errors import ConfigurationError, SchemaError, TransactionError
-from tests.with_django.models import Account, Entry, Savings
+from tests.with_django.models import Account, Entry, Pinned, Savings
 from tests.world import Rollback, Step
 
 
@@ -142,6 +142,18 @@ def test_a_save_on_an_alias_without_a_service_is_refused(world, service):
     with world.stack.database(world.url("bank")) as elsewhere, refused:
         Account(name="a").note(1).save(using=elsewhere.alias)
     assert not Account.objects.exists()
+
+
+def test_a_model_that_chooses_its_own_alias_is_saved_in_one_transaction(
+    world, alias, outbox, new_database, monkeypatch
+):
+    with world.stack.database(new_database("sqlite")) as routed:
+        monkeypatch.setattr(router.routers[0], "db_for_write", lambda *_, **__: routed.alias)
+        pinned = Pinned(name="a").note(1)
+        pinned.alias = alias
+        pinned.save()
+        pinned.note(2).delete()
+    assert outbox() == [1, 2]
 
 
 def test_bulk_operations_leave_the_messages_on_the_instance(service, outbox):

@@ -48,3 +48,8 @@ def _inherited(cls: Any, name: str) -> Callable[..., Any]:
 
     vars(method)["alters_data"] = True  # so that no template calls it
     return method
+
+
+# Also below the class's own methods, which may pass another alias than the router's.
+for _name in ("save_base", "delete"):
+    setattr(RecordsEvents, _name, hook.writing(_inherited(RecordsEvents, _name), _name))

@@ -95,7 +95,7 @@ def writing(method: Callable[..., Any], name: str) -> Callable[..., Any]:
         try:
             with contextlib.nullcontext() if in_atomic(connections[alias]) else transaction.atomic(alias):
                 result = method(instance, *arguments, **options)
-                write(instance, (name == "save" and instance._state.db) or alias)
+                write(instance, (name != "delete" and instance._state.db) or alias)
         except BaseException:
             for one in _held(instance):
                 one.undone = not one.written
