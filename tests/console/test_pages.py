@@ -16,10 +16,12 @@ from dostavka import Retry, Service, operations
 from dostavka.console import Console
 from dostavka.console.formats import body_text
 from dostavka.delivery.intake import identify
-from dostavka.processors import source
-from dostavka.store import inbox
+from dostavka.processors import Call, Tumbling, source
+from dostavka.store import inbox, outbox
+from dostavka.store.records import Failure, Reason
 from tests.console.support import Page, client_of, serving
 from tests.operations.scenes import fragile
+from tests.processors.support import reading, readings
 from tests.stacks import STACKS
 from tests.waiting import until
 from tests.world import Other, Step, World
@@ -160,6 +162,44 @@ def test_processor_state_and_timers_page_by_page(local):
     assert "remind" in first.text and "2100-01-01 00:00:00 UTC" in first.text
     (following,) = first.links("/processors?after")
     assert len(first.links("/search?q=") + Page(client.get(following)).links("/search?q=")) == 60
+
+
+def test_open_windows_and_late_events(local):
+    service = local.service("meters")
+    readings().window(Tumbling(10), grace=0).count().to(Call(lambda result, ctx: None)).attach(service)
+    local.start(service)
+    local.publish(service, reading("a", 0), reading("a", 10**9), reading("a", 2))
+    client = client_of(service)
+    until(lambda: "Late events" in Page(client.get("/processors")).text)
+    assert "Window from" in Page(client.get("/processors?key=a")).text
+
+
+def test_long_lists_go_on_to_a_next_page(local):
+    shop, catalog, _ = fragile(local, Retry(attempts=1))
+    local.publish(shop, *(Step(key=f"k{n}", n=0, note="no stock") for n in range(55)))
+    local.wait_dead(catalog, 55)
+    client = client_of(shop, catalog)
+    for link in ("/held", *Page(client.get("/dead")).links("/letters")):
+        first = Page(client.get(link))
+        (following,) = (one for one in first.links() if "offset=" in one)
+        keys = first.links("/search?q=") + Page(client.get(following)).links("/search?q=")
+        assert len(keys) == len(set(keys)) == 55
+
+
+def test_a_message_that_never_left_its_outbox_and_a_paused_queue(local):
+    shop, catalog = local.service("shop"), local.subscriber()
+    shop.setup(), catalog.setup()
+    (sent,) = local.publish(shop, Step(key="a", n=0, note="piano"))
+    ((seq, key),) = local.query(shop, "SELECT seq, message_key FROM dostavka_outbox")
+    shop.database.link().run(outbox.fail, shop.full_name, Failure(seq, key, 1, Reason.REFUSED, "too big"))
+    operations.pause(catalog)
+    client = client_of(shop, catalog)
+    assert "wait until it is resumed" in crawl(client)["/queue?service=catalog&subscription=catalog"].text
+    page = Page(client.get(f"/message?id={sent}"))
+    assert all(part in page.text for part in ("too big", '"note": "piano"', "Not received"))
+    assert "Confirmed" not in page.text
+    Page(client.post("/replay", data={"pick": page.values("pick")}))
+    assert operations.dead_letters(shop) == []
 
 
 def test_empty_pages_and_bad_addresses_explain_themselves(local):
