@@ -1,6 +1,7 @@
 """What a failed attempt leads to: a retry or a dead letter."""
 
 import logging
+import os
 import traceback
 from dataclasses import replace
 
@@ -10,6 +11,8 @@ from dostavka.errors import ContractError, Reject, clean, summary
 from dostavka.store.records import Delivery, Failure, Reason
 
 log = logging.getLogger("dostavka")
+
+_LIBRARIES = os.path.dirname(os.path.dirname(__file__)) + os.sep, os.path.dirname(os.__file__) + os.sep
 
 
 def counted(
@@ -55,15 +58,37 @@ def of_refusal(delivery: Delivery, error: ContractError) -> Failure:
 
 def report(queue: str, delivery: Delivery, failure: Failure) -> None:
     what = f"{queue}: {delivery.type!r} {delivery.id!r}"
+    cause = failure.error if failure.exception is None else _origin(failure.exception)
+    fields = {
+        "subscription": queue,
+        "message_id": delivery.id,
+        "type": delivery.type,
+        "reason": failure.reason,
+    }
     if failure.delay is None:
         log.error(
-            "%s is a dead letter (%s): %r; see `dostavka dead show`", what, failure.reason, failure.error
+            "%s is a dead letter (%s): %r; see `dostavka dead show`",
+            what,
+            failure.reason,
+            cause,
+            extra=fields,
         )
     else:
         log.warning(
-            "%s failed attempt %d, next in %.1f s: %r",
+            "%s failed attempt %d, next in %.1f s: %r; see `dostavka trace`",
             what,
             delivery.attempts + 1,
             failure.delay,
-            failure.error,
+            cause,
+            extra=fields,
         )
+
+
+def _origin(error: BaseException) -> str:
+    """An error's class and the application's line. Its text may quote the message, so only the database has it."""
+    places = [
+        f" at {name}:{line}"
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if not (name := frame.f_code.co_filename).startswith(_LIBRARIES) and "-packages" not in name
+    ]
+    return type(error).__name__ + "".join(places[-1:])

@@ -98,7 +98,7 @@ def draft(
         if service.observer is None:
             result = encoded(message, None)
         else:
-            with service.observer.creating(message) as extensions:
+            with service.observer.creating(message, cause) as extensions:
                 try:
                     result = encoded(message, extensions)
                 except MessageTooLarge:  # a message that fits must not be refused for its trace context

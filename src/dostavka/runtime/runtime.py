@@ -31,6 +31,9 @@ log = logging.getLogger("dostavka")
 
 Only = Literal["relay", "handlers"] | None
 
+RUNNING: "set[Runtime]" = set()
+"""Where the health endpoints find this process's runtimes."""
+
 
 @dataclass(frozen=True)
 class Health:
@@ -113,6 +116,7 @@ class Runtime:
         self._running = True
         for loop in self._loops():
             loop.start()
+        RUNNING.add(self)
         roles = ["relay"] * (self.relay is not None) + [one.queue_name for one in self._subscriptions]
         log.info(
             "%s is running: %s (database %s, broker %s)",
@@ -225,6 +229,7 @@ class Runtime:
         """Let running handlers finish, for up to `timeout` seconds, and hand the rest of the work back."""
         if not self._running:
             return
+        RUNNING.discard(self)
         self._running = False
         deadline = time.monotonic() + timeout
         for loop in (*self._feeders, *self._workers, *self._listener):

@@ -9,6 +9,8 @@ import sqlite3
 from collections.abc import Callable
 from typing import Any
 
+from sqlalchemy.util import await_only
+
 from dostavka.errors import TransactionError
 from dostavka.store.dialects.mysql import COMMITS
 
@@ -24,7 +26,7 @@ ENDED = "a handler's transaction ends with its receipt; remove the COMMIT or ROL
 def seal(driver: Any, handling: Callable[[], bool]) -> Callable[[], None]:
     """Refuse commits while `handling()`. Returns a function that lifts the seal."""
     if isinstance(sqlite := getattr(driver, "_conn", driver), sqlite3.Connection):
-        return _seal_sqlite(sqlite, handling)
+        return _seal_sqlite(sqlite, driver, handling)
     return _seal_pymysql(driver, handling) if hasattr(driver, "get_autocommit") else lambda: None
 
 
@@ -40,16 +42,19 @@ def require_open(driver: Any) -> None:
         raise TransactionError(ENDED)
 
 
-def _seal_sqlite(driver: sqlite3.Connection, handling: Callable[[], bool]) -> Callable[[], None]:
+def _seal_sqlite(sqlite: sqlite3.Connection, driver: Any, handling: Callable[[], bool]) -> Callable[[], None]:
     def authorize(action: int, what: str | None, *_: object) -> int:
         denied = action == sqlite3.SQLITE_TRANSACTION and what != "BEGIN" and handling()
         return sqlite3.SQLITE_DENY if denied else sqlite3.SQLITE_OK
 
     def lift() -> None:
         with contextlib.suppress(sqlite3.Error):  # it may be closed
-            driver.set_authorizer(None)
+            sqlite.set_authorizer(None)
 
-    driver.set_authorizer(authorize)
+    if driver is sqlite:
+        sqlite.set_authorizer(authorize)
+    else:  # on aiosqlite's thread, the only one that an in-memory database allows
+        await_only(driver._execute(sqlite.set_authorizer, authorize))
     return lift
 
 
