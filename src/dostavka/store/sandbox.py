@@ -1,0 +1,53 @@
+"""What a test harness asks of the tables. Every statement keeps to the names that it is given."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+from dostavka.store import holds, processors
+from dostavka.store.holds import Line
+from dostavka.store.outbox import CLOUDEVENTS
+from dostavka.store.records import Outgoing
+from dostavka.store.schema import v1
+from dostavka.store.sql import Sql
+
+
+def unsent(sql: Sql, table: Literal["outbox", "scheduled"], service: str) -> list[Outgoing]:
+    rows = sql.rows(
+        "SELECT seq, message_key, NULL, 0, length(body), {body}, id, source, type, coalesce(route, type),"
+        f" coalesce(content_type, '{CLOUDEVENTS}'), correlation_id, headers"
+        f" FROM {{{table}}} WHERE service = :service ORDER BY seq",
+        service=service,
+    )
+    return [Outgoing(*row) for row in rows]
+
+
+def has_ready(sql: Sql, line: Line) -> bool:
+    return bool(
+        sql.rows(f"SELECT 1 FROM {line.table} WHERE {line.rows} AND state = 0 LIMIT 1", name=line.name)
+    )
+
+
+def next_due(sql: Sql, service: str, subscriptions: Sequence[str]) -> float | None:
+    """The seconds until the next delayed message, retry or timer."""
+    first = "SELECT min(due_at) - {now} FROM "
+    waits = [sql.value(first + "{scheduled} WHERE service = :name", name=service)]
+    for name in subscriptions:
+        waits.append(sql.value(first + "{inbox} WHERE subscription = :name AND state = 1", name=name))
+        if (due := processors.next_due(sql, name)) is not None:
+            idle, checked_at, now = processors.read_clock(sql, name)
+            waits.append((due - idle - (now - checked_at)) / processors.SECOND)
+    return min((float(wait) for wait in waits if wait is not None and wait > 0), default=None)
+
+
+def erase(sql: Sql, service: str, subscriptions: list[str]) -> None:
+    """Delete every row of a service and its subscriptions."""
+    owners = {
+        "service": [service],
+        "subscription": subscriptions,
+        "owner": [holds.outbox_line(service).owner, *subscriptions],
+    }
+    for table in v1.TABLES:
+        for column, _, _ in table.parsed_columns():
+            for name in owners.get(column, ()):
+                sql.run(f"DELETE FROM {{{table.name}}} WHERE {column} = :name", name=name)
+    sql.run("DELETE FROM {services} WHERE name = :name", name=service)

@@ -1,0 +1,114 @@
+"""Stands in for the broker: routes by the subscriptions' bindings, into whichever database each one has."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from dostavka.delivery.intake import identify
+from dostavka.errors import ContractError
+from dostavka.store import inbox
+from dostavka.store.records import Outgoing, split_route
+from dostavka.testing.hostility import Hostility
+from dostavka.testing.sandbox import MARK
+from dostavka.testing.stepping import Inbox, Stepper
+from dostavka.testing.witness import Failed
+from dostavka.transports.port import CONFIRMED, Outcome
+from dostavka.transports.resent import admit_resent, matches
+
+Properties = dict[str, Any]
+
+
+def declared(name: str) -> str:
+    """An exchange's name without the test's token."""
+    return name.partition(MARK)[0]
+
+
+def properties_of(message: Outgoing, namespace: str) -> Properties:
+    exchange, routing_key = split_route(message.route)
+    properties = {
+        "exchange": declared(namespace) if exchange is None else exchange,
+        "routing_key": routing_key,
+        "content_type": message.content_type,
+        "message_id": message.id,
+        "type": message.type,
+        "correlation_id": message.correlation_id,
+        "headers": message.headers,
+    }
+    return {name: value for name, value in properties.items() if value is not None}
+
+
+class Exchange:
+    def __init__(self, failures: list[Failed], hostility: Hostility | None) -> None:
+        self.inboxes: list[Inbox] = []
+        self.carried: list[tuple[Stepper, Outgoing]] = []
+        self._failures = failures
+        self._hostility = hostility
+        self._repeats: list[tuple[Inbox, bytes, Properties]] = []
+
+    def route(self, properties: Properties) -> list[Inbox]:
+        return [one for one in self.inboxes if _takes(one, properties)]
+
+    def put(self, target: Inbox, body: bytes, properties: Properties) -> str:
+        """Store a delivery as intake does, and return its id."""
+        message_id = self._store(target, body, properties)
+        if self._hostility is not None:
+            if self._hostility.random.random() < 0.5:
+                self._store(target, body, properties)
+            else:
+                self._repeats.append((target, body, properties))
+        return message_id
+
+    def repeat(self) -> bool:
+        """Deliver the duplicates that were kept until their originals had been handled. True if there were any."""
+        repeats, self._repeats = self._repeats, []
+        for repeat in repeats:
+            self._store(*repeat)
+        return bool(repeats)
+
+    def _store(self, target: Inbox, body: bytes, properties: Properties) -> str:
+        service, subscription = target.service, target.subscription
+        name, arrival = subscription.queue_name, identify(subscription, body, properties)
+        headers = properties.get("headers") or {}
+        if admit_resent(arrival, headers, subscription.namespace, subscription.routes, 0):
+            if self._hostility is not None:
+                self._hostility.arrived(name, arrival.source, arrival.id)
+            if target.link.run(inbox.receive, name, [arrival]) and arrival.reason:
+                error, reason = ContractError(arrival.error), str(arrival.reason)
+                self._failures.append(
+                    Failed(service.name, subscription.name, arrival.id, "", None, 0, reason, error, True)
+                )
+        if service.observer is not None:
+            service.observer.received(name, 1)
+        return arrival.id
+
+
+def _takes(target: Inbox, properties: Properties) -> bool:
+    subscription, exchange, key = target.subscription, properties["exchange"], properties["routing_key"]
+    if subscription.foreign_queue is not None:  # its bindings are another system's, so its types must tell
+        return key == subscription.foreign_queue or properties.get("type") in subscription.types
+    namespace = declared(subscription.namespace)
+    if not exchange and key in (subscription.queue_name, f"{namespace}.{subscription.name}"):
+        return True
+    exchanges = {exchange, subscription.namespace} if exchange == namespace else {exchange}
+    return any(matches(route, name, key) for route in subscription.routes for name in exchanges)
+
+
+class Outlet:
+    """A relay's publisher. It confirms what nobody takes too, since a test has only some of the services."""
+
+    keeps_order = True
+    problem = None
+
+    def __init__(self, exchange: Exchange, sender: Stepper) -> None:
+        self._exchange = exchange
+        self._sender = sender
+
+    def send(self, messages: Sequence[Outgoing]) -> list[Outcome]:
+        for message in messages:
+            properties = properties_of(message, self._sender.service.namespace)
+            for target in self._exchange.route(properties):
+                self._exchange.put(target, message.body, properties)
+            self._exchange.carried.append((self._sender, message))
+        return [CONFIRMED] * len(messages)
+
+    def close(self) -> None:
+        """It has no connection."""

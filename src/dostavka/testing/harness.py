@@ -1,0 +1,238 @@
+"""What a test holds: services under one clock, joined by an exchange that is only a function call."""
+
+import asyncio
+import contextlib
+import secrets
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from datetime import UTC, datetime, timedelta
+from functools import partial
+from typing import Any, Literal, Self, TypeVar, overload
+
+from dostavka import operations
+from dostavka.contracts import Message, Reader
+from dostavka.delivery.retry import require_number
+from dostavka.errors import ConfigurationError
+from dostavka.service import Service
+from dostavka.store.records import Outgoing
+from dostavka.store.sandbox import unsent
+from dostavka.testing import outside, sandbox
+from dostavka.testing.exchange import Exchange, Outlet, properties_of
+from dostavka.testing.hostility import Hostility
+from dostavka.testing.stepping import Stepper
+from dostavka.testing.witness import Failed, Witness
+
+M = TypeVar("M", bound=Message)
+
+ROUNDS = 1000
+"""The longest chain of messages that cause each other at one instant."""
+_PAST = 1e-5
+"""Each stop of the clock is this far past what falls due, so that rounding cannot leave it waiting."""
+_SLACK = 1e-3
+
+
+class Harness:
+    """Use it in a `with` block. Handlers run only within `drain` and `advance`."""
+
+    def __init__(self, *services: Service, hostile: bool = False, seed: int | None = None) -> None:
+        if not services or not all(isinstance(one, Service) for one in services):
+            raise ConfigurationError("name the services under test, as in Harness(shop, billing)")
+        if len({one.full_name for one in services}) < len(services):
+            raise ConfigurationError("two of the harness's services have one name; give each service once")
+        if seed is not None and not hostile:
+            raise ConfigurationError("seed= is for hostile mode; add hostile=True")
+        self.seed = secrets.randbelow(1_000_000) if hostile and seed is None else seed
+        self.failures: list[Failed] = []
+        """Every failed attempt so far, in order."""
+        self._services = services
+        self._steppers: list[Stepper] = []
+        self._stack = contextlib.ExitStack()
+
+    def __enter__(self) -> Self:
+        token, start = secrets.token_hex(6), time.time()
+        hostility = None if self.seed is None else Hostility(self.seed)
+        self.failures.clear()
+        exchange, steppers = Exchange(self.failures, hostility), []
+        with contextlib.ExitStack() as stack:
+            for service in self._services:
+                witness = Witness(service, self.failures)
+                sandbox.borrow(stack, service, token, start, witness)
+                steppers.append(Stepper(service, witness, partial(Outlet, exchange), hostility))
+                exchange.inboxes += steppers[-1].inboxes
+            self._stack = stack.pop_all()
+        self._steppers, self._exchange, self._hostility = steppers, exchange, hostility
+        self._start, self._moved, self._reported = start, 0.0, 0
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        self._steppers = []
+        self._stack.close()
+        if error is not None and self.seed is not None:
+            error.add_note(f"Handlers were crashed and run again. Repeat with hostile=True, seed={self.seed}")
+
+    @property
+    def now(self) -> datetime:
+        """The services' clock: when the harness opened, plus every `advance`."""
+        self._require_open()
+        return datetime.fromtimestamp(self._start + self._moved, UTC)
+
+    @overload
+    def published(self, contract: type[M], *, by: Service | None = None) -> list[M]: ...
+    @overload
+    def published(self, *, by: Service | None = None) -> list[Message]: ...
+    def published(self, contract: type[Message] = Message, *, by: Service | None = None) -> list[Any]:
+        """The committed events and commands, read back from their bytes. A delayed one counts once it is sent."""
+        waiting = self._unsent("outbox")
+        return self._decoded(self._exchange.carried + waiting, contract, by)
+
+    @overload
+    def scheduled(self, contract: type[M], *, by: Service | None = None) -> list[M]: ...
+    @overload
+    def scheduled(self, *, by: Service | None = None) -> list[Message]: ...
+    def scheduled(self, contract: type[Message] = Message, *, by: Service | None = None) -> list[Any]:
+        """The committed messages that wait for their `delay=` or `at=`."""
+        return self._decoded(self._unsent("scheduled"), contract, by)
+
+    def _unsent(self, table: Literal["outbox", "scheduled"]) -> list[tuple[Stepper, Outgoing]]:
+        with self._connected():
+            return [
+                (one, message)
+                for one in self._steppers
+                for message in one.link.run(unsent, table, one.service.full_name)
+            ]
+
+    def _decoded(
+        self, messages: Iterable[tuple[Stepper, Outgoing]], contract: type[Message], by: Service | None
+    ) -> list[Message]:
+        if not (isinstance(contract, type) and issubclass(contract, Message)):
+            raise ConfigurationError(
+                f"name a contract's class, as in published(OrderPlaced), not {contract!r}"
+            )
+        if by is not None and by not in self._services:
+            raise ConfigurationError(f"by= must be one of the harness's services, not {by!r}")
+        readers = {
+            one: Reader(list(one.witness.contracts.values()), (), one.service.max_size)
+            for one in self._steppers
+        }
+        internal = {name for one in self._exchange.inboxes for name in one.subscription.internal}
+        found = [
+            readers[one].decode(message.body, properties_of(message, one.service.namespace)).message
+            for one, message in messages
+            if by in (None, one.service) and message.type not in internal and not message.is_resent
+        ]
+        return [message for message in found if isinstance(message, contract)]
+
+    def deliver(
+        self,
+        message: Message | bytes,
+        *,
+        to: Service | str | None = None,
+        id: str | None = None,
+        source: str = "test",
+        properties: Mapping[str, Any] | None = None,
+    ) -> str:
+        """Put a message from outside in its subscribers' inboxes, and return its id. `drain` handles it.
+
+        `to` is a service or a subscription's name. `properties` are AMQP's, with `routing_key` and `headers`.
+        """
+        with self._connected():
+            return outside.deliver(self._exchange, message, to, id, source, properties or {})
+
+    def drain(self, *, raising: bool = True) -> None:
+        """Relay and handle all that is due, and all that follows from it. Then raise the first new failure."""
+        __tracebackhide__ = True
+        self.advance(0, raising=raising)
+
+    def advance(self, seconds: float | timedelta, *, raising: bool = True) -> None:
+        """Drain, then move the clock, stopping to drain wherever a retry, a delayed message or a timer is due."""
+        __tracebackhide__ = True
+        seconds = seconds.total_seconds() if isinstance(seconds, timedelta) else seconds
+        require_number("the time to advance, in seconds,", seconds, 0)
+        self._require_free_loop()
+        with self._connected():
+            self._settle()
+            end = self._moved + seconds + _SLACK if seconds else self._moved
+            while self._moved < end:
+                stops = [self._moved + wait + _PAST for one in self._steppers if (wait := one.next_due())]
+                self._moved = min([end, *stops])
+                for service in self._services:
+                    dialect = service.database.dialect
+                    dialect.advance(self._moved - dialect.offset)
+                self._settle()
+        new, self._reported = self.failures[self._reported :], len(self.failures)
+        if new and raising:
+            first = new[0]
+            first.error.add_note(
+                f"{first.subscription} failed on {first.type or 'the message'} {first.id}"
+                f"{f', and there were {len(new) - 1} more failures' if new[1:] else ''}."
+                " If the test expects that, pass raising=False and look at the harness's failures."
+            )
+            raise first.error
+
+    async def drain_async(self, *, raising: bool = True) -> None:
+        """As `drain`, with async handlers on the test's own event loop."""
+        await self._beside_loop(partial(self.drain, raising=raising))
+
+    async def advance_async(self, seconds: float | timedelta, *, raising: bool = True) -> None:
+        await self._beside_loop(partial(self.advance, seconds, raising=raising))
+
+    async def _beside_loop(self, work: Callable[[], None]) -> None:
+        with contextlib.ExitStack() as stack:
+            for service in self._services:
+                sandbox.lend_loop(stack, service)
+            await asyncio.to_thread(work)
+
+    def dead_letters(self) -> list[Failed]:
+        """The last failure of each message that is a dead letter now."""
+        last = {(one.service, one.subscription, one.id): one for one in self.failures if one.dead}
+        with self._connected():
+            letters = [letter for one in self._services for letter in operations.dead_letters(one)]
+        return [last[one.service, one.subscription, one.id] for one in letters if one.subscription]
+
+    def _settle(self) -> None:
+        inboxes = list(self._exchange.inboxes)
+        for _ in range(ROUNDS):
+            if self._hostility is not None:
+                self._hostility.random.shuffle(inboxes)
+            for one in inboxes:
+                one.run_tasks()  # first, while everything is caught up, so that skipped time counts as idle
+            moved = [one.relay() for one in self._steppers] + [one.work() for one in inboxes]
+            if not any(moved) and not self._exchange.repeat():
+                return
+        kinds = sorted({message.type for _, message in self._exchange.carried[-10:]})
+        raise AssertionError(
+            f"the services are still busy after {ROUNDS} rounds; look for a loop among {', '.join(kinds)}"
+        )
+
+    @contextlib.contextmanager
+    def _connected(self) -> Iterator[None]:
+        """No connection outlives a call, so a test may drop its database at any time."""
+        self._require_open()
+        for service in self._services:
+            sandbox.require_no_transaction(service)
+        try:
+            yield
+        finally:
+            for stepper in self._steppers:
+                stepper.disconnect()
+
+    def _require_open(self) -> None:
+        if not self._steppers:
+            raise ConfigurationError("the harness is not open; use it within `with Harness(...) as harness:`")
+        for one in self._steppers:
+            if one.service.observer is not one.witness:  # failures would pass unnoticed
+                raise ConfigurationError(
+                    f"{one.service.name} has a new observer; set it before the harness opens"
+                )
+            if len(one.inboxes) != len(one.service.handled):
+                raise ConfigurationError(
+                    f"{one.service.name} has gained a subscription; declare handlers before the harness opens"
+                )
+
+    def _require_free_loop(self) -> None:
+        with contextlib.suppress(RuntimeError):  # no loop is running
+            if asyncio.get_running_loop() in [getattr(one.database, "loop", None) for one in self._services]:
+                raise ConfigurationError(
+                    "the handlers run on this event loop, which the call would block;"
+                    " await drain_async() or advance_async()"
+                )
