@@ -1,21 +1,46 @@
 """`dostavka run`."""
 
 import logging
+from contextlib import ExitStack
 
 import click
 
 from dostavka.cli.common import load_service
+from dostavka.errors import ConfigurationError
 from dostavka.runtime.process import run_until_signal
 from dostavka.runtime.runtime import Only, Runtime
+from dostavka.telemetry import Endpoints, JsonFormatter
+
+log = logging.getLogger("dostavka")
 
 
 @click.command()
 @click.argument("app")
 @click.option("--only", type=click.Choice(["relay", "handlers"]), help="Run one half of the service.")
-def run(app: str, only: Only) -> None:
+@click.option(
+    "--http-port", type=click.IntRange(0, 65535), help="Serve /live, /ready and /metrics on this port."
+)
+@click.option("--http-host", help="The address for --http-port.  [default: 127.0.0.1]")
+@click.option("--log-format", type=click.Choice(["text", "json"]), default="text", show_default=True)
+def run(app: str, only: Only, http_port: int | None, http_host: str | None, log_format: str) -> None:
     """Relay and handle messages until SIGTERM."""
+    if http_host is not None and http_port is None:
+        raise ConfigurationError("--http-host serves nothing alone; add --http-port")
     service = load_service(app)
+    _log_as(log_format)
+    with ExitStack() as stack:
+        if http_port is not None:
+            host = http_host or "127.0.0.1"
+            port = stack.enter_context(Endpoints(service).serving(http_port, host))
+            log.info("%s serves /live, /ready and /metrics on %s port %d", service.name, host, port)
+        run_until_signal(Runtime(service, only))
+
+
+def _log_as(log_format: str) -> None:
     logging.basicConfig(format="%(asctime)s %(levelname)-7s %(message)s")
-    if not logging.getLogger("dostavka").level:
-        logging.getLogger("dostavka").setLevel(logging.INFO)
-    run_until_signal(Runtime(service, only))
+    if log_format == "json":
+        logging.captureWarnings(True)
+        for handler in logging.getLogger().handlers:  # the application's own too, if it has set some up
+            handler.setFormatter(JsonFormatter())
+    if not log.level:
+        log.setLevel(logging.INFO)

@@ -1,0 +1,86 @@
+"""Prometheus counters of what this process has done. Every label's values come from the declaration."""
+
+import collections
+from collections.abc import Sequence
+from weakref import WeakKeyDictionary
+
+from prometheus_client import REGISTRY, CollectorRegistry, Counter, Histogram
+
+from dostavka.delivery.declaration import Declaration
+from dostavka.operations.common import short_name
+from dostavka.store.records import Delivery, Failure
+from dostavka.telemetry.gauges import Gauges
+from dostavka.transports.port import Outcome
+
+OTHER = "other"
+_BUCKETS = (0.001, 0.005, 0.025, 0.1, 0.25, 1, 2.5, 10, 60, 300)
+
+
+class _Families:
+    """A registry takes each name once, so its services share these."""
+
+    def __init__(self, registry: CollectorRegistry) -> None:
+        def counter(name: str, text: str, *labels: str) -> Counter:
+            return Counter(f"dostavka_{name}", text, ("service", *labels), registry=registry)
+
+        def histogram(name: str, text: str, *labels: str) -> Histogram:
+            return Histogram(
+                f"dostavka_{name}", text, ("service", *labels), registry=registry, buckets=_BUCKETS
+            )
+
+        self.sent = counter("sent_messages", "Messages offered to the transport.", "outcome")
+        self.send_time = histogram("send_duration_seconds", "From offering a batch to its last answer.")
+        self.received = counter(
+            "received_messages", "Deliveries from the broker, repeats too.", "subscription"
+        )
+        self.handled = counter(
+            "handled_messages", "Messages whose effects committed.", "subscription", "type"
+        )
+        self.failed = counter("failed_attempts", "Failed attempts.", "subscription", "type", "reason")
+        self.handler_time = histogram("handler_duration_seconds", "Calls of a handler.", "subscription")
+        self.gauges = Gauges()
+        registry.register(self.gauges)
+
+
+_FAMILIES: WeakKeyDictionary[CollectorRegistry, _Families] = WeakKeyDictionary()
+
+
+class Metrics:
+    def __init__(self, service: Declaration, registry: CollectorRegistry | None) -> None:
+        self.registry = REGISTRY if registry is None else registry
+        if self.registry not in _FAMILIES:
+            _FAMILIES[self.registry] = _Families(self.registry)
+        self._families = _FAMILIES[self.registry]
+        self._families.gauges.add(service)
+        self._service = service
+        self._handler_times: dict[str, Histogram] = {}
+
+    def _labels(self, queue: str) -> tuple[str, str]:
+        return self._service.name, short_name(self._service, queue)
+
+    def sent(self, outcomes: Sequence[Outcome], seconds: float) -> None:
+        for fate, count in collections.Counter(outcome.fate for outcome in outcomes).items():
+            self._families.sent.labels(self._service.name, fate.value).inc(count)
+        self._families.send_time.labels(self._service.name).observe(seconds)
+
+    def received(self, queue: str, count: int) -> None:
+        self._families.received.labels(*self._labels(queue)).inc(count)
+
+    def ran(self, queue: str, seconds: float) -> None:
+        if queue not in self._handler_times:
+            self._handler_times[queue] = self._families.handler_time.labels(*self._labels(queue))
+        self._handler_times[queue].observe(seconds)
+
+    def finished(
+        self, queue: str, handled: Sequence[Delivery], failed: Sequence[tuple[Delivery, Failure]]
+    ) -> None:
+        labels = self._labels(queue)
+        known = self._service.subscriptions[labels[1]].reader.types
+
+        def kind(delivery: Delivery) -> str:
+            return delivery.type if delivery.type in known else OTHER
+
+        for name, count in collections.Counter(map(kind, handled)).items():
+            self._families.handled.labels(*labels, name).inc(count)
+        for delivery, failure in failed:
+            self._families.failed.labels(*labels, kind(delivery), str(failure.reason)).inc()
