@@ -48,6 +48,8 @@ STACKS = {
     "dostavka-database": Stack("Dostavka, PostgreSQL as transport", "library", 25_000, broker=False),
     "dostavka-sqlite": Stack("Dostavka, SQLite as transport", "library", 20_000, broker=False, sqlite=True),
     "dostavka-processor": Stack("Dostavka, stateful processor", "processor", 40_000),
+    "dostavka-unobserved": Stack("Dostavka, telemetry compiled out", "unobserved", 25_000),
+    "dostavka-telemetry": Stack("Dostavka, metrics and every span", "observed", 15_000),
     "limit": Stack("Limit: raw frames, no inbox", "limit", 100_000),
 }
 

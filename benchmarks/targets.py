@@ -53,6 +53,7 @@ TARGETS = [
     Target("drain", "Per-message handler / FastStream in order", ratio("dostavka", "faststream"), 8, None),
     Target("drain", "Batch handler / textbook", ratio("dostavka-batch", "textbook"), 8, 15),
     Target("drain", "Batch handler / limit", ratio("dostavka-batch", "limit"), None, 0.75),
+    Target("drain", "Telemetry off / compiled out", ratio("dostavka", "dostavka-unobserved"), 0.97, 1),
     Target("latency", "Median latency / textbook", ratio("dostavka", "textbook"), 2.5, 1, at_most=True),
     *[
         Target(
