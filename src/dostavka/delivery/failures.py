@@ -58,7 +58,7 @@ def of_refusal(delivery: Delivery, error: ContractError) -> Failure:
 
 def report(queue: str, delivery: Delivery, failure: Failure) -> None:
     what = f"{queue}: {delivery.type!r} {delivery.id!r}"
-    cause = failure.error if failure.exception is None else _origin(failure.exception)
+    cause = failure.error if failure.exception is None else origin(failure.exception)
     fields = {
         "subscription": queue,
         "message_id": delivery.id,
@@ -84,7 +84,7 @@ def report(queue: str, delivery: Delivery, failure: Failure) -> None:
         )
 
 
-def _origin(error: BaseException) -> str:
+def origin(error: BaseException) -> str:
     """An error's class and the application's line. Its text may quote the message, so only the database has it."""
     places = [
         f" at {name}:{line}"

@@ -77,7 +77,7 @@ def finish(sql: Sql, subscription: str, done: Sequence[Delivery]) -> None:
     ) != len(seqs):
         raise Superseded
     sql.run(
-        "INSERT INTO {handled} (subscription, at, seq, first_seq, messages, waited, seqs)"
+        "{one_plan} INSERT INTO {handled} (subscription, at, seq, first_seq, messages, waited, seqs)"
         " VALUES (:subscription, {now}, :high, :low, :messages, {now} - :received, :numbers)",
         subscription=subscription,
         messages=len(seqs),

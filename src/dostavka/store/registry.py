@@ -123,7 +123,7 @@ def read_board(sql: Sql, name: str) -> Board:
 def write_claims(sql: Sql, name: str, board: Board, claims: dict[str, tuple[list[str], list[int]]]) -> bool:
     """Replace the claims unless the board has changed since it was read. It holds no lock while it waits."""
     written = sql.run(
-        "UPDATE {subscriptions} SET claims = :claims, revision = revision + 1"
+        "{one_plan} UPDATE {subscriptions} SET claims = :claims, revision = revision + 1"
         " WHERE name = :name AND revision = :revision {lazy_commit}",
         claims=to_json(claims).decode(),
         name=name,

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 Row = tuple[Any, ...]
 
+ONE_PLAN = "/* one plan */"
+
 _MARKS = {"pysqlite": "?", "aiosqlite": "?", "asyncpg": "$"}
 _LIBPQ_SUCCESS = (1, 2)  # a command, a query
 
@@ -119,7 +121,7 @@ class Sql:
     def _execute(self, text: str, arguments: tuple[Any, ...]) -> Any:
         if self.driver == "psycopg":
             # Queue tables swing between empty and huge; a plan cached for one is ruinous for the other.
-            self.cursor.execute(text, arguments, prepare=False)
+            self.cursor.execute(text, arguments, prepare=None if text.startswith(ONE_PLAN) else False)
         else:
             self.cursor.execute(text, arguments)
         return self.cursor

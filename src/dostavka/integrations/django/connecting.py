@@ -8,9 +8,8 @@ from django.db import connections
 from sqlalchemy import URL, Engine, NullPool, create_engine
 
 from dostavka.errors import MissingExtra
+from dostavka.integrations.sqlalchemy.engines import LIBPQ_OPTIONS
 
-# A server that vanishes without closing its connections is noticed within a minute.
-_LIBPQ = {"connect_timeout": 10, "keepalives_idle": 20, "keepalives_interval": 5, "tcp_user_timeout": 45_000}
 _DRIVERS = {"psycopg": "psycopg", "sqlite3": "pysqlite", "pymysql": "pymysql", "MySQLdb": "mysqldb"}
 _MULTI_STATEMENTS_OFF = 1
 
@@ -20,7 +19,7 @@ def own_connection(alias: str) -> Any:
     connection: Any = connections.create_connection(alias)
     options = {name: value for name, value in connection.settings_dict["OPTIONS"].items() if name != "pool"}
     connection.settings_dict = connection.settings_dict | {
-        "OPTIONS": (_LIBPQ if connection.vendor == "postgresql" else {}) | options,
+        "OPTIONS": (LIBPQ_OPTIONS if connection.vendor == "postgresql" else {}) | options,
         "AUTOCOMMIT": True,
         "CONN_MAX_AGE": None,
         "CONN_HEALTH_CHECKS": False,

@@ -7,6 +7,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 from django.db import connections, transaction
 from sqlalchemy import Connection
 
+from dostavka.delivery.failures import origin
 from dostavka.errors import ConnectionLost, summary
 from dostavka.integrations.django import connecting
 from dostavka.integrations.django.transactions import in_test_case, ledger_of
@@ -99,8 +100,8 @@ class DjangoLink(_Link):
             # The receipts have committed, so an error here must not pass for the group's.
             try:
                 callback()
-            except (Exception, SystemExit):
-                log.exception("an on_commit callback failed; its message stays handled")
+            except (Exception, SystemExit) as error:
+                log.error("an on_commit callback failed: %s; its message stays handled", origin(error))
         _tidy_connections()
         return result
 

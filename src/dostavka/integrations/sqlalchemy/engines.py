@@ -20,6 +20,14 @@ DRIVERS: dict[str, dict[str, tuple[str, str]]] = {
     "sqlite": {"pysqlite": ("sqlite3", "all"), "aiosqlite": ("aiosqlite", "asyncio")},
 }
 
+# A server that vanishes without closing its connections is noticed within a minute.
+LIBPQ_OPTIONS = {
+    "connect_timeout": 10,
+    "keepalives_idle": 20,
+    "keepalives_interval": 5,
+    "tcp_user_timeout": 45_000,
+}
+
 
 def check_driver(database: str, driver: str) -> None:
     dialect_for(database)
@@ -49,13 +57,7 @@ def engine_for(given: str | URL) -> object:
     elif driver == "asyncpg":
         options = {"timeout": 10}
     elif database == "postgresql":
-        # A server that vanishes without closing its connections is noticed within a minute.
-        options = {
-            "connect_timeout": 10,
-            "keepalives_idle": 20,
-            "keepalives_interval": 5,
-            "tcp_user_timeout": 45_000,
-        }
+        options = LIBPQ_OPTIONS
     options = {name: value for name, value in options.items() if name not in url.query}
     url = url.set(drivername=f"{database}+{driver}")
     if not url.get_dialect().is_async:

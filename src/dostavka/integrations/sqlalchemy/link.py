@@ -171,9 +171,9 @@ class EngineLink:
             return
         if guard is not None:
             guard.remove()
-        if not broken:
-            with contextlib.suppress(Exception):
-                opened[1].cursor.close()
+        with contextlib.suppress(Exception):
+            # Invalidating a detached connection leaves it open, with its locks.
+            (opened[0].connection.dbapi_connection if broken else opened[1].cursor).close()  # type: ignore[union-attr]
         with contextlib.suppress(Exception):
             if broken:
                 opened[0].invalidate()

@@ -24,6 +24,7 @@ class Dialect(ABC):
     """The server's time in seconds since 1970. All processes share it, so their own clocks may differ."""
     fragments: ClassVar[dict[str, str]] = {
         "body": "body",  # an outbox row's, as bytes
+        "one_plan": "",  # starts a statement whose best plan does not depend on a table's size
         "lock": "FOR UPDATE",
         "skip_locked": "FOR UPDATE SKIP LOCKED",
         "lazy_commit": "",  # ends the WHERE of a lone statement that need not survive the server's crash

@@ -11,13 +11,13 @@ from dostavka.errors import ConfigurationError
 from dostavka.store.dialects.base import Dialect, causes
 from dostavka.store.records import Arrival
 from dostavka.store.schema.table import Table
-from dostavka.store.sql import Sql
+from dostavka.store.sql import ONE_PLAN, Sql
 
 CHANNEL = "dostavka"
 
 # Each receipt takes its number only after the one before it has won or lost its conflict, so numbers
 # follow arrival order even when two intakes overlap. The bodies travel as one value, cut up by offset.
-_RECEIVE = """
+_RECEIVE = """{one_plan}
 WITH arrived AS MATERIALIZED (
     SELECT * FROM json_to_recordset(CAST(CAST(:rows AS text) AS json))
     AS r(i text, s text, t text, k text, c text, o int, b int, q int, p int, r text, e text)
@@ -53,7 +53,8 @@ class PostgreSQL(Dialect):
     }
     clock = "date_part('epoch', statement_timestamp())"
     fragments = Dialect.fragments | {
-        "lazy_commit": "AND set_config('synchronous_commit', 'off', true) = 'off'"
+        "one_plan": ONE_PLAN,
+        "lazy_commit": "AND set_config('synchronous_commit', 'off', true) = 'off'",
     }
     notifies = True
     by_index = tuple(f"SET LOCAL {name} = off" for name in ("enable_sort", "enable_seqscan", "jit"))
@@ -150,7 +151,7 @@ class PostgreSQL(Dialect):
         )
 
     def notify(self, sql: Sql, payload: str) -> None:
-        sql.run(f"SELECT pg_notify('{CHANNEL}', :payload)", payload=payload)
+        sql.run(f"{{one_plan}} SELECT pg_notify('{CHANNEL}', :payload)", payload=payload)
 
     def tidy(self, sql: Sql, table: str) -> None:
         # Autovacuum comes once a minute; until then every claim walks over the deleted rows' index entries.
