@@ -24,10 +24,6 @@ class WithoutObserver(ast.NodeTransformer):
     def visit_Assign(self, node):
         return None if is_observer(node.value) else self.generic_visit(node)
 
-    def visit_With(self, node):
-        self.generic_visit(node)
-        return node.body if [ast.unparse(item) for item in node.items] == ["nullcontext()"] else node
-
 
 class Loader(SourceFileLoader):
     def get_code(self, name):

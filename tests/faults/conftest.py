@@ -5,7 +5,7 @@ import contextlib
 import pika
 import pytest
 
-from dostavka.delivery import intake, scheduler, worker
+from dostavka.delivery import intake, scheduler
 from tests import servers
 from tests.faults.processes import App
 from tests.stacks import Blocking
@@ -66,5 +66,5 @@ def channel(world):
 @pytest.fixture
 def whole_groups(monkeypatch):
     """A slow machine must not split a group that the test needs in one piece."""
-    monkeypatch.setattr(worker, "GROUP_SECONDS", 60)
     monkeypatch.setattr(scheduler, "OVERDUE", 60)
+    monkeypatch.setattr(scheduler, "GROUP_SECONDS", 60)

@@ -7,7 +7,7 @@ from sqlalchemy import text
 from sqlalchemy.orm import DeclarativeBase, Mapped, Session, mapped_column
 
 from dostavka import Retry
-from dostavka.delivery import worker
+from dostavka.delivery import scheduler
 from dostavka.store.records import State
 from tests.faults.checks import blamed, start_on_backlog
 from tests.waiting import until
@@ -96,7 +96,7 @@ HARMFUL = {
 
 @pytest.mark.parametrize("name", HARMLESS | HARMFUL)
 def test_a_handler_that_meddles_takes_effect_wholly_or_not_at_all(local, name, monkeypatch):
-    monkeypatch.setattr(worker, "STRIKES", 2)
+    monkeypatch.setattr(scheduler, "STRIKES", 2)
     catalog = local.service("catalog")
     Base.metadata.create_all(local.engine(catalog))
 

@@ -7,7 +7,17 @@ from unittest.mock import Mock
 from sqlalchemy import create_engine, event, text
 
 from dostavka import Event, Reject, Retry, Service
-from dostavka.delivery import breaker, dispatcher, intake, presence, relay, scheduler, topology, worker
+from dostavka.delivery import (
+    breaker,
+    dispatcher,
+    intake,
+    presence,
+    relay,
+    scheduler,
+    topology,
+    transaction,
+    worker,
+)
 from dostavka.operations import letters
 from dostavka.runtime import parts
 from dostavka.store import holds
@@ -128,7 +138,7 @@ class System:
         self.services = {name: self._service(name) for name in ("producer", *TYPES)}
         self.producer = self.services["producer"]
         self.clock = actors.Clock([service.database.dialect for service in self.services.values()])
-        for module in (breaker, dispatcher, intake, presence, relay, scheduler, worker):
+        for module in (breaker, dispatcher, intake, presence, relay, scheduler, transaction, worker):
             site.patch(module, "time", self.clock)
         # Small, so that a handful of messages spans several claims and several releases.
         site.patch(relay, "CLAIM", claim)

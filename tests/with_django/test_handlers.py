@@ -7,7 +7,7 @@ import pytest
 from django.db import close_old_connections, connections, transaction
 
 from dostavka import Retry
-from dostavka.delivery import scheduler, worker
+from dostavka.delivery import scheduler
 from dostavka.errors import ConfigurationError, TransactionError
 from dostavka.store.records import State
 from tests.waiting import until
@@ -21,8 +21,7 @@ ONCE = Retry(attempts=1)
 def drain(world, service, monkeypatch):
     """Handle events that are all waiting, so that they share groups."""
     service.subscription(concurrency=1)
-    for module in (scheduler, worker):
-        monkeypatch.setattr(module, "GROUP_SECONDS", 60)
+    monkeypatch.setattr(scheduler, "GROUP_SECONDS", 60)
 
     def run(events):
         world.start(service, only="relay")

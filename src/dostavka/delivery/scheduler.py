@@ -18,6 +18,8 @@ from dostavka.store.records import Delivery, Failure
 
 GROUP_SECONDS = 0.05
 OVERDUE = 0.1
+STRIKES = 10
+"""How often in a row a message may lose its transaction before that counts as an attempt."""
 _GROUP_BYTES = 16 << 20
 _AHEAD_SECONDS = 0.25
 _AHEAD = 1000
@@ -36,6 +38,8 @@ class Group:
     epoch: int
     link: Link
     tag: str
+    budget: float
+    """The seconds after which no further handler starts."""
     running: tuple[float, Handler, list[Delivery]] | None = None
     """Since when which handler has been running on what."""
     abandoned: bool = False
@@ -62,7 +66,7 @@ class Scheduler:
         self._idle: list[threading.Event] = []
         self._wary_until = 0.0
         self.groups: set[Group] = set()
-        self.strikes: dict[int, int] = {}
+        self._strikes: dict[int, int] = {}
         self.pace = 0.0005
         """Seconds in a handler for each message, on average."""
         self._cost = self.pace
@@ -103,6 +107,9 @@ class Scheduler:
             waiting = 0 if self.starved else len(self._waiting)
             return target - waiting if waiting <= target // 2 else 0
 
+    def is_spared(self, delivery: Delivery) -> bool:
+        return self._strikes.get(delivery.seq, 0) < STRIKES
+
     def _stuck(self) -> bool:
         return len(self.groups) >= self._concurrency and len(self._overdue(1.0)) >= self._concurrency
 
@@ -136,7 +143,7 @@ class Scheduler:
             if not picked:
                 self._idle.append(bell)
                 return None
-            group = Group(picked, deque(picked), self.epoch, link, tag)
+            group = Group(picked, deque(picked), self.epoch, link, tag, GROUP_SECONDS)
             self.groups.add(group)
             self._busy.update(dict.fromkeys([delivery.lane for delivery in picked], group))
             self._wake()
@@ -151,7 +158,7 @@ class Scheduler:
             if len(picked) >= size or room <= 0:
                 left += self._waiting[index:]
                 break
-            singly = delivery.suspicion or delivery.seq in self.strikes
+            singly = delivery.suspicion or delivery.seq in self._strikes
             most = 1 if singly else handler_of(delivery.type).group
             if most <= len(picked) or (behind and delivery.lane in behind):
                 behind.add(delivery.lane)
@@ -180,10 +187,10 @@ class Scheduler:
             if group.conflict:
                 # Groups that share rows will deadlock again, and each time costs the database's timeout.
                 self._wary_until = time.monotonic() + _WARY_SECONDS
-            for delivery in ended if self.strikes and not group.lost else ():
-                self.strikes.pop(delivery.seq, None)
+            for delivery in ended if self._strikes and not group.lost else ():
+                self._strikes.pop(delivery.seq, None)
             for delivery in group.struck:
-                self.strikes[delivery.seq] = self.strikes.get(delivery.seq, 0) + 1
+                self._strikes[delivery.seq] = self._strikes.get(delivery.seq, 0) + 1
             if group.lost or group.epoch != self.epoch:
                 self._drop(group.deliveries)
             elif len(group.handled) < len(group.deliveries):

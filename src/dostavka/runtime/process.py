@@ -1,5 +1,6 @@
 """Runs a service as a process of its own."""
 
+import gc
 import logging
 import os
 import signal
@@ -20,6 +21,7 @@ def run_until_signal(runtime: Runtime, started: Callable[[Runtime], object] = id
         signal.signal(number, signal.SIG_DFL)  # a second one ends the process at once
 
     before = {number: signal.signal(number, note) for number in (signal.SIGTERM, signal.SIGINT)}
+    gc.freeze()  # the modules live for ever, so the collector need not walk them again
     try:
         with runtime.start():
             started(runtime)
