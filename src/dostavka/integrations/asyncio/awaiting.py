@@ -9,7 +9,7 @@ from sqlalchemy.orm import Session, SessionTransaction
 from sqlalchemy.util import greenlet_spawn
 
 from dostavka.errors import TransactionError
-from dostavka.integrations.sqlalchemy.unit import Guard
+from dostavka.integrations.sqlalchemy.guard import Guard
 
 T = TypeVar("T")
 

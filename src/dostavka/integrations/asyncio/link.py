@@ -14,8 +14,9 @@ from dostavka.errors import ConnectionLost
 from dostavka.integrations.asyncio.cursors import AsyncpgSql, PsycopgCursor
 from dostavka.integrations.asyncio.loops import Visit, run_here
 from dostavka.integrations.asyncio.unit import AsyncUnit
+from dostavka.integrations.sqlalchemy.guard import Guard
 from dostavka.integrations.sqlalchemy.link import EngineLink
-from dostavka.integrations.sqlalchemy.unit import Guard, SessionUnit
+from dostavka.integrations.sqlalchemy.unit import SessionUnit
 from dostavka.store.database import Unit
 from dostavka.store.dialects.base import Dialect
 from dostavka.store.dialects.postgresql import CHANNEL

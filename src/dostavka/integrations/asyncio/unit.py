@@ -15,7 +15,8 @@ from dostavka.errors import TransactionError
 from dostavka.integrations import recording
 from dostavka.integrations.asyncio import awaiting
 from dostavka.integrations.asyncio.loops import Visit
-from dostavka.integrations.sqlalchemy.unit import Guard, HandlerSession, SessionUnit, is_async
+from dostavka.integrations.sqlalchemy.guard import Guard
+from dostavka.integrations.sqlalchemy.unit import HandlerSession, SessionUnit, is_async
 from dostavka.store.sql import Sql
 
 

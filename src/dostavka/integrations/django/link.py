@@ -12,8 +12,9 @@ from dostavka.errors import ConnectionLost, summary
 from dostavka.integrations.django import connecting
 from dostavka.integrations.django.transactions import in_test_case, ledger_of
 from dostavka.integrations.django.unit import DjangoUnit
+from dostavka.integrations.sqlalchemy.guard import Guard
 from dostavka.integrations.sqlalchemy.link import EngineLink
-from dostavka.integrations.sqlalchemy.unit import Guard, SessionUnit
+from dostavka.integrations.sqlalchemy.unit import SessionUnit
 from dostavka.store.database import FENCE, Unit
 from dostavka.store.dialects.base import Dialect
 from dostavka.store.sql import Sql

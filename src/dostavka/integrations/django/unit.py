@@ -11,8 +11,9 @@ from sqlalchemy.orm import Session
 
 from dostavka.errors import TransactionError
 from dostavka.integrations.django.transactions import in_test_case, ledger_of
+from dostavka.integrations.sqlalchemy.guard import Guard
 from dostavka.integrations.sqlalchemy.seal import CONTROL, ENDED, require_open
-from dostavka.integrations.sqlalchemy.unit import Guard, SessionUnit
+from dostavka.integrations.sqlalchemy.unit import SessionUnit
 from dostavka.store.database import FENCE, PASS_FENCE
 from dostavka.store.sql import Sql
 

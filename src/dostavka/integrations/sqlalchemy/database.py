@@ -14,8 +14,9 @@ from sqlalchemy.pool import SingletonThreadPool, StaticPool
 from dostavka.errors import ConfigurationError, SchemaError, TransactionError
 from dostavka.integrations.sqlalchemy import pooler
 from dostavka.integrations.sqlalchemy.engines import check_driver
+from dostavka.integrations.sqlalchemy.guard import Guard
 from dostavka.integrations.sqlalchemy.link import EngineLink, place
-from dostavka.integrations.sqlalchemy.unit import Guard, queuing_unit
+from dostavka.integrations.sqlalchemy.unit import queuing_unit
 from dostavka.store import registry
 from dostavka.store.database import Link
 from dostavka.store.dialects import dialect_for

@@ -7,8 +7,9 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 from sqlalchemy import Connection, Engine
 
 from dostavka.errors import ConnectionLost, DatabaseError, SchemaError, summary
+from dostavka.integrations.sqlalchemy.guard import Guard
 from dostavka.integrations.sqlalchemy.pooler import announced_pid
-from dostavka.integrations.sqlalchemy.unit import Guard, SessionUnit
+from dostavka.integrations.sqlalchemy.unit import SessionUnit
 from dostavka.store.database import FENCE, Unit
 from dostavka.store.dialects.base import Dialect
 from dostavka.store.dialects.postgresql import CHANNEL, PostgreSQL

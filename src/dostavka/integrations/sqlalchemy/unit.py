@@ -1,71 +1,17 @@
 """Gives handlers an ordinary Session that cannot end the group's transaction."""
 
 import inspect
-import re
 from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from sqlalchemy import Connection, RootTransaction, event
+from sqlalchemy import Connection, RootTransaction
 from sqlalchemy.orm import Session, SessionTransaction
 
 from dostavka.errors import TransactionError
-from dostavka.integrations.sqlalchemy.seal import CONTROL, ENDED, SPACE, require_open, seal
-from dostavka.store.database import BACK_TO_FENCE
+from dostavka.integrations.sqlalchemy.guard import Guard
+from dostavka.integrations.sqlalchemy.seal import require_open
 from dostavka.store.sql import Sql
-
-_SAVEPOINT = re.compile(SPACE + r"(?:(ROLLBACK)|SAVEPOINT|RELEASE)\b", re.IGNORECASE | re.DOTALL)
-
-
-class Guard:
-    """Stands between SQLAlchemy and the driver. A commit waits for the group's; a rollback stops at the fence."""
-
-    def __init__(self, connection: Connection) -> None:
-        self.pooled: Any = connection.connection
-        self.cursor = self.pooled.cursor
-        self.unit: SessionUnit | None = None
-        self.rolled_back = False
-        self._connection = connection
-        connection._dbapi_connection = self  # type: ignore[assignment]
-        event.listen(connection, "before_cursor_execute", self._check, retval=True)
-        adapted = self.pooled.dbapi_connection
-        self.driver = getattr(adapted, "driver_connection", adapted)
-        self._unseal = seal(self.driver, lambda: self.unit is not None)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.pooled, name)
-
-    def commit(self) -> None:
-        pass
-
-    def rollback(self) -> None:
-        if self.unit is not None:
-            self.rolled_back = True
-            self.unit.sql.script(BACK_TO_FENCE)
-
-    def _check(
-        self, connection: Any, cursor: Any, statement: str, parameters: Any, *_: Any
-    ) -> tuple[str, Any]:
-        if self.unit is None or connection.connection is not self:
-            raise TransactionError(
-                "this handler's transaction has ended; use ctx.session only while the handler runs"
-            )
-        require_open(self.driver)
-        if control := CONTROL.match(statement):
-            if not control[1]:
-                raise TransactionError(ENDED)
-            statement = "SELECT 1"  # it has begun already
-        elif self.unit.queued and (savepoint := _SAVEPOINT.match(statement)):
-            # What is queued came after the last savepoint began or ended, and shares that stretch's fate.
-            if savepoint[1]:
-                self.unit.queued.clear()
-            self.unit.write_queued()
-        return statement, parameters
-
-    def remove(self) -> None:
-        self._unseal()
-        if self._connection._dbapi_connection is not None:
-            self._connection._dbapi_connection = self.pooled
 
 
 class HandlerSession(Session):
