@@ -21,7 +21,7 @@ OVERDUE = 0.1
 STRIKES = 10
 """How often in a row a message may lose its transaction before that counts as an attempt."""
 _GROUP_BYTES = 16 << 20
-_AHEAD_SECONDS = 0.25
+_AHEAD_SECONDS = 0.15
 _AHEAD = 1000
 _WAITS = 0.005
 _WARY_SECONDS = 30.0
@@ -95,7 +95,8 @@ class Scheduler:
 
     def _target(self) -> int:
         parallel = self._parallel()
-        ahead = min(int(_AHEAD_SECONDS * parallel / self.pace), _AHEAD)
+        # A power of two, so that a claim's statement is one of a few.
+        ahead = min(1 << int(_AHEAD_SECONDS * parallel / self.pace).bit_length(), _AHEAD)
         return max(ahead, 2 * parallel * max(1, self._batch))
 
     def room(self) -> int:

@@ -32,10 +32,11 @@ def runnable(sql: Sql, subscription: str, limit: int) -> int:
     return int(sql.value(f"SELECT count(*) FROM ({rows}) m", subscription=subscription))
 
 
-def ready_query(sql: Sql, limit: int, but_keys: bool = False, but_seqs: bool = False) -> str:
+def _ready_query(sql: Sql, limit: int, but_keys: bool, but_seqs: bool) -> str:
     # No cursor is kept between claims: a transaction that commits late has a lower number.
+    start = sql.dialect.claiming(sql)
     return (
-        f"SELECT seq, message_key, {holds.EARLIEST}, attempts, size,"
+        f"{'' if but_keys or but_seqs else start}SELECT seq, message_key, {holds.EARLIEST}, attempts, size,"
         f" CASE WHEN size <= {INLINE_BYTES} THEN body END AS body,"
         f" CASE WHEN length(properties) <= {INLINE_BYTES} THEN properties END AS properties,"
         f" id, source, type, suspicion, received_at FROM {{inbox}} m WHERE {READY}"
@@ -50,7 +51,7 @@ def ready(
 ) -> tuple[list[Delivery], bool]:
     """The oldest messages that can run, leaving out these keys and numbers, and whether there may be more."""
     line = inbox_line(subscription)
-    query = ready_query(sql, limit, bool(keys), bool(seqs))
+    query = _ready_query(sql, limit, bool(keys), bool(seqs))
     rows = sql.rows(query, subscription=subscription, owner=line.owner, keys=keys, seqs=seqs)
     return holds.unblocked(sql, line, [Delivery(*row) for row in rows]), len(rows) == limit
 

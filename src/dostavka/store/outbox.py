@@ -89,16 +89,17 @@ def _outgoing(rows: list[Row], source: str) -> list[Outgoing]:
     return messages
 
 
-def ready_query(sql: Sql, limit: int) -> str:
-    # No cursor is kept between claims: a transaction that commits late has a lower number.
-    columns = _columns(holds.EARLIEST, f"CASE WHEN length(body) <= {INLINE_BYTES} THEN {{body}} END")
-    return f"SELECT {columns} FROM {{outbox}} m WHERE {_READY} ORDER BY seq {sql.dialect.first(limit)}"
-
-
 def ready(sql: Sql, service: str, source: str, limit: int) -> tuple[list[Outgoing], bool]:
     """The oldest messages that can be sent, and whether there may be more."""
     line = outbox_line(service)
-    rows = sql.rows(ready_query(sql, limit), service=service, owner=line.owner)
+    columns = _columns(holds.EARLIEST, f"CASE WHEN length(body) <= {INLINE_BYTES} THEN {{body}} END")
+    # No cursor is kept between claims: a transaction that commits late has a lower number.
+    rows = sql.rows(
+        f"{sql.dialect.claiming(sql)}SELECT {columns} FROM {{outbox}} m WHERE {_READY}"
+        f" ORDER BY seq {sql.dialect.first(limit)}",
+        service=service,
+        owner=line.owner,
+    )
     messages = holds.unblocked(sql, line, _outgoing(rows, source))
     total = 0
     for count, message in enumerate(messages):

@@ -34,6 +34,9 @@ class Sql:
         self.driver = driver
         self.tag = tag
         self.begun = begun
+        self.announced_pid: int | None = None
+        """Set on a PostgreSQL connection that the library keeps, until it is known whether a pooler is between."""
+        self.keeps_plans = False
         self._mark = _MARKS.get(driver, "%s")
         blocking = type(cursor).__module__ == "psycopg"  # an event loop's cursor is an adapter's
         self._libpq = cursor.connection.pgconn if blocking else None

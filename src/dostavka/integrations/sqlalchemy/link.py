@@ -59,6 +59,8 @@ class EngineLink:
             if self._tag:
                 connection.detach()  # workers must not use up the application's pool
                 self._dialect.connected(sql, self._driver)
+                if isinstance(self._dialect, PostgreSQL):
+                    sql.announced_pid = announced_pid(self._driver)
         except Exception as error:
             connection.invalidate()
             connection.close()

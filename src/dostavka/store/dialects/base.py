@@ -79,6 +79,10 @@ class Dialect(ABC):
         """A LIMIT for a query that must walk its index in order and stop."""
         return f"LIMIT {count:d}"
 
+    def claiming(self, sql: Sql) -> str:
+        """What starts a claim's query. It may tune the connection, on which no handler ever runs."""
+        return ""
+
     def upsert(self, key: Sequence[str], columns: Sequence[str] = ()) -> str:
         """The end of an INSERT that, if the key exists, overwrites `columns` or else does nothing."""
         changes = ", ".join(f"{column} = excluded.{column}" for column in columns)

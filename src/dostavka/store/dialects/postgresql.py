@@ -1,4 +1,4 @@
-"""PostgreSQL. Nothing here outlives its transaction, so it works behind a transaction pooler."""
+"""PostgreSQL. Behind a transaction pooler, nothing here outlives its transaction."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -14,6 +14,7 @@ from dostavka.store.schema.table import Table
 from dostavka.store.sql import ONE_PLAN, Sql
 
 CHANNEL = "dostavka"
+_SIZE_DEPENDENT = ("enable_sort", "enable_seqscan", "jit")
 
 # Each receipt takes its number only after the one before it has won or lost its conflict, so numbers
 # follow arrival order even when two intakes overlap. The bodies travel as one value, cut up by offset.
@@ -57,7 +58,7 @@ class PostgreSQL(Dialect):
         "lazy_commit": "AND set_config('synchronous_commit', 'off', true) = 'off'",
     }
     notifies = True
-    by_index = tuple(f"SET LOCAL {name} = off" for name in ("enable_sort", "enable_seqscan", "jit"))
+    by_index = tuple(f"SET LOCAL {name} = off" for name in _SIZE_DEPENDENT)
     # A commit reads every held cursor to its end, and this one cannot be read.
     seal = (
         "DECLARE dostavka_seal CURSOR WITH HOLD FOR SELECT"
@@ -84,6 +85,15 @@ class PostgreSQL(Dialect):
         # With stale statistics the planner expects a few rows and would read and sort them all.
         # A limit that it cannot see makes it prefer the plan that starts fastest.
         return f"LIMIT (SELECT {count:d})"
+
+    def claiming(self, sql: Sql) -> str:
+        # Planning is most of a small claim's time. A plan can be kept if no table's size could change it.
+        if sql.announced_pid is not None and not sql.begun:
+            announced, sql.announced_pid = sql.announced_pid, None
+            if not self.is_pooled(sql, announced):
+                sql.script(*(f"SET {name} = off" for name in (*_SIZE_DEPENDENT, "enable_bitmapscan")))
+                sql.keeps_plans = True
+        return "{one_plan} " if sql.keeps_plans else ""
 
     def create(self, table: Table) -> Iterator[str]:
         yield from super().create(table)
