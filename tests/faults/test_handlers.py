@@ -5,6 +5,7 @@ import time
 from collections import Counter
 
 import pytest
+from sqlalchemy import text
 from sqlalchemy.exc import OperationalError
 
 from dostavka import Reject, Retry
@@ -165,3 +166,21 @@ def test_the_default_retries_span_a_quarter_of_an_hour(world):
 
     assert sum(dict(reversed(pauses)).values()) >= 15 * 60
     assert len(blamed(world, catalog)) == Retry().attempts
+
+
+def test_results_of_a_handlers_statements_stay_their_own(local):
+    catalog, seen = local.service("catalog"), []
+    insert = (
+        "INSERT INTO effects (subscription, effect_key, n) VALUES ('catalog', 'a', 1), ('catalog', 'a', 2)"
+    )
+
+    @catalog.on(Step)
+    def handle(event, ctx):
+        statements = [insert, "SELECT n FROM effects ORDER BY n", "UPDATE effects SET n = 3 WHERE n = 2"]
+        two, rows, one = [ctx.session.execute(text(statement)) for statement in statements]
+        count = ctx.session.scalar(text("SELECT count(*) FROM effects"))
+        seen.append((two.rowcount, one.rowcount, count, rows.first().n))
+
+    start_on_backlog(local, catalog, [Step(key="a", n=0)])
+
+    assert until(lambda: seen) == [(2, 1, 2, 1)]

@@ -359,6 +359,6 @@ def test_a_blocking_service_takes_async_sessions_but_not_async_handlers(world_on
         shop.on(Other)(handle)
 
 
-def test_an_in_memory_database_is_refused():
+def test_a_service_cannot_run_on_an_in_memory_database():
     with pytest.raises(ConfigurationError, match="use a file"):
-        Service("shop", database="sqlite+aiosqlite://").setup()
+        Service("shop", database="sqlite+aiosqlite://").start()

@@ -12,6 +12,7 @@ from dostavka.errors import ConfigurationError, TransactionError
 from dostavka.store.records import State
 from tests.waiting import until
 from tests.with_django.models import Account, Entry
+from tests.with_django.stack import DJANGO
 from tests.world import QUICKLY, Other, Step
 
 ONCE = Retry(attempts=1)
@@ -184,9 +185,8 @@ def test_a_handler_past_its_time_limit_can_write_no_more(world, service, drain, 
     assert (names(), world.count(service, "outbox")) == (set(), 0)
 
 
+@pytest.mark.parametrize("world", [stack for stack in DJANGO if stack.dialect != "sqlite"], indirect=True)
 def test_workers_outlive_their_connections(world, service, alias, drain):
-    if world.stack.dialect == "sqlite":
-        pytest.skip("no server ends a connection")
     own, kill = {
         "postgresql": ("SELECT pg_backend_pid()", "SELECT pg_terminate_backend({})"),
         "mysql": ("SELECT CONNECTION_ID()", "KILL {}"),
