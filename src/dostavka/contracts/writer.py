@@ -22,6 +22,8 @@ from dostavka.errors import ContractError, MessageTooLarge
 _EXTENSION_NAME = re.compile("[a-z0-9]{1,64}")
 _MAX_EXTENSIONS = 16 << 10  # headers must fit in one AMQP frame
 
+_PLAIN = frozenset({str, int, type(None)})
+
 
 @dataclasses.dataclass(slots=True)
 class Encoded:
@@ -102,8 +104,9 @@ def encode(
         event.update(extensions)
     body = b'%b,"data":%b}' % (to_json(event)[:-1], data)
     _check_size(spec, body, max_size)
-    # The brackets stand for the event around the data, which counts towards the limit on nesting.
-    _read_back(message, spec, parse(b"[%b]" % data, spec.type)[0])
+    if not _plainly_reads_back(message, data):
+        # The brackets stand for the event around the data, which counts towards the limit on nesting.
+        _read_back(message, spec, parse(b"[%b]" % data, spec.type)[0])
     return Encoded(id, source, spec.type, stored, body, cloudevents.CONTENT_TYPE, None)
 
 
@@ -194,6 +197,17 @@ def _spell_offsets(plain: Any, rich: Any) -> Any:
     if isinstance(plain, list) and isinstance(rich, list | tuple) and len(plain) == len(rich):
         return list(map(_spell_offsets, plain, rich))
     return plain
+
+
+def _plainly_reads_back(message: Message, data: bytes) -> bool:
+    """The usual case in one pass: fields that are only text and whole numbers, and come back equal."""
+    if not _PLAIN.issuperset(map(type, message.__dict__.values())):
+        return False
+    try:
+        copy = message.__pydantic_validator__.validate_json(data, strict=True)
+    except Exception:
+        return False
+    return bool(copy.__dict__ == message.__dict__)
 
 
 def _read_back(message: Message, spec: Spec, data: Any) -> None:

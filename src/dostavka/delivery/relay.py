@@ -100,7 +100,7 @@ class Relay:
         due = self._link.run(self._chores) if time.monotonic() >= self._chores_at else None
         if more or due == 0:
             return 0
-        return min(self._poll.after(bool(messages)), _RENEW, due or _RENEW)
+        return min(self._poll.after(len(messages)), _RENEW, due or _RENEW)
 
     def _connected(self) -> Publisher:
         problem = self.publisher.problem if self.publisher else None

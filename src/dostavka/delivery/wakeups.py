@@ -13,7 +13,8 @@ from dostavka.store.sql import Sql
 log = logging.getLogger("dostavka")
 
 _COALESCE = 0.004
-_FLOOD = 500  # signals a second
+_FLOOD = 300  # messages a second
+_FLOODED = 0.25
 _LINGER = 10.0
 
 
@@ -29,7 +30,6 @@ class Wakeups:
         self._pending: set[str] = set()
         self._arrived = threading.Event()
         self._sending = False
-        self._signals = 0
         self.listening = False
         """Whether this process hears other processes' signals, and so may poll less often."""
         self.served: set[str] = set()
@@ -67,7 +67,6 @@ class Wakeups:
         """Call after the commit: a NOTIFY within it would make all the application's commits take turns."""
         self._after_fork()
         self._ring(name)
-        self._signals += 1
         if name in self._pending or name in self.served or not database.dialect.notifies:
             return
         with self._lock:
@@ -81,7 +80,7 @@ class Wakeups:
 
     def _send(self, database: Database) -> None:
         link = database.link("dostavka-signal")
-        pause = _COALESCE
+        pause, mark = _COALESCE, (0.0, 0)
         try:
             while True:
                 self._arrived.wait(_LINGER)
@@ -92,20 +91,22 @@ class Wakeups:
                         self._sending = False
                         return
                 try:
-                    link.run(self._notify, names)
+                    before, mark = mark, (time.monotonic(), link.run(self._notify, names))
                 except Exception as error:
                     log.debug("no wake-up sent: %s", summary(error))
                     time.sleep(1)
-                self._signals = 0
+                    continue
+                # Under a flood from all writers together the relay hardly sleeps, so leave them the processor.
+                flooded = mark[1] - before[1] > max(_FLOOD * (mark[0] - before[0]), 2)
+                pause = min(pause * 4, _FLOODED) if flooded else _COALESCE
                 time.sleep(pause)
-                # Under a flood of commits, signal less often and leave the writers the processor.
-                pause = min(pause * 2, 8 * _COALESCE) if self._signals > _FLOOD * pause else _COALESCE
         finally:
             link.close()
 
-    def _notify(self, sql: Sql, names: set[str]) -> None:
-        for name in names:
-            sql.dialect.notify(sql, f"{self._token} {name}")
+    def _notify(self, sql: Sql, names: set[str]) -> int:
+        """Return how many messages have been written so far, if only relays were woken; otherwise 0."""
+        written = [sql.dialect.notify(sql, f"{self._token} {name}") for name in names]
+        return max(written) if all(name.startswith(">") for name in names) else 0
 
 
 class Poll:
@@ -115,7 +116,9 @@ class Poll:
         self._wakeups = wakeups
         self._seconds = 0.0
 
-    def after(self, worked: bool) -> float:
-        shortest, longest = (0.05, 1.0) if self._wakeups.listening else (0.01, 0.25)
-        self._seconds = shortest if worked else min(max(self._seconds * 1.5, shortest), longest)
+    def after(self, found: int) -> float:
+        """Several at once suggest a flood, during which writers hardly signal."""
+        after_one, longest = (0.05, 1.0) if self._wakeups.listening else (0.01, 0.25)
+        grown = min(max(self._seconds * 1.5, 0.01), after_one if found else longest)
+        self._seconds = 0.01 if found > 1 else grown
         return self._seconds

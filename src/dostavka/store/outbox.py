@@ -1,6 +1,7 @@
 """The outbox: messages written by the application and not yet confirmed by the broker."""
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 from dostavka.store import holds
@@ -21,7 +22,19 @@ _CLAIM_BYTES = 16 << 20
 
 def add(sql: Sql, rows: Sequence[dict[str, Any]]) -> None:
     """Each row has the `WRITTEN` columns."""
-    sql.many(f"INSERT INTO {{outbox}} ({WRITTEN}, created_at) VALUES ({_VALUES}, {{now}})", rows)
+    # Most columns of most messages are empty, and each value costs the application's transaction time.
+    if len(rows) == 1:
+        sql.run(
+            _insert(tuple([name for name, value in rows[0].items() if value or name == "body"])), **rows[0]
+        )
+    else:
+        sql.many(_insert(tuple(WRITTEN.split(", "))), rows)
+
+
+@cache
+def _insert(columns: tuple[str, ...]) -> str:
+    values = ", ".join(f":{column}" for column in columns)
+    return f"INSERT INTO {{outbox}} ({', '.join(columns)}, created_at) VALUES ({values}, {{now}})"
 
 
 def schedule(sql: Sql, rows: Sequence[dict[str, Any]], delay: float | None, at: float | None) -> None:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 from dostavka.errors import require
@@ -97,10 +98,12 @@ class Sql:
 
     def render(self, statement: str, values: dict[str, Any]) -> tuple[str, tuple[Any, ...]]:
         pieces, names = self.dialect.parse(statement)
+        given = tuple([values[name] for name in names])
+        if list not in map(type, given):
+            return _marked("\0".join(pieces), self._mark), given
         parts = [pieces[0]]
         arguments: list[Any] = []
-        for name, piece in zip(names, pieces[1:], strict=True):
-            value = values[name]
+        for name, value, piece in zip(names, given, pieces[1:], strict=True):
             if type(value) is not list:
                 arguments.append(value)
                 parts.append("\0")
@@ -113,13 +116,7 @@ class Sql:
             else:
                 raise ValueError(f"the list :{name} is empty")
             parts.append(piece)
-        text = "".join(parts)
-        if self._mark == "$":
-            first, *rest = text.split("\0")
-            text = first + "".join(f"${number}{part}" for number, part in enumerate(rest, 1))
-        else:
-            text = (text if self._mark == "?" else text.replace("%", "%%")).replace("\0", self._mark)
-        return text, tuple(arguments)
+        return _marked.__wrapped__("".join(parts), self._mark), tuple(arguments)
 
     def _execute(self, text: str, arguments: tuple[Any, ...]) -> Any:
         if self.driver == "psycopg":
@@ -131,3 +128,12 @@ class Sql:
 
     def _execute_many(self, text: str, rows: list[tuple[Any, ...]]) -> None:
         self.cursor.executemany(text, rows)
+
+
+@lru_cache(1000)
+def _marked(text: str, mark: str) -> str:
+    """Put the driver's placeholder where the text has NUL. psycopg works less if it gets one object again."""
+    if mark == "$":
+        first, *rest = text.split("\0")
+        return first + "".join(f"${number}{part}" for number, part in enumerate(rest, 1))
+    return (text if mark == "?" else text.replace("%", "%%")).replace("\0", mark)

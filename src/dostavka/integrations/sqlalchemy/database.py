@@ -27,6 +27,7 @@ from dostavka.store.sql import Sql
 T = TypeVar("T")
 
 _COMMITTED = "dostavka.committed"
+_CURSOR = "dostavka.cursor"
 _ENGINES: "WeakSet[Engine]" = WeakSet()
 _INHERITED: list[object] = []
 
@@ -39,7 +40,20 @@ class ConnectionSql(Sql):
         self._connection = connection
 
     def _execute(self, text: str, arguments: tuple[Any, ...]) -> Any:
-        return self._connection.exec_driver_sql(text, arguments)
+        connection = self._connection
+        watched = connection._has_events or connection.engine._has_events or connection._echo
+        pooled: Any = connection.connection
+        direct = type(pooled.dbapi_connection).__module__ == "psycopg" and not isinstance(pooled, Guard)
+        if watched or not direct or not connection.in_transaction():
+            return connection.exec_driver_sql(text, arguments)
+        # With nobody listening, a kept cursor saves as much as checking and encoding the message costs.
+        cursor = pooled.info.get(_CURSOR)
+        if cursor is None or cursor.connection is not pooled.dbapi_connection:
+            cursor = pooled.info[_CURSOR] = pooled.cursor()
+        try:
+            return cursor.execute(text, arguments)
+        except BaseException as error:
+            connection._handle_dbapi_exception(error, text, arguments, None, None)
 
     def _execute_many(self, text: str, rows: list[tuple[Any, ...]]) -> None:
         self._connection.exec_driver_sql(text, rows)

@@ -148,8 +148,9 @@ class Dialect(ABC):
     @abstractmethod
     def is_missing_table(self, error: BaseException) -> bool: ...
 
-    def notify(self, sql: Sql, payload: str) -> None:  # noqa: B027
-        """Wake the processes that listen, if `notifies`."""
+    def notify(self, sql: Sql, payload: str) -> int:
+        """Wake the processes that listen, if `notifies`. Return the outbox's latest number, if it is cheap to."""
+        return 0
 
     def tidy(self, sql: Sql, table: str) -> None:  # noqa: B027
         """Reclaim the space of a queue table's deleted rows, if they slow its scans."""

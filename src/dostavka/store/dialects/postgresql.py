@@ -35,6 +35,10 @@ SELECT subscription, CASE WHEN r IS NULL THEN 0 ELSE 2 END, seq, i, s, t, k, b,
 FROM arrived JOIN fresh ON id = i AND source = s
 """
 
+_NOTIFY = f"""{{one_plan}} SELECT CASE WHEN has_sequence_privilege(name, 'SELECT, USAGE')
+    THEN pg_sequence_last_value(CAST(name AS regclass)) END, pg_notify('{CHANNEL}', :payload)
+    FROM pg_get_serial_sequence('{{outbox}}', 'seq') AS name"""
+
 _TAGGED = """FROM pg_stat_activity WHERE datname = current_database() AND pid <> pg_backend_pid()
     AND (application_name = :tag OR application_name LIKE :prefix)"""
 
@@ -160,8 +164,8 @@ class PostgreSQL(Dialect):
             getattr(c, "sqlstate", None) == "42P01" for c in causes(error)
         )
 
-    def notify(self, sql: Sql, payload: str) -> None:
-        sql.run(f"{{one_plan}} SELECT pg_notify('{CHANNEL}', :payload)", payload=payload)
+    def notify(self, sql: Sql, payload: str) -> int:
+        return int(sql.value(_NOTIFY, payload=payload) or 0)
 
     def tidy(self, sql: Sql, table: str) -> None:
         # Autovacuum comes once a minute; until then every claim walks over the deleted rows' index entries.
