@@ -1,8 +1,9 @@
 """The editorial API owns articles: uvicorn examples.publishing.editorial:app"""
 
-from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Annotated
+from uuid import UUID
 
 from fastapi import FastAPI, HTTPException, Path
 from pydantic import BaseModel, StringConstraints
@@ -10,8 +11,9 @@ from sqlalchemy.exc import IntegrityError
 from sqlalchemy.orm import DeclarativeBase, Mapped, Session, mapped_column
 from sqlalchemy.orm.exc import StaleDataError
 
-from dostavka import RecordsEvents, Service
+from dostavka import RecordsEvents, Service, operations
 
+from . import catalog
 from .contracts import Material, MaterialPublished, MaterialWithdrawn
 from .settings import BROKER_URL, NAMESPACE, engine_of
 
@@ -79,13 +81,7 @@ class Accepted(BaseModel):
     revision: int
 
 
-@asynccontextmanager
-async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-    with service.start():  # the relay runs in this process
-        yield
-
-
-app = FastAPI(title="Editorial", lifespan=lifespan)
+app = FastAPI(title="Editorial", lifespan=service.lifespan)  # the relay runs in this process
 
 
 @contextmanager
@@ -122,3 +118,12 @@ def withdraw(article_id: ArticleId, change: Change) -> Accepted:
         if not article.published:
             raise HTTPException(409, "the article is not published")
         return Accepted(event_id=article.withdraw(), revision=article.revision)
+
+
+@app.get("/events/{event_id}")
+def progress(event_id: UUID) -> dict[str, bool]:
+    """How far an accepted change has come. The broker's confirm does not mean that the catalog has it."""
+    found = operations.trace(str(event_id), service, catalog.service, by="id").messages
+    if not found:
+        raise HTTPException(404, "no such event")
+    return {"sent": found[0].confirmed_at is not None, "in_catalog": found[0].handled_by("catalog")}

@@ -63,6 +63,9 @@ class Publishing:
             f"{self.processes.url}/articles/{article}/{verb}", json={"revision": revision, **fields}
         )
 
+    def progress(self, event_id):
+        return self.http.get(f"{self.processes.url}/events/{event_id}")
+
     def accept(self, *request, **fields):
         response = self.ask(*request, **fields)
         assert response.status_code == 202, response.text

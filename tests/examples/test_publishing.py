@@ -84,8 +84,11 @@ def test_either_subscriber_can_be_down_and_gets_each_revisions_own_payload(publi
         "Take 2",
     ]
     assert publishing.catalog()["a"][0] == 2
+    expect(lambda: publishing.progress(ids[-1]).json(), {"sent": True, "in_catalog": False})
     publishing.processes.start("catalog")
     expect(publishing.catalog, {"a": (3, True, "Take 2", "/url")})
+    assert publishing.progress(ids[-1]).json() == {"sent": True, "in_catalog": True}
+    assert publishing.progress(uuid.uuid4()).status_code == 404
 
 
 @on_servers
