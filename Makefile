@@ -51,7 +51,7 @@ matrix-oldest matrix-newest: matrix-%: .venv-%/.installed
 	$(call install,$(PYTHON),-c constraints.txt -e '.[$(DEMO_EXTRAS)]' fastapi httpx uvicorn)
 
 .venv-oldest/.installed: pyproject.toml
-	$(call install,$(OLDEST_PYTHON),-e '.[dev]' sqlalchemy==2.0.36 pika==1.3.2)
+	$(call install,$(OLDEST_PYTHON),-e '.[dev]' sqlalchemy==2.0.38 pika==1.3.2)
 
 # Upgraded on every run, since "newest" changes without any file changing.
 .PHONY: .venv-newest/.installed

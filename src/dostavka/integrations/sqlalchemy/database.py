@@ -156,7 +156,8 @@ class EngineDatabase:
         try:
             return session.connection()
         except UnboundExecutionError:
-            for bind in session.binds.values():
+            binds = session.binds if hasattr(session, "binds") else vars(session)["_Session__binds"]  # 2.0
+            for bind in binds.values():
                 if self.is_on(bind.engine):
                     return session.connection(bind_arguments={"bind": bind})
             raise TransactionError(f"this session is not bound to the service's database, {self}") from None
