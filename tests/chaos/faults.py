@@ -66,7 +66,7 @@ def schedule(plan, servers):
                 rng.uniform(*KINDS[kind][1:]) * plan.stretch,
                 int(plan.messages * (index + rng.uniform(0.2, 1)) / (len(deck) + 1)),
                 rng.uniform(0, 2) * plan.stretch if index and rng.random() < 0.2 else None,
-                kind.startswith(("silence", "long-silence")) and rng.random() < 0.5,
+                kind.startswith(("silence", "long-silence")) and rng.random() < 0.5 and not plan.sabotage,
             )
         )
     return faults

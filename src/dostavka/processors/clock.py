@@ -60,7 +60,8 @@ class Clock:
         offset = self._service.database.dialect.offset
         idle, checked_at, now = link.run(processors.read_clock, self._name)
         if now - checked_at >= min(_CHECK_EVERY, due - idle):
-            credit = self._stretch(checked_at, now) if self._caught_up(link) else 0
+            stretch = self._stretch(checked_at, now)  # first, so that the check covers all of it
+            credit = stretch if self._caught_up(link) else 0
             link.run(processors.move_clock, self._name, checked_at, now, credit)
             self._offsets = {self._name: offset}
             idle = link.run(processors.read_clock, self._name)[0]

@@ -57,10 +57,11 @@ class Dialect(ABC):
 
     def parse(self, statement: str) -> tuple[list[str], list[str]]:
         """The text between a statement's values, and their names."""
-        if (parsed := self._parsed.get(statement)) is None:
+        known = self._parsed  # if `advance` replaces it meanwhile, the old time goes with the old one
+        if (parsed := known.get(statement)) is None:
             parts = _VALUE.split(statement)
             pieces = [_FRAGMENT.sub(lambda found: self._fragment(found[1]), part) for part in parts[::2]]
-            parsed = self._parsed[statement] = pieces, parts[1::2]
+            parsed = known[statement] = pieces, parts[1::2]
         return parsed
 
     def _fragment(self, name: str) -> str:
