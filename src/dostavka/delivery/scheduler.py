@@ -217,15 +217,16 @@ class Scheduler:
                         taken.appendleft(group.pending.pop())  # the worker pops from the other end
                 except IndexError:
                     pass
-                if taken:
-                    group.deliveries = group.deliveries[: -len(taken)]
-                    for lane in {delivery.lane for delivery in taken} - {
-                        one.lane for one in group.deliveries
-                    }:
-                        del self._busy[lane]
-                    self._waiting[:0] = taken if group.epoch == self.epoch else ()
-                    if group.epoch != self.epoch:
-                        self._drop(taken)
+                if not taken:
+                    continue
+                group.deliveries = group.deliveries[: -len(taken)]
+                started = {delivery.lane for delivery in group.deliveries}
+                for lane in {delivery.lane for delivery in taken} - started:
+                    del self._busy[lane]
+                if group.epoch == self.epoch:
+                    self._waiting[:0] = taken
+                else:
+                    self._drop(taken)
             self._wake()
 
     def shed(self) -> None:
