@@ -6,7 +6,7 @@ import pytest
 
 from dostavka import Reject, Retry
 from dostavka.processors import Tumbling, clock, slot
-from dostavka.store import registry
+from dostavka.store import processors, registry
 from tests.processors.support import (
     attach,
     expect,
@@ -87,6 +87,28 @@ def test_time_stands_still_while_the_broker_has_the_answer(new_world, fault):
     service.database.dialect.advance(5000)
     subscription.tasks[0](link)
     assert idle_seconds(world, service) < 600 and world.count(service, "inbox") == 0
+
+
+@pytest.mark.parametrize("when", ["before", "after"])
+def test_time_that_moves_while_the_clock_is_read_counts_once(world, monkeypatch, when):
+    service, _, runtime = opened(world)
+    runtime.stop()
+    world.query(service, "DELETE FROM dostavka_clocks")
+    read_clock, advance = processors.read_clock, service.database.dialect.advance
+
+    def racing(sql, name):
+        monkeypatch.setattr(processors, "read_clock", read_clock)
+        advance(200 * (when == "before"))
+        found = read_clock(sql, name)
+        advance(200 * (when == "after"))
+        return found
+
+    monkeypatch.setattr(processors, "read_clock", racing)
+    step, link = service.subscriptions["p"].tasks[0], service.database.link()
+    step(link)
+    advance(100)
+    step(link)
+    assert 300 <= idle_seconds(world, service) < 400
 
 
 def test_downtime_is_not_idle_time(world):

@@ -5,6 +5,8 @@ in which nothing is: outboxes, broker, intake and inbox have caught up. It lives
 process may move it. A wake is an ordinary inbox message, behind all that its key has already received.
 """
 
+from typing import NamedTuple
+
 from dostavka.contracts import encode
 from dostavka.delivery.declaration import Declaration
 from dostavka.delivery.presence import SILENT
@@ -29,6 +31,15 @@ _MOST_CREDIT = 10 * SECOND
 _AT_ONCE = 500
 
 
+class _Reading(NamedTuple):
+    idle: int
+    checked_at: int
+    now: int
+    stretch: int
+    """What counts of the time since the last check, if nothing was stuck."""
+    offset: float
+
+
 class Clock:
     def __init__(self, plan: Plan, service: Declaration, subscription: Subscription) -> None:
         self._plan = plan
@@ -41,27 +52,30 @@ class Clock:
         """Not kept, since each test gives the subscription a name, and so a clock, of its own."""
         return self._subscription.queue_name
 
-    @property
-    def _moved(self) -> float:
+    def _moved(self, offset: float) -> float:
         """How far a test has moved time since the last check. That stretch was watched."""
-        return self._service.database.dialect.offset - self._offsets.get(self._name, 0.0)
+        return offset - self._offsets.get(self._name, 0.0)
 
-    def _stretch(self, checked_at: int, now: int) -> int:
-        return max(0, min(now - checked_at, _MOST_CREDIT + int(self._moved * SECOND)))
+    def _look(self, sql: Sql) -> _Reading:
+        dialect = self._service.database.dialect
+        while True:
+            offset = dialect.offset
+            most = _MOST_CREDIT + int(self._moved(offset) * SECOND)
+            idle, checked_at, now = processors.read_clock(sql, self._name)
+            if offset == dialect.offset:  # or else `now` may or may not hold the move
+                return _Reading(idle, checked_at, now, max(0, min(now - checked_at, most)), offset)
 
     def read(self, sql: Sql) -> int:
         """The highest that the clock can be by now, so that what counts from here is never early."""
-        idle, checked_at, now = processors.read_clock(sql, self._name)
-        return idle + self._stretch(checked_at, now)
+        reading = self._look(sql)
+        return reading.idle + reading.stretch
 
     def step(self, link: Link) -> float:
         if (due := link.run(processors.next_due, self._name)) is None:
             return PERIOD
-        offset = self._service.database.dialect.offset
-        idle, checked_at, now = link.run(processors.read_clock, self._name)
+        idle, checked_at, now, stretch, offset = link.run(self._look)
         if now - checked_at >= min(_CHECK_EVERY, due - idle):
-            stretch = self._stretch(checked_at, now)  # first, so that the check covers all of it
-            credit = stretch if self._caught_up(link) else 0
+            credit = stretch if self._caught_up(link) else 0  # checked afterwards, so for all of the stretch
             link.run(processors.move_clock, self._name, checked_at, now, credit)
             self._offsets = {self._name: offset}
             idle = link.run(processors.read_clock, self._name)[0]
@@ -89,9 +103,10 @@ class Clock:
                 return False
             # The broker does not count what it has handed to a consumer, and any process may be that one.
             intake = f"{service.name} intake of {subscription.name}"
+            moved = self._moved(service.database.dialect.offset)
             for silence, report in link.run(registry.processes, service.full_name).values():
                 if self._name in report.get("subscriptions", ()) and (
-                    silence - self._moved > SILENT or intake in report.get("problems", ())
+                    silence - moved > SILENT or intake in report.get("problems", ())
                 ):
                     return False
         return link.run(processors.backlog, self._name, internal.TYPES).ready <= LAG

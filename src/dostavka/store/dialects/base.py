@@ -42,12 +42,11 @@ class Dialect(ABC):
             raise ConfigurationError(f"schema= needs PostgreSQL, not {self.name}; remove it")
         self.schema = schema
         self.offset = 0.0
-        self._parsed: dict[str, tuple[list[str], list[str]]] = {}
+        self._parsed: tuple[float, dict[str, tuple[list[str], list[str]]]] = 0.0, {}
 
     def advance(self, seconds: float) -> None:
         """Move the clock forward, for tests."""
         self.offset += seconds
-        self._parsed = {}
 
     def time(self) -> float:
         return time.time() + self.offset
@@ -57,16 +56,18 @@ class Dialect(ABC):
 
     def parse(self, statement: str) -> tuple[list[str], list[str]]:
         """The text between a statement's values, and their names."""
-        known = self._parsed  # if `advance` replaces it meanwhile, the old time goes with the old one
+        offset, known = self._parsed  # the text holds the offset, so each has its own statements
+        if offset != self.offset:
+            offset, known = self._parsed = self.offset, {}
         if (parsed := known.get(statement)) is None:
             parts = _VALUE.split(statement)
-            pieces = [_FRAGMENT.sub(lambda found: self._fragment(found[1]), part) for part in parts[::2]]
+            pieces = [_FRAGMENT.sub(lambda found: self._fragment(found[1], offset), part) for part in parts[::2]]
             parsed = known[statement] = pieces, parts[1::2]
         return parsed
 
-    def _fragment(self, name: str) -> str:
+    def _fragment(self, name: str, offset: float) -> str:
         if name == "now":
-            return f"({self.clock} + {self.offset!r})" if self.offset else self.clock
+            return f"({self.clock} + {offset!r})" if offset else self.clock
         return self.fragments[name] if name in self.fragments else self.table(name)
 
     def text_list(self, values: list[str]) -> tuple[str, list[str]]:
