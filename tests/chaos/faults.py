@@ -5,6 +5,8 @@ import signal
 import threading
 from dataclasses import dataclass
 
+from tests.waiting import until
+
 # Each kind's share of the schedule, and the range of its length in seconds.
 KINDS = {
     "kill": (24, 0, 0),
@@ -22,6 +24,8 @@ KINDS = {
     "mute-database": (5, 0.5, 3),  # requests arrive and replies do not, so a commit's outcome is unknown
     "mute-broker": (5, 0.5, 3),
 }
+# These two always lose something, however the processes are timed: the AMQP method with this number.
+LOSSES = {"unsent-broker": b"\x00\x3c\x00\x28", "unconfirmed-broker": b"\x00\x3c\x00\x50"}
 SHORT = tuple(kind for kind in KINDS if not kind.startswith("long-"))
 LEADER, EVERYONE = "the leading relay", "everyone"
 
@@ -49,7 +53,8 @@ def schedule(plan, servers):
     absent = {"database", "broker"} - set(servers)
     kinds = [kind for kind in plan.kinds if kind.rpartition("-")[2] not in absent]
     deck = rng.sample(kinds, len(kinds))[: plan.faults]
-    deck += rng.choices(kinds, [KINDS[kind][0] for kind in kinds], k=plan.faults - len(deck))
+    shares = KINDS | dict.fromkeys(LOSSES, (1, 0, 0))
+    deck += rng.choices(kinds, [shares[kind][0] for kind in kinds], k=plan.faults - len(deck))
     rng.shuffle(deck)
     faults = []
     for index, kind in enumerate(deck):
@@ -63,10 +68,10 @@ def schedule(plan, servers):
             Fault(
                 kind,
                 plan.victim or rng.choice(victims),
-                rng.uniform(*KINDS[kind][1:]) * plan.stretch,
+                rng.uniform(*shares[kind][1:]) * plan.stretch,
                 int(plan.messages * (index + rng.uniform(0.2, 1)) / (len(deck) + 1)),
                 rng.uniform(0, 2) * plan.stretch if index and rng.random() < 0.2 else None,
-                kind.startswith(("silence", "long-silence")) and rng.random() < 0.5 and not plan.sabotage,
+                kind.startswith(("silence", "long-silence")) and rng.random() < 0.5,
             )
         )
     return faults
@@ -88,7 +93,7 @@ class Strike(threading.Thread):
 
     def run(self):
         try:
-            getattr(self, f"_{self._action}")()
+            self._lose() if self.fault.kind in LOSSES else getattr(self, f"_{self._action}")()
         except Exception as error:
             self.problem = f"the fault '{self.fault}' went wrong: {error}"
 
@@ -127,6 +132,11 @@ class Strike(threading.Thread):
         if not self.fault.heals:
             self._each("cut")
         self._each("heal")
+
+    def _lose(self):
+        for proxy in self.targets:
+            proxy.fatal = LOSSES[self.fault.kind]
+        until(lambda: self._over.is_set() or not any(proxy.fatal for proxy in self.targets), 120)
 
     def _mute(self):
         self._silence("swallow_replies")

@@ -34,6 +34,8 @@ class Plan:
     victim: str | None = None
     stretch: float = 1.0
     """Multiplies the length of every fault."""
+    ahead: int | None = None
+    """How many messages the writers stay ahead of the handlers. By default, those between two faults."""
     patience: float = 90.0
     """The seconds without an effect, and without a fault in force, that count as a stall."""
     sabotage: str | None = None
@@ -86,8 +88,8 @@ class Run:
         self.members, self.strikes = [], []
         self.effects = 0
         self._over = threading.Event()
-        # Writers stay this far ahead of the handlers, so that every stage is busy when a fault strikes.
-        self._ahead = max(100, plan.messages // (plan.faults + 1))
+        # Writers stay ahead of the handlers, so that every stage is busy when a fault strikes.
+        self._ahead = plan.ahead or max(100, plan.messages // (plan.faults + 1))
         self._began = self._moved_at = self._excused_at = self._inspected_at = time.monotonic()
 
     def settings(self, service):

@@ -45,8 +45,8 @@ def test_a_short_run_keeps_the_promises(stack, transport, tmp_path):
 @pytest.mark.parametrize(
     ("fault", "kind", "count"),
     [
-        ("lost", "silence-broker", 3),
-        ("repeated", "mute-broker", 3),
+        ("lost", "unsent-broker", 1),
+        ("repeated", "unconfirmed-broker", 1),
         ("phantom", "kill", 0),
         ("out_of_order", "kill", 0),
     ],
@@ -57,7 +57,7 @@ def test_the_checker_catches_a_removed_safeguard(fault, kind, count, tmp_path, p
         faults=count,
         kinds=(kind,),
         victim="relay0",
-        stretch=0.3,
+        ahead=100,  # so that messages are still to come when the fault strikes
         keys=20,
         relays=1,
         workers=1,

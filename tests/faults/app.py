@@ -26,10 +26,11 @@ def plant(action, when, target):
     """Have the process signal itself, once, before or after a call of `module:path`."""
     holder, _, name = target.rpartition(".")
     owner = pkgutil.resolve_name(holder)
-    original = getattr(owner, name)
+    original, once = getattr(owner, name), threading.Lock()
 
     def trapped(*arguments, **options):
-        setattr(owner, name, original)
+        if not once.acquire(blocking=False):
+            return original(*arguments, **options)
         if when == "before":
             signal.raise_signal(signal.Signals[action])
         result = original(*arguments, **options)

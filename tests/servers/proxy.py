@@ -24,6 +24,7 @@ class Proxy:
         self._sockets = set()
         self._requests_flow = self._replies_flow = True
         self._to_refuse = 0
+        self.fatal = None  # The connection that next carries these bytes is cut, and they are lost.
         self._closed = False
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.port = self._listener.getsockname()[1]
@@ -129,6 +130,9 @@ class Proxy:
                 with self._changed:
                     self._changed.wait_for(lambda: flowing() or was_cut())
                     if not data or was_cut():
+                        break
+                    if self.fatal and self.fatal in data:
+                        self.fatal = None
                         break
                 sink.sendall(data)
         self._drop(source, sink)

@@ -61,7 +61,9 @@ class Dialect(ABC):
             offset, known = self._parsed = self.offset, {}
         if (parsed := known.get(statement)) is None:
             parts = _VALUE.split(statement)
-            pieces = [_FRAGMENT.sub(lambda found: self._fragment(found[1], offset), part) for part in parts[::2]]
+            pieces = [
+                _FRAGMENT.sub(lambda found: self._fragment(found[1], offset), part) for part in parts[::2]
+            ]
             parsed = known[statement] = pieces, parts[1::2]
         return parsed
 
