@@ -177,3 +177,24 @@ def test_two_saves_of_one_entity_arrive_in_commit_order(world):
     drained(world, shop, "outbox")
     [(last,)] = world.query(shop, "SELECT revision FROM articles")
     world.expect(catalog, {"article": [3 - last, last]})
+
+
+def test_the_librarys_own_connections_leave_the_applications_pool_alone(new_world):
+    world = new_world(None)
+    engine = create_engine(world.url("shop"), pool_size=2, max_overflow=0)
+    world.cleanup.callback(engine.dispose)
+    shop = world.service("shop", database=engine)
+    shop.setup()
+    link = shop.database.link("dostavka-signal")
+    world.cleanup.callback(link.close)
+
+    def backend():
+        with engine.connect() as connection:
+            return connection.exec_driver_sql("SELECT pg_backend_pid()").scalar()
+
+    before = backend()
+    with engine.connect():
+        link.run(lambda sql: sql.value("SELECT 1"))
+
+    # A second connection would take turns with the first, and each would find its caches cold.
+    assert [backend(), backend()] == [before, before]

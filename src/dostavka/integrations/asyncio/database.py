@@ -5,12 +5,13 @@ import copy
 from collections.abc import Callable
 from typing import Any
 
-from sqlalchemy import Engine, NullPool, StaticPool
+from sqlalchemy import Engine, StaticPool
 from sqlalchemy.ext.asyncio import AsyncEngine
 
 from dostavka.integrations.asyncio.link import AsyncLink
 from dostavka.integrations.asyncio.loops import background_loop
 from dostavka.integrations.sqlalchemy.database import EngineDatabase
+from dostavka.integrations.sqlalchemy.engines import beside_pool
 from dostavka.integrations.sqlalchemy.unit import is_async
 from dostavka.store.database import Link
 
@@ -39,11 +40,11 @@ class AsyncEngineDatabase(EngineDatabase):
 
 def _unpooled(engine: Engine) -> Engine:
     """The engine with all its settings and listeners, but without its pool, which belongs to another loop."""
-    base, pool = engine, engine.pool
+    base = engine
     while hasattr(base, "_proxied"):  # one made by execution_options() would set its parent's pool
         base = base._proxied
     twin = copy.copy(base)
-    twin.pool = NullPool(pool._creator, _dispatch=pool.dispatch, dialect=engine.dialect)
+    twin.pool = beside_pool(engine)
     twin.dispatch, twin._has_events = engine.dispatch, engine._has_events
     twin._execution_options = engine._execution_options
     return twin

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from sqlalchemy import URL, create_engine, make_url
+from sqlalchemy import URL, Engine, NullPool, create_engine, make_url
 from sqlalchemy.exc import ArgumentError
 
 from dostavka.errors import ConfigurationError, require
@@ -66,3 +66,9 @@ def engine_for(given: str | URL) -> object:
     from sqlalchemy.ext.asyncio import create_async_engine
 
     return create_async_engine(url, connect_args=options)
+
+
+def beside_pool(engine: Engine) -> NullPool:
+    """Opens connections with the engine's settings and listeners, and takes nothing from its pool."""
+    pool = engine.pool
+    return NullPool(pool._creator, _dispatch=pool.dispatch, dialect=engine.dialect)

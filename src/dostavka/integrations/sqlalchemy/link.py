@@ -7,6 +7,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 from sqlalchemy import Connection, Engine
 
 from dostavka.errors import ConnectionLost, DatabaseError, SchemaError, summary
+from dostavka.integrations.sqlalchemy.engines import beside_pool
 from dostavka.integrations.sqlalchemy.guard import Guard
 from dostavka.integrations.sqlalchemy.pooler import announced_pid
 from dostavka.integrations.sqlalchemy.unit import SessionUnit
@@ -36,7 +37,8 @@ class EngineLink:
         if self._open is not None:
             return self._open
         try:
-            connection = self._engine.connect()
+            # One taken from the application's pool would wait for a place there, and leave it one larger.
+            connection = Connection(self._engine, beside_pool(self._engine).connect() if self._tag else None)
         except Exception as error:
             cause = summary(getattr(error, "orig", None) or error)
             raise ConnectionLost(
@@ -57,7 +59,7 @@ class EngineLink:
             self._driver = connection.connection.driver_connection
             sql = self._sql(connection)
             if self._tag:
-                connection.detach()  # workers must not use up the application's pool
+                connection.detach()
                 self._dialect.connected(sql, self._driver)
                 if isinstance(self._dialect, PostgreSQL):
                     sql.announced_pid = announced_pid(self._driver)
