@@ -103,3 +103,15 @@ def test_no_hot_statement_reads_the_backlog(new_database, analysed, monkeypatch)
     service.database.engine.dispose()
 
     assert max(found.values()) <= 150, found
+
+
+@pytest.mark.parametrize("chosen", [[3], [2, 3, 4], [4, 2], [2, 4, 4], [1, 2, 4, 5]])
+def test_a_range_stands_for_a_list_only_without_a_gap(new_database, chosen):
+    service = Service("shop", database=new_database("postgresql"))
+
+    def matching(sql):
+        these, values = holds.among(sql, chosen)
+        return sql.column(f"SELECT seq FROM generate_series(1, 5) seq WHERE {these}", **values)
+
+    assert service.database.link().run(matching) == sorted(set(chosen))
+    service.database.engine.dispose()

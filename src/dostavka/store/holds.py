@@ -60,12 +60,15 @@ def absent(table: str, where: str) -> str:
 
 EARLIEST = "(SELECT min(h.seq) FROM {holds} h WHERE h.owner = :owner AND h.message_key = m.message_key)"
 
-AMONG = "seq BETWEEN :low AND :high AND seq IN :seqs"
-"""With the range, even a plan that only filters on the list reads few rows."""
 
-
-def among(seqs: list[int]) -> dict[str, object]:
-    return {"low": min(seqs), "high": max(seqs), "seqs": seqs}
+def among(sql: Sql, seqs: list[int]) -> tuple[str, dict[str, object]]:
+    """The condition that a row has one of these numbers, and its values."""
+    low, high = min(seqs), max(seqs)
+    # With the range, even a plan that only filters on the list reads few rows. A list is slow to plan.
+    condition = "seq BETWEEN :low AND :high"
+    if sql.dialect.locks_gaps or len(set(seqs)) <= high - low:
+        condition += " AND seq IN :seqs"
+    return condition, {"low": low, "high": high, "seqs": seqs}
 
 
 def hold(sql: Sql, line: Line, key: str | None, seq: int) -> None:
@@ -135,10 +138,11 @@ def _unpark(sql: Sql, line: Line, key: str, released: int) -> None:
         key=key,
     )
     if seqs:
+        these, values = among(sql, seqs)
         sql.run(
-            f"UPDATE {line.table} SET state = 0 WHERE {line.rows} AND state = 3 AND {AMONG}",
+            f"UPDATE {line.table} SET state = 0 WHERE {line.rows} AND state = 3 AND {these}",
             name=line.name,
-            **among(seqs),
+            **values,
         )
     if len(seqs) == RELEASED_AT_ONCE:
         hold(sql, line, key, seqs[-1])

@@ -7,7 +7,7 @@ counts as handled once its inbox row is gone, which happens only in its handler'
 from collections.abc import Sequence
 
 from dostavka.store import holds
-from dostavka.store.holds import AMONG, among, inbox_line
+from dostavka.store.holds import among, inbox_line
 from dostavka.store.records import INLINE_BYTES, Arrival, Delivery, Failure, State
 from dostavka.store.sql import Row, Sql
 
@@ -72,10 +72,9 @@ def content(sql: Sql, subscription: str, seq: int, state: State = State.READY) -
 def finish(sql: Sql, subscription: str, done: Sequence[Delivery]) -> None:
     """Record the messages as handled. Of two transactions that ran one message, only one deletes its row."""
     seqs = [delivery.seq for delivery in done]
-    values = among(seqs)
-    if sql.run(
-        f"DELETE FROM {{inbox}} WHERE {READY} AND {AMONG}", subscription=subscription, **values
-    ) != len(seqs):
+    these, values = among(sql, seqs)
+    deleted = sql.run(f"DELETE FROM {{inbox}} WHERE {READY} AND {these}", subscription=subscription, **values)
+    if deleted != len(seqs):
         raise Superseded
     sql.run(
         "{one_plan} INSERT INTO {handled} (subscription, at, seq, first_seq, messages, waited, seqs)"
@@ -135,8 +134,8 @@ def note(
 
 def suspect(sql: Sql, subscription: str, seqs: list[int]) -> list[Row]:
     """Raise the suspicion on a dead process's messages. Return those that were alone in it when it died."""
-    claimed = f"{READY} AND {AMONG}"
-    values = {"subscription": subscription, **among(seqs)}
+    these, values = among(sql, seqs)
+    claimed, values["subscription"] = f"{READY} AND {these}", subscription
     sql.run(
         f"UPDATE {{inbox}} SET suspicion = suspicion + 1 WHERE {claimed} AND suspicion IN (0, 2)", **values
     )

@@ -5,7 +5,7 @@ from functools import cache
 from typing import Any
 
 from dostavka.store import holds
-from dostavka.store.holds import AMONG, among, outbox_line
+from dostavka.store.holds import among, outbox_line
 from dostavka.store.records import INLINE_BYTES, Failure, Outgoing, State
 from dostavka.store.sql import Row, Sql
 
@@ -121,10 +121,9 @@ def ready(sql: Sql, service: str, source: str, limit: int) -> tuple[list[Outgoin
             del messages[count:]
             break
     if large := {message.seq: message for message in messages if message.size > INLINE_BYTES}:
+        these, values = among(sql, list(large))
         found = sql.rows(
-            f"SELECT seq, {{body}} FROM {{outbox}} WHERE {_READY} AND {AMONG}",
-            service=service,
-            **among(list(large)),
+            f"SELECT seq, {{body}} FROM {{outbox}} WHERE {_READY} AND {these}", service=service, **values
         )
         if len(found) < len(large):
             return [], True  # another relay has moved on, so this snapshot is stale
@@ -135,20 +134,22 @@ def ready(sql: Sql, service: str, source: str, limit: int) -> tuple[list[Outgoin
 
 def archive(sql: Sql, service: str, seqs: list[int]) -> None:
     """Move confirmed messages to the history."""
+    these, values = among(sql, seqs)
     sql.dialect.move(
         sql,
         "{outbox}",
         "{sent}",
         f"seq, {WRITTEN}, created_at",
-        f"{_READY} AND {AMONG}",
+        f"{_READY} AND {these}",
         service=service,
-        **among(seqs),
+        **values,
     )
 
 
 def forget(sql: Sql, service: str, seqs: list[int]) -> None:
     """Drop confirmed copies of messages that are in the history already."""
-    sql.run(f"DELETE FROM {{outbox}} WHERE {_READY} AND {AMONG}", service=service, **among(seqs))
+    these, values = among(sql, seqs)
+    sql.run(f"DELETE FROM {{outbox}} WHERE {_READY} AND {these}", service=service, **values)
 
 
 def fail(sql: Sql, service: str, failure: Failure) -> None:
@@ -179,10 +180,11 @@ def rename(sql: Sql, service: str, messages: list[Outgoing]) -> None:
 
 
 def set_unrouted(sql: Sql, service: str, seqs: list[int]) -> None:
+    these, values = among(sql, seqs)
     sql.run(
-        f"UPDATE {{outbox}} SET state = 4, route = coalesce(route, type) WHERE {_READY} AND {AMONG}",
+        f"UPDATE {{outbox}} SET state = 4, route = coalesce(route, type) WHERE {_READY} AND {these}",
         service=service,
-        **among(seqs),
+        **values,
     )
 
 

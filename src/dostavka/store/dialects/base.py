@@ -30,6 +30,8 @@ class Dialect(ABC):
         "lazy_commit": "",  # ends the WHERE of a lone statement that need not survive the server's crash
     }
     single_writer: ClassVar[bool] = False
+    locks_gaps: ClassVar[bool] = False
+    """Whether a change to a range of rows also locks the row after it, which may be another worker's."""
     by_index: ClassVar[tuple[str, ...]] = ()
     """Makes the open transaction read in an index's order, whatever the statistics say."""
     notifies: ClassVar[bool] = False

@@ -28,6 +28,7 @@ _DELETE = re.compile(r"DELETE FROM (\{(?:outbox|inbox|scheduled)\}) WHERE (.* AN
 
 class MySQL(Dialect):
     name = "mysql"
+    locks_gaps = True
     types = {
         "identity": "bigint NOT NULL AUTO_INCREMENT",
         # Every text collation folds case, accents or trailing spaces, and would merge distinct ids.
