@@ -12,7 +12,7 @@ from dostavka.store.database import Link
 from dostavka.store.records import route_to
 from dostavka.transports.port import Binding, Queue
 
-GROUP = 50
+GROUP = 60
 """Below 64, the number of subtransactions that PostgreSQL tracks cheaply."""
 BATCH = 500
 TIMEOUT = 300.0
