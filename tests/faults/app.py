@@ -1,5 +1,6 @@
 """The application that `dostavka run` loads in these tests. FAULT_APP holds its settings, as JSON."""
 
+import faulthandler
 import json
 import os
 import pkgutil
@@ -10,6 +11,7 @@ from dostavka import Retry, Service
 from tests.stacks import Work
 from tests.world import Step, record
 
+faulthandler.register(signal.SIGUSR1)
 settings = json.loads(os.environ["FAULT_APP"])
 service = Service(settings["name"], **settings["service"])
 

@@ -1,5 +1,6 @@
 """Real `dostavka` processes, running `tests.faults.app`."""
 
+import contextlib
 import json
 import os
 import secrets
@@ -63,6 +64,18 @@ class Child(subprocess.Popen):
 
     def wait_frozen(self):
         until(lambda: os.waitid(os.P_PID, self.pid, os.WSTOPPED | os.WNOHANG), 90, lambda: self.output)
+
+    @contextlib.contextmanager
+    def awaited(self):
+        """If what the block waits for does not come, show where this process's threads are."""
+        try:
+            yield
+        except AssertionError as error:
+            self.send_signal(signal.SIGUSR1)
+            with contextlib.suppress(AssertionError):  # a stopped process says nothing
+                until(lambda: "run_until_signal" in self.output, 5)
+            error.add_note(self.output)
+            raise
 
     def stop(self):
         """SIGTERM, which must end it cleanly."""

@@ -55,7 +55,8 @@ def test_a_frozen_process_is_taken_over_and_does_no_harm_when_it_wakes(
     frozen.send_signal(signal.SIGCONT)
     runtime.stop()
     world.publish(shop, Step(key="k0", n=11))
-    world.expect(catalog, {"k0": list(range(12)), "free": [0]})
+    with frozen.awaited():
+        world.expect(catalog, {"k0": list(range(12)), "free": [0]})
     frozen.stop()
     assert world.effects(catalog) == {"k0": list(range(12)), "free": [0]}
     assert not blamed(world, catalog)
