@@ -8,6 +8,8 @@ import json
 import signal
 import sys
 import time
+from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 
 from tests.servers import Postgres, RabbitMQ
@@ -17,6 +19,9 @@ from .catalog import STACKS
 from .processes import CACHE, PY_SPY, RunFailed
 from .scenarios import SCENARIOS
 from .trial import Bench, Trial
+
+DISTURBED = 0.01
+TRIES = 3
 
 
 def parse() -> argparse.Namespace:
@@ -46,6 +51,18 @@ def parse() -> argparse.Namespace:
     return arguments
 
 
+def undisturbed(cases: Callable[[], Iterable[tuple[str, dict]]]) -> list[tuple[str, dict]]:
+    """Run again while the host withholds processor time. The choice never looks at the result."""
+    tried = []
+    for _ in range(TRIES):
+        found = list(cases())
+        tried.append((stolen := max(outcome["stolen"] for _, outcome in found), found))
+        if stolen <= DISTURBED:
+            break
+        print(f"  the host withheld {stolen:.1%} of the processor's time", file=sys.stderr)
+    return min(tried, key=lambda one: one[0])[1]
+
+
 def run(name: str, bench: Bench, arguments: argparse.Namespace) -> dict:
     scenario = SCENARIOS[name]
     stacks = arguments.stacks or scenario.stacks
@@ -60,7 +77,7 @@ def run(name: str, bench: Bench, arguments: argparse.Namespace) -> dict:
         for step in scenario.steps:
             for stack in stacks[:: -1 if number % 2 else 1]:  # No stack always follows the same one.
                 try:
-                    for label, outcome in step(open_trial, stack, arguments.events):
+                    for label, outcome in undisturbed(partial(step, open_trial, stack, arguments.events)):
                         result["cases"].setdefault(label, []).append(outcome)
                         figure = report.figure(outcome["value"])
                         print(f"{name} {number + 1}, {label}: {figure} {scenario.unit}", file=sys.stderr)

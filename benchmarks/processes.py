@@ -114,3 +114,9 @@ def profiled(child: Child, name: str):
         print(
             f"  profile: {path.relative_to(ROOT) if path.exists() else 'py-spy wrote none'}", file=sys.stderr
         )
+
+
+def stolen_seconds() -> float:
+    """The processor time that a virtual machine's host has withheld so far, for each core."""
+    ticks = int(Path("/proc/stat").read_text().split()[8])
+    return ticks / os.sysconf("SC_CLK_TCK") / os.cpu_count()

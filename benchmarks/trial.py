@@ -15,7 +15,7 @@ from tests.servers.databases import admin
 from . import tally, writer
 from .catalog import Stack
 from .job import Job
-from .processes import Child, RunFailed, cpu_seconds, profiled
+from .processes import Child, RunFailed, cpu_seconds, profiled, stolen_seconds
 
 SETTLE = 0.7  # Seconds for a loaded process to connect and subscribe.
 STALL = 30
@@ -155,7 +155,9 @@ class Trial(ExitStack):
                 for child in {child.role: child for child in children}.values():
                     profiles.enter_context(profiled(child, self.name))
             before = cpu_seconds([pid for _, pid in watched])
+            stolen, started = stolen_seconds(), time.monotonic()
             yield usage
+            usage["stolen"] = (stolen_seconds() - stolen) / (time.monotonic() - started)
             after = cpu_seconds([pid for _, pid in watched])
         for (role, _), began, ended in zip(watched, before, after, strict=True):
             usage["cpu"][role] += ended - began
