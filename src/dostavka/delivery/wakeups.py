@@ -15,6 +15,7 @@ log = logging.getLogger("dostavka")
 _COALESCE = 0.004
 _FLOOD = 300  # messages a second
 _FLOODED = 0.25
+_SAMPLE = 0.05
 _LINGER = 10.0
 
 
@@ -80,7 +81,7 @@ class Wakeups:
 
     def _send(self, database: Database) -> None:
         link = database.link("dostavka-signal")
-        pause, mark = _COALESCE, (0.0, 0)
+        pace = Pace()
         try:
             while True:
                 self._arrived.wait(_LINGER)
@@ -91,15 +92,12 @@ class Wakeups:
                         self._sending = False
                         return
                 try:
-                    before, mark = mark, (time.monotonic(), link.run(self._notify, names))
+                    written = link.run(self._notify, names)
                 except Exception as error:
                     log.debug("no wake-up sent: %s", summary(error))
                     time.sleep(1)
                     continue
-                # Under a flood from all writers together the relay hardly sleeps, so leave them the processor.
-                flooded = mark[1] - before[1] > max(_FLOOD * (mark[0] - before[0]), 2)
-                pause = min(pause * 4, _FLOODED) if flooded else _COALESCE
-                time.sleep(pause)
+                time.sleep(pace.after(time.monotonic(), written))
         finally:
             link.close()
 
@@ -107,6 +105,23 @@ class Wakeups:
         """Return how many messages have been written so far, if only relays were woken; otherwise 0."""
         written = [sql.dialect.notify(sql, f"{self._token} {name}") for name in names]
         return max(written) if all(name.startswith(">") for name in names) else 0
+
+
+class Pace:
+    """How long to sleep after a signal. Under a flood the relay hardly sleeps, so writers keep the processor."""
+
+    def __init__(self) -> None:
+        self._seconds = _COALESCE
+        self._since, self._written = 0.0, 0
+
+    def after(self, now: float, written: int) -> float:
+        """`written` counts all writers' messages so far, or is 0 if the signal is not one to hold back."""
+        # Between two signals there are too few messages to tell a rate by.
+        if now - self._since >= _SAMPLE or not written:
+            flooded = self._written and written - self._written > _FLOOD * (now - self._since)
+            self._seconds = min(self._seconds * 4, _FLOODED) if flooded else _COALESCE
+            self._since, self._written = now, written
+        return self._seconds
 
 
 class Poll:
