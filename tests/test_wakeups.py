@@ -2,7 +2,7 @@
 
 import pytest
 
-from dostavka.delivery.wakeups import Pace
+from dostavka.wakeups import Pace
 
 
 def pause_after_two_seconds(pace, rate):

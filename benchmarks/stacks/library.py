@@ -48,7 +48,7 @@ else:
 
 # The command imports these when it needs them, which would be on the clock.
 for module in pkgutil.walk_packages(dostavka.__path__, "dostavka."):
-    if module.name.split(".")[1] in ("cli", "runtime", "delivery", "transports"):
+    if module.name.split(".")[1] in ("cli", "runtime", "handling", "intake", "relay", "transports"):
         importlib.import_module(module.name)
 
 

@@ -28,7 +28,7 @@ class WithoutObserver(ast.NodeTransformer):
 class Loader(SourceFileLoader):
     def get_code(self, name):
         tree = ast.parse(self.get_data(self.path))
-        if name != "dostavka.delivery.declaration":
+        if name != "dostavka.declarations.declaration":
             tree = ast.fix_missing_locations(WithoutObserver().visit(tree))
             assert not any(map(is_observer, ast.walk(tree))), f"{name} uses its observer in a new way"
         return compile(tree, self.path, "exec")
@@ -37,7 +37,9 @@ class Loader(SourceFileLoader):
 class Finder:
     @staticmethod
     def find_spec(name, path, target=None):
-        if name.startswith("dostavka.delivery.") and (spec := PathFinder.find_spec(name, path)):
+        if name.startswith(
+            ("dostavka.handling.", "dostavka.intake.", "dostavka.publishing.", "dostavka.relay.")
+        ) and (spec := PathFinder.find_spec(name, path)):
             spec.loader = Loader(name, spec.origin)
             return spec
         return None

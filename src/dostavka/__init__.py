@@ -1,10 +1,10 @@
 """Reliable messaging between Python services: one transaction in, one effect out, in order per key."""
 
 from dostavka.contracts import Command, Envelope, Event, Refusal
-from dostavka.delivery.context import Context
-from dostavka.delivery.declaration import Retention
-from dostavka.delivery.retry import Retry
+from dostavka.declarations.declaration import Retention
+from dostavka.declarations.retry import Retry
 from dostavka.errors import DostavkaError, Reject
+from dostavka.handling.context import Context
 from dostavka.integrations.sqlalchemy.hook import RecordsEvents
 from dostavka.runtime.runtime import Health, Runtime
 from dostavka.service import Service

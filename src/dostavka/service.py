@@ -5,25 +5,22 @@ import re
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import Any, TypeVar
-from weakref import WeakSet
 
+from dostavka import topology
 from dostavka.contracts import Message, Upcaster, spec_of
-from dostavka.delivery import topology
-from dostavka.delivery.declaration import Retention
-from dostavka.delivery.retry import Retry, require_number
-from dostavka.delivery.subscription import BATCH, GROUP, TIMEOUT, Handler, Subscription
+from dostavka.declarations.declaration import Retention
+from dostavka.declarations.retry import Retry, require_number
+from dostavka.declarations.subscription import BATCH, GROUP, TIMEOUT, Handler, Subscription
 from dostavka.errors import ConfigurationError, require
-from dostavka.integrations import asgi
 from dostavka.integrations.databases import database_for
-from dostavka.integrations.publisher import Publisher
+from dostavka.publishing.publisher import Publisher
+from dostavka.publishing.recording import SERVICES
+from dostavka.runtime import asgi
 from dostavka.runtime.process import run_until_signal
 from dostavka.runtime.runtime import Only, Runtime
 from dostavka.transports.port import Broker
 
 F = TypeVar("F", bound=Callable[..., Any])
-
-SERVICES: "WeakSet[Service]" = WeakSet()
-"""Where the save hook looks for the service of a session's database."""
 
 
 class Service(Publisher):

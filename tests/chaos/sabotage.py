@@ -5,8 +5,8 @@ import secrets
 from dataclasses import replace
 
 from dostavka import Service
-from dostavka.delivery.relay import Relay
 from dostavka.errors import BrokerUnavailable
+from dostavka.relay.relay import Relay
 from dostavka.store import holds, inbox
 from dostavka.transports.port import CONFIRMED
 

@@ -15,7 +15,7 @@ from starlette.testclient import TestClient
 from dostavka import Retry, Service, operations
 from dostavka.console import Console
 from dostavka.console.formats import body_text
-from dostavka.delivery.intake import identify
+from dostavka.intake.arrivals import identify
 from dostavka.processors import Call, Tumbling, source
 from dostavka.store import inbox, outbox
 from dostavka.store.records import Failure, Reason

@@ -5,7 +5,8 @@ import contextlib
 import pika
 import pytest
 
-from dostavka.delivery import intake, scheduler
+from dostavka.handling import scheduler
+from dostavka.intake import intake
 from tests import servers
 from tests.faults.processes import App
 from tests.stacks import Blocking

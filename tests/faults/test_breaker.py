@@ -3,7 +3,7 @@
 import threading
 
 from dostavka import Event, Reject, Retry
-from dostavka.delivery import breaker
+from dostavka.handling import breaker
 from dostavka.store.records import State
 from tests.faults.checks import blamed, start_on_backlog
 from tests.waiting import until

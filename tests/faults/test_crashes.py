@@ -4,7 +4,9 @@ import time
 
 import pytest
 
-from dostavka.delivery import presence, relay, subscription
+from dostavka.declarations import subscription
+from dostavka.handling import presence
+from dostavka.relay import relay
 from dostavka.store.records import State
 from tests.faults.checks import age_the_dead, blamed, drained
 from tests.waiting import until
@@ -24,7 +26,7 @@ POINTS = {
     "between_the_inbox_write_and_the_ack": ("catalog", "after", RECEIVE),
     "after_the_ack": ("catalog", "after", ACK),
     "before_the_handlers_commit": ("catalog", "after", FINISH),
-    "after_the_handlers_commit": ("catalog", "before", "dostavka.delivery.dispatcher:Dispatcher.finished"),
+    "after_the_handlers_commit": ("catalog", "before", "dostavka.handling.dispatcher:Dispatcher.finished"),
 }
 
 

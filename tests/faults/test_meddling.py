@@ -7,7 +7,7 @@ from sqlalchemy import text
 from sqlalchemy.orm import DeclarativeBase, Mapped, Session, mapped_column
 
 from dostavka import Retry
-from dostavka.delivery import scheduler
+from dostavka.handling import scheduler
 from dostavka.store.records import State
 from tests.faults.checks import blamed, start_on_backlog
 from tests.waiting import until

@@ -8,7 +8,7 @@ import threading
 import pytest
 
 from dostavka import Reject, operations
-from dostavka.delivery import intake
+from dostavka.intake import intake
 from dostavka.store.records import State
 from dostavka.transports.rabbitmq import consumer
 from tests.faults.checks import drained

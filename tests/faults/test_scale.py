@@ -7,7 +7,7 @@ import pytest
 from sqlalchemy import text
 
 from dostavka import Reject, operations
-from dostavka.delivery import retention
+from dostavka.runtime import retention
 from dostavka.store import history
 from dostavka.store.records import State
 from tests.faults.checks import blamed

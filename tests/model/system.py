@@ -6,19 +6,11 @@ from unittest.mock import Mock
 
 from sqlalchemy import create_engine, event, text
 
-from dostavka import Event, Reject, Retry, Service
-from dostavka.delivery import (
-    breaker,
-    dispatcher,
-    intake,
-    presence,
-    relay,
-    scheduler,
-    topology,
-    transaction,
-    worker,
-)
+from dostavka import Event, Reject, Retry, Service, topology
+from dostavka.handling import breaker, dispatcher, presence, scheduler, transaction, worker
+from dostavka.intake import intake
 from dostavka.operations import letters
+from dostavka.relay import relay
 from dostavka.runtime import parts
 from dostavka.store import holds
 from tests.model import actors

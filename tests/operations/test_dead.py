@@ -2,7 +2,7 @@ import base64
 import logging
 
 from dostavka import Envelope, Event, operations
-from dostavka.delivery.intake import identify
+from dostavka.intake.arrivals import identify
 from dostavka.operations import ALL, Selection
 from dostavka.store import inbox, outbox
 from dostavka.store.records import Failure, Reason

@@ -5,8 +5,8 @@ import pytest
 
 from dostavka import Command, Retention, operations
 from dostavka.cli import render
-from dostavka.delivery.declaration import DAY
-from dostavka.delivery.retention import Cleaner
+from dostavka.declarations.declaration import DAY
+from dostavka.runtime.retention import Cleaner
 from tests.operations.scenes import fragile
 from tests.waiting import until
 from tests.world import Other, Step, steps

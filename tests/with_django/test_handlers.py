@@ -7,8 +7,8 @@ import pytest
 from django.db import close_old_connections, connections, transaction
 
 from dostavka import Retry
-from dostavka.delivery import scheduler
 from dostavka.errors import ConfigurationError, TransactionError
+from dostavka.handling import scheduler
 from dostavka.store.records import State
 from tests.waiting import until
 from tests.with_django.models import Account, Entry

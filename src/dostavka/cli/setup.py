@@ -2,8 +2,8 @@
 
 import click
 
+from dostavka import topology
 from dostavka.cli.common import emit_json, json_option, load_service, say
-from dostavka.delivery import topology
 from dostavka.store import migrations
 
 

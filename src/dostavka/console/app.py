@@ -17,7 +17,7 @@ from dostavka.console import access, changes, letters, messages, processors, que
 from dostavka.console.fleet import Fleet
 from dostavka.console.formats import sentence
 from dostavka.console.visit import Visit
-from dostavka.delivery.declaration import Declaration
+from dostavka.declarations.declaration import Declaration
 from dostavka.errors import ConfigurationError, DostavkaError, summary
 from dostavka.operations import OperationError
 

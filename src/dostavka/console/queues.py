@@ -9,7 +9,7 @@ from dostavka import operations
 from dostavka.console import drawing, states
 from dostavka.console.drawing import Place
 from dostavka.console.visit import PAGE, Visit
-from dostavka.delivery.declaration import Declaration
+from dostavka.declarations.declaration import Declaration
 from dostavka.operations import Load, Point, Status
 
 WINDOWS = {"5m": 300, "15m": 900, "1h": 3600, "6h": 21_600, "24h": 86_400}

@@ -13,7 +13,7 @@ from starlette.responses import HTMLResponse, RedirectResponse, Response
 from dostavka import operations
 from dostavka.console import formats, states
 from dostavka.console.fleet import Fleet
-from dostavka.delivery.declaration import Declaration
+from dostavka.declarations.declaration import Declaration
 from dostavka.operations import Status
 from dostavka.operations.common import for_app
 

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 from django.db import models
 
 from dostavka.contracts import Command, Event
-from dostavka.delivery.declaration import Declaration
+from dostavka.declarations.declaration import Declaration
 from dostavka.integrations.django import hook
 
 

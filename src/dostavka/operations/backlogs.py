@@ -4,15 +4,15 @@ from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import partial
 
-from dostavka.delivery.declaration import Declaration
-from dostavka.delivery.presence import SILENT
-from dostavka.delivery.topology import gap_advice
+from dostavka.declarations.declaration import Declaration
 from dostavka.errors import DostavkaError, clean, summary
+from dostavka.handling.presence import SILENT
 from dostavka.operations.common import Question, maybe_moment, moment, run, short_name, span
 from dostavka.store import holds, registry
 from dostavka.store.records import State
 from dostavka.store.reports import counts
 from dostavka.store.sql import Sql
+from dostavka.topology import gap_advice
 
 RATE_WINDOW = 60.0
 

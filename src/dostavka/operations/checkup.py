@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Literal
 
-from dostavka.delivery.declaration import Declaration
+from dostavka.declarations.declaration import Declaration
 from dostavka.errors import BrokerUnavailable, DatabaseError, DostavkaError, SchemaError, summary
 from dostavka.operations.backlogs import Status, status
 from dostavka.operations.common import Question, command, run, short_name, span

@@ -10,7 +10,7 @@ from concurrent.futures import Future
 from datetime import UTC, datetime
 from typing import Concatenate, Generic, ParamSpec, TypeVar
 
-from dostavka.delivery.declaration import Declaration
+from dostavka.declarations.declaration import Declaration
 from dostavka.errors import BrokerUnavailable, DostavkaError
 from dostavka.store import holds, migrations
 from dostavka.store.holds import Line

@@ -6,7 +6,7 @@ from typing import Any
 from pydantic_core import from_json
 
 from dostavka.contracts import bounded
-from dostavka.delivery.declaration import Declaration
+from dostavka.declarations.declaration import Declaration
 from dostavka.operations.common import run
 from dostavka.store import holds
 from dostavka.store.reports import counts, letters, search

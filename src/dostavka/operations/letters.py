@@ -13,7 +13,7 @@ from typing import Any
 from pydantic_core import from_json
 
 from dostavka.contracts import bounded
-from dostavka.delivery.declaration import Declaration
+from dostavka.declarations.declaration import Declaration
 from dostavka.operations.common import lines, moment, run, split_key, subscription_name
 from dostavka.operations.contents import written_headers
 from dostavka.store.records import Reason

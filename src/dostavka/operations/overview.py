@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from dostavka.contracts import spec_of
-from dostavka.delivery.declaration import Declaration
+from dostavka.declarations.declaration import Declaration
 from dostavka.operations.common import OperationError, lines, moment, run, split_key, subscription_name
 from dostavka.operations.waits import Scene, Wait
 from dostavka.store.reports import counts, letters

@@ -7,8 +7,8 @@ from typing import Any
 from pydantic_core import from_json
 
 from dostavka.contracts import stored_key
-from dostavka.delivery.declaration import Declaration
-from dostavka.delivery.subscription import Subscription
+from dostavka.declarations.declaration import Declaration
+from dostavka.declarations.subscription import Subscription
 from dostavka.errors import ConfigurationError
 from dostavka.store import processors
 from dostavka.store.records import SEPARATOR

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 
-from dostavka.delivery import recovery
-from dostavka.delivery.declaration import Declaration
+from dostavka.declarations.declaration import Declaration
+from dostavka.handling import recovery
 from dostavka.operations.common import OperationError, lines, run, short_name, subscription_name
 from dostavka.operations.letters import DeadLetter, Selection, select
 from dostavka.store import history, holds, inbox, registry

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from datetime import datetime
 
-from dostavka.delivery.declaration import Declaration
+from dostavka.declarations.declaration import Declaration
 from dostavka.operations.backlogs import processes
 from dostavka.operations.common import command, lines, maybe_moment, replay_command, rfc3339, span
 from dostavka.store import registry

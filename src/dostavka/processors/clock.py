@@ -8,14 +8,14 @@ process may move it. A wake is an ordinary inbox message, behind all that its ke
 from typing import NamedTuple
 
 from dostavka.contracts import encode
-from dostavka.delivery.declaration import Declaration
-from dostavka.delivery.presence import SILENT
-from dostavka.delivery.subscription import Subscription
-from dostavka.delivery.writing import draft
+from dostavka.declarations.declaration import Declaration
+from dostavka.declarations.subscription import Subscription
 from dostavka.errors import BrokerUnavailable
+from dostavka.handling.presence import SILENT
 from dostavka.processors import internal
 from dostavka.processors.internal import Wake
 from dostavka.processors.plan import Plan
+from dostavka.publishing.drafts import draft
 from dostavka.store import inbox, processors, registry
 from dostavka.store.database import Link
 from dostavka.store.processors import SECOND

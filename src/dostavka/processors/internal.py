@@ -1,7 +1,7 @@
 """The messages that a processor sends to itself. They go straight to its queue, so nobody else hears them."""
 
 from dostavka.contracts import Event, bounded, spec_of
-from dostavka.delivery.subscription import Subscription
+from dostavka.declarations.subscription import Subscription
 from dostavka.errors import ConfigurationError
 from dostavka.store.records import route_to
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from dostavka.contracts import Message
-from dostavka.delivery.context import Context
+from dostavka.handling.context import Context
 from dostavka.processors import internal
 from dostavka.processors.clock import Clock
 from dostavka.processors.internal import Forward, Internal, Wake

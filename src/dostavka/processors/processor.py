@@ -3,10 +3,10 @@
 from typing import Any, Self, TypeVar
 
 from dostavka.contracts import Message, spec_of, stored_key
-from dostavka.delivery.context import Context
-from dostavka.delivery.retry import Retry
-from dostavka.delivery.subscription import BATCH, TIMEOUT
+from dostavka.declarations.retry import Retry
+from dostavka.declarations.subscription import BATCH, TIMEOUT
 from dostavka.errors import ConfigurationError
+from dostavka.handling.context import Context
 from dostavka.processors import internal
 from dostavka.processors.clock import Clock
 from dostavka.processors.live import Batch

@@ -10,9 +10,9 @@ from typing import Any, Generic, TypeVar
 from pydantic_core import to_json
 
 from dostavka.contracts import Message
-from dostavka.delivery.context import Context
-from dostavka.delivery.writing import draft
 from dostavka.errors import ConfigurationError
+from dostavka.handling.context import Context
+from dostavka.publishing.drafts import draft
 
 T = TypeVar("T", contravariant=True)
 

@@ -12,8 +12,8 @@ from pydantic import BaseModel
 from sqlalchemy import Table, bindparam
 from sqlalchemy.orm import Session
 
-from dostavka.delivery.context import Context
 from dostavka.errors import ConfigurationError
+from dostavka.handling.context import Context
 from dostavka.processors.sinks import Of, Sink
 
 Values = dict[str, Any]

@@ -2,7 +2,7 @@
 
 from datetime import UTC, datetime, timedelta
 
-from dostavka.delivery.retry import require_number
+from dostavka.declarations.retry import require_number
 from dostavka.errors import ConfigurationError
 from dostavka.store.processors import SECOND
 

@@ -2,8 +2,8 @@
 
 from functools import partial
 
-from dostavka.delivery.declaration import Declaration
-from dostavka.delivery.relay import Relay
+from dostavka.declarations.declaration import Declaration
+from dostavka.relay.relay import Relay
 from dostavka.store.database import Link
 from dostavka.transports.database import DatabasePublisher
 

@@ -10,20 +10,20 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal, Self
 
-from dostavka.delivery import topology
-from dostavka.delivery.declaration import Declaration
-from dostavka.delivery.dispatcher import Dispatcher
-from dostavka.delivery.floor import FLOOR
-from dostavka.delivery.intake import Intake
-from dostavka.delivery.presence import Presence
-from dostavka.delivery.relay import Relay
-from dostavka.delivery.retention import Cleaner
-from dostavka.delivery.subscription import Subscription
-from dostavka.delivery.watchdog import Watchdog
-from dostavka.delivery.worker import Worker
+from dostavka import topology
+from dostavka.declarations.declaration import Declaration
+from dostavka.declarations.subscription import Subscription
 from dostavka.errors import BrokerUnavailable, ConfigurationError, DostavkaError, summary
+from dostavka.handling.dispatcher import Dispatcher
+from dostavka.handling.floor import FLOOR
+from dostavka.handling.presence import Presence
+from dostavka.handling.watchdog import Watchdog
+from dostavka.handling.worker import Worker
+from dostavka.intake.intake import Intake
+from dostavka.relay.relay import Relay
 from dostavka.runtime import parts
 from dostavka.runtime.loop import Loop
+from dostavka.runtime.retention import Cleaner
 from dostavka.store import migrations, registry
 from dostavka.store.database import Link
 

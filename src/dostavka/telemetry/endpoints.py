@@ -10,7 +10,7 @@ from collections.abc import Awaitable, Callable, Iterator, MutableMapping
 from http.server import BaseHTTPRequestHandler
 from typing import Any
 
-from dostavka.delivery.declaration import Declaration
+from dostavka.declarations.declaration import Declaration
 from dostavka.errors import ConfigurationError, require
 from dostavka.runtime.runtime import RUNNING
 from dostavka.telemetry.observing import Telemetry, holder, instrument

@@ -6,7 +6,7 @@ from weakref import WeakKeyDictionary
 
 from prometheus_client import REGISTRY, CollectorRegistry, Counter, Histogram
 
-from dostavka.delivery.declaration import Declaration
+from dostavka.declarations.declaration import Declaration
 from dostavka.operations.common import short_name
 from dostavka.store.records import Delivery, Failure
 from dostavka.telemetry.gauges import Gauges

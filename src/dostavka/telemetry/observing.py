@@ -8,9 +8,9 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from dostavka.contracts import Encoded, Message
-from dostavka.delivery.context import Context, Refused
-from dostavka.delivery.declaration import Declaration
+from dostavka.declarations.declaration import Declaration
 from dostavka.errors import ConfigurationError, require
+from dostavka.handling.context import Context, Refused
 from dostavka.store.records import Delivery, Failure, Outgoing
 from dostavka.transports.port import Outcome
 

@@ -14,8 +14,8 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 from pydantic_core import from_json
 
 from dostavka.contracts import Encoded, Message, spec_of
-from dostavka.delivery.context import Context
-from dostavka.delivery.declaration import Declaration
+from dostavka.declarations.declaration import Declaration
+from dostavka.handling.context import Context
 from dostavka.store.records import Outgoing, split_route
 from dostavka.transports.port import Fate, Outcome
 

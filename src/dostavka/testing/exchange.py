@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from dostavka.delivery.intake import identify
 from dostavka.errors import ContractError
+from dostavka.intake.arrivals import identify
 from dostavka.store import inbox
 from dostavka.store.records import Outgoing, split_route
 from dostavka.testing.hostility import Hostility

@@ -11,7 +11,7 @@ from typing import Any, Literal, Self, TypeVar, overload
 
 from dostavka import operations
 from dostavka.contracts import Message, Reader
-from dostavka.delivery.retry import require_number
+from dostavka.declarations.retry import require_number
 from dostavka.errors import ConfigurationError
 from dostavka.service import Service
 from dostavka.store.records import Outgoing

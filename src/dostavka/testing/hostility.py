@@ -4,8 +4,8 @@ import random
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from dostavka.delivery.scheduler import Scheduler
 from dostavka.errors import ConnectionLost
+from dostavka.handling.scheduler import Scheduler
 from dostavka.store.database import Link, Unit
 
 T = TypeVar("T")

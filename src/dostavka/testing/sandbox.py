@@ -13,7 +13,7 @@ from typing import Any
 
 from sqlalchemy import SingletonThreadPool, StaticPool
 
-from dostavka.delivery.observer import Observer
+from dostavka.declarations.observer import Observer
 from dostavka.errors import ConfigurationError, ConnectionLost, SchemaError, TransactionError
 from dostavka.runtime.runtime import Only, Runtime
 from dostavka.service import Service

@@ -4,12 +4,12 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import cast
 
-from dostavka.delivery.dispatcher import Dispatcher
-from dostavka.delivery.presence import Presence
-from dostavka.delivery.relay import Relay
-from dostavka.delivery.subscription import Subscription
-from dostavka.delivery.worker import Worker
+from dostavka.declarations.subscription import Subscription
 from dostavka.errors import ConfigurationError
+from dostavka.handling.dispatcher import Dispatcher
+from dostavka.handling.presence import Presence
+from dostavka.handling.worker import Worker
+from dostavka.relay.relay import Relay
 from dostavka.service import Service
 from dostavka.store import holds, sandbox
 from dostavka.store.database import Link

@@ -5,9 +5,9 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 
 from dostavka.contracts import Encoded, Message, spec_of
-from dostavka.delivery.context import Context
-from dostavka.delivery.declaration import Declaration
+from dostavka.declarations.declaration import Declaration
 from dostavka.errors import ContractError
+from dostavka.handling.context import Context
 from dostavka.operations.common import short_name, split_key
 from dostavka.store.records import Delivery, Failure, Outgoing
 from dostavka.transports.port import Outcome

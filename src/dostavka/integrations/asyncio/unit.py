@@ -12,11 +12,11 @@ from sqlalchemy.util import await_only
 from sqlalchemy.util.concurrency import in_greenlet
 
 from dostavka.errors import TransactionError
-from dostavka.integrations import recording
 from dostavka.integrations.asyncio import awaiting
 from dostavka.integrations.asyncio.loops import Visit
 from dostavka.integrations.sqlalchemy.guard import Guard
 from dostavka.integrations.sqlalchemy.unit import HandlerSession, SessionUnit, is_async
+from dostavka.publishing import recording
 from dostavka.store.sql import Sql
 
 

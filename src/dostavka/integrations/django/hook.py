@@ -12,10 +12,10 @@ from typing import Any
 from django.db import connections, router, transaction
 
 from dostavka.contracts import Message
-from dostavka.delivery.declaration import Declaration
+from dostavka.declarations.declaration import Declaration
 from dostavka.integrations.django.database import DjangoDatabase
 from dostavka.integrations.django.transactions import in_atomic, ledger_of
-from dostavka.integrations.recording import Recorded, drafted, named_service, service_for
+from dostavka.publishing.recording import Recorded, drafted, named_service, service_for
 
 
 class _Held(Recorded):

@@ -7,8 +7,8 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 from django.db import connections, transaction
 from sqlalchemy import Connection
 
-from dostavka.delivery.failures import origin
 from dostavka.errors import ConnectionLost, summary
+from dostavka.handling.failures import origin
 from dostavka.integrations.django import connecting
 from dostavka.integrations.django.transactions import in_test_case, ledger_of
 from dostavka.integrations.django.unit import DjangoUnit

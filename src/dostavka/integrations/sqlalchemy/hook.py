@@ -14,12 +14,12 @@ from sqlalchemy.orm import InstanceState, Mapper, Session, SessionTransaction
 from sqlalchemy.orm.attributes import flag_dirty, instance_state
 
 from dostavka.contracts import Command, Event
-from dostavka.delivery.declaration import Declaration
+from dostavka.declarations.declaration import Declaration
 from dostavka.errors import ConfigurationError
-from dostavka.integrations.recording import Recorded, drafted, named_service, service_for
 from dostavka.integrations.sqlalchemy.database import EngineDatabase
 from dostavka.integrations.sqlalchemy.link import place
 from dostavka.integrations.sqlalchemy.unit import queuing_unit
+from dostavka.publishing.recording import Recorded, drafted, named_service, service_for
 
 _RECORDED = "dostavka.recorded"
 _Scopes = list[ref[SessionTransaction]]

@@ -7,13 +7,13 @@ message fails it alone.
 import threading
 import time
 
-from dostavka.delivery import failures
-from dostavka.delivery.declaration import Declaration
-from dostavka.delivery.dispatcher import Dispatcher
-from dostavka.delivery.floor import FLOOR
-from dostavka.delivery.scheduler import Group
-from dostavka.delivery.transaction import Transaction
+from dostavka.declarations.declaration import Declaration
 from dostavka.errors import ConnectionLost
+from dostavka.handling import failures
+from dostavka.handling.dispatcher import Dispatcher
+from dostavka.handling.floor import FLOOR
+from dostavka.handling.scheduler import Group
+from dostavka.handling.transaction import Transaction
 from dostavka.store import holds, inbox
 from dostavka.store.database import Link
 from dostavka.store.records import Suspicion

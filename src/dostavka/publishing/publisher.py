@@ -6,8 +6,8 @@ from datetime import datetime, timedelta
 from typing import Any, Protocol, TypedDict, TypeVar, Unpack, overload
 
 from dostavka.contracts import Command, Event
-from dostavka.delivery.declaration import Declaration
-from dostavka.delivery.writing import draft
+from dostavka.declarations.declaration import Declaration
+from dostavka.publishing.drafts import draft
 from dostavka.store import outbox
 from dostavka.store.sql import Sql
 

@@ -3,8 +3,8 @@
 import logging
 from datetime import UTC, datetime
 
-from dostavka.delivery.declaration import Declaration
-from dostavka.delivery.subscription import Subscription
+from dostavka.declarations.declaration import Declaration
+from dostavka.declarations.subscription import Subscription
 from dostavka.store import migrations, registry
 from dostavka.store.database import Link
 from dostavka.store.records import split_route

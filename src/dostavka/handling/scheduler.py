@@ -12,7 +12,7 @@ from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from dostavka.delivery.subscription import Handler, Subscription
+from dostavka.declarations.subscription import Handler, Subscription
 from dostavka.store.database import Link
 from dostavka.store.records import Delivery, Failure
 

@@ -5,12 +5,15 @@ import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakSet
 
 from dostavka.contracts import Message, encode
-from dostavka.delivery.declaration import Declaration
-from dostavka.delivery.writing import Draft, current_cause, current_service, draft, spec_for
+from dostavka.declarations.declaration import Declaration
 from dostavka.errors import ConfigurationError
-from dostavka.service import SERVICES
+from dostavka.publishing.drafts import Draft, current_cause, current_service, draft, spec_for
+
+SERVICES: WeakSet[Declaration] = WeakSet()
+"""Where the save hook looks for the service of a session's database."""
 
 _order = itertools.count()
 

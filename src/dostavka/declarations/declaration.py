@@ -4,12 +4,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from dostavka.contracts import Message, Upcaster, spec_of
-from dostavka.delivery.observer import Observer
-from dostavka.delivery.retry import require_number
-from dostavka.delivery.subscription import Subscription
-from dostavka.delivery.wakeups import Wakeups
+from dostavka.declarations.observer import Observer
+from dostavka.declarations.retry import require_number
+from dostavka.declarations.subscription import Subscription
 from dostavka.store.database import Database
 from dostavka.transports.port import Broker
+from dostavka.wakeups import Wakeups
 
 DAY = 86_400.0
 

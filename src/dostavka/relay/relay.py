@@ -10,16 +10,16 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from dostavka.delivery.declaration import Declaration
-from dostavka.delivery.retry import Retry
-from dostavka.delivery.screening import screen
-from dostavka.delivery.wakeups import Poll
+from dostavka.declarations.declaration import Declaration
+from dostavka.declarations.retry import Retry
 from dostavka.errors import BrokerUnavailable, clean
+from dostavka.relay.screening import screen
 from dostavka.store import holds, outbox, registry
 from dostavka.store.database import Link
 from dostavka.store.records import Failure, Outgoing, Reason
 from dostavka.store.sql import Sql
 from dostavka.transports.port import Fate, Outcome, Publisher
+from dostavka.wakeups import Poll
 
 log = logging.getLogger("dostavka")
 

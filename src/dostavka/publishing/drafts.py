@@ -9,8 +9,8 @@ from typing import Any, Protocol
 from pydantic_core import to_json
 
 from dostavka.contracts import Encoded, Message, Spec, bounded, encode, spec_of
-from dostavka.delivery.declaration import Declaration
-from dostavka.delivery.retry import require_number
+from dostavka.declarations.declaration import Declaration
+from dostavka.declarations.retry import require_number
 from dostavka.errors import ConfigurationError, ContractError, MessageTooLarge
 from dostavka.store import outbox
 from dostavka.store.records import route_to

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from dostavka.contracts import Message, Reader, Upcaster, spec_of
-from dostavka.delivery.retry import Retry, require_number
+from dostavka.declarations.retry import Retry, require_number
 from dostavka.errors import ConfigurationError
 from dostavka.store.database import Link
 from dostavka.store.records import route_to

@@ -13,14 +13,14 @@ from typing import Any
 from pydantic_core import from_json
 
 from dostavka.contracts import Refusal
-from dostavka.delivery import failures
-from dostavka.delivery.context import Context, Refused
-from dostavka.delivery.declaration import Declaration
-from dostavka.delivery.dispatcher import Dispatcher
-from dostavka.delivery.scheduler import Group, Lane
-from dostavka.delivery.subscription import Handler
-from dostavka.delivery.writing import current_cause, current_service
+from dostavka.declarations.declaration import Declaration
+from dostavka.declarations.subscription import Handler
 from dostavka.errors import ContractError
+from dostavka.handling import failures
+from dostavka.handling.context import Context, Refused
+from dostavka.handling.dispatcher import Dispatcher
+from dostavka.handling.scheduler import Group, Lane
+from dostavka.publishing.drafts import current_cause, current_service
 from dostavka.store import inbox, revisions
 from dostavka.store.database import BACK_TO_FENCE, FENCE, PASS_FENCE, Unit
 from dostavka.store.records import Delivery, Failure

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 from pydantic_core import from_json
 
-from dostavka.delivery import failures
-from dostavka.delivery.intake import identify
-from dostavka.delivery.subscription import Subscription
+from dostavka.declarations.subscription import Subscription
 from dostavka.errors import ContractError
+from dostavka.handling import failures
+from dostavka.intake.arrivals import identify
 from dostavka.store import inbox, registry
 from dostavka.store.records import Reason, State, Suspicion
 from dostavka.store.registry import Board

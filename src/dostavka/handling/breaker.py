@@ -4,7 +4,7 @@ import random
 import threading
 import time
 
-from dostavka.delivery.scheduler import Group, Lane
+from dostavka.handling.scheduler import Group, Lane
 from dostavka.store.records import Delivery, Reason
 
 KEYS = 20

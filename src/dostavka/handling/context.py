@@ -8,10 +8,10 @@ from datetime import datetime, timedelta
 from typing import Any, NoReturn, Self
 
 from dostavka.contracts import ANYONE, Command, Decoded, Event, Message, Refusal, spec_of
-from dostavka.delivery.declaration import Declaration
-from dostavka.delivery.subscription import Subscription
-from dostavka.delivery.writing import Draft, draft
+from dostavka.declarations.declaration import Declaration
+from dostavka.declarations.subscription import Subscription
 from dostavka.errors import ContractError
+from dostavka.publishing.drafts import Draft, draft
 from dostavka.store import outbox
 from dostavka.store.database import Unit
 from dostavka.store.records import SEPARATOR, Delivery

@@ -5,11 +5,11 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from dostavka.delivery import failures
-from dostavka.delivery.dispatcher import Dispatcher
-from dostavka.delivery.floor import FLOOR
-from dostavka.delivery.scheduler import OVERDUE, Group
-from dostavka.delivery.subscription import Handler
+from dostavka.declarations.subscription import Handler
+from dostavka.handling import failures
+from dostavka.handling.dispatcher import Dispatcher
+from dostavka.handling.floor import FLOOR
+from dostavka.handling.scheduler import OVERDUE, Group
 from dostavka.store import inbox
 from dostavka.store.database import Link
 from dostavka.store.records import Delivery, Failure, Reason, Suspicion

@@ -11,18 +11,18 @@ import math
 import threading
 import time
 
-from dostavka.delivery import recovery
-from dostavka.delivery.breaker import KEYS, Breaker
-from dostavka.delivery.declaration import Declaration
-from dostavka.delivery.presence import Presence
-from dostavka.delivery.scheduler import Group, Scheduler
-from dostavka.delivery.subscription import Subscription
-from dostavka.delivery.wakeups import Poll
+from dostavka.declarations.declaration import Declaration
+from dostavka.declarations.subscription import Subscription
+from dostavka.handling import recovery
+from dostavka.handling.breaker import KEYS, Breaker
+from dostavka.handling.presence import Presence
+from dostavka.handling.scheduler import Group, Scheduler
 from dostavka.store import holds, inbox, registry
 from dostavka.store.database import Link
 from dostavka.store.records import Delivery
 from dostavka.store.registry import Board
 from dostavka.store.sql import Sql
+from dostavka.wakeups import Poll
 
 log = logging.getLogger("dostavka")
 

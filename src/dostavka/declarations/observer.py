@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Protocol
 
 if TYPE_CHECKING:
     from dostavka.contracts import Encoded, Message
-    from dostavka.delivery.context import Context
+    from dostavka.handling.context import Context
     from dostavka.store.records import Delivery, Failure, Outgoing
     from dostavka.transports.port import Outcome
 

@@ -4,21 +4,18 @@ The broker feeds one consumer of a queue at a time, so the inbox's numbers follo
 A crash between the store and the acknowledgement brings a repeat, which its receipt turns away.
 """
 
-import hashlib
 import logging
 import secrets
 import time
 from typing import Any
 
-from pydantic_core import to_json
-
-from dostavka.delivery import topology
-from dostavka.delivery.declaration import Declaration
-from dostavka.delivery.subscription import Subscription
-from dostavka.errors import ContractError, clean
+from dostavka import topology
+from dostavka.declarations.declaration import Declaration
+from dostavka.declarations.subscription import Subscription
+from dostavka.intake.arrivals import identify
 from dostavka.store import inbox, registry
 from dostavka.store.database import Link
-from dostavka.store.records import Arrival, Reason
+from dostavka.store.records import Arrival
 from dostavka.transports.port import Broker, Consumer
 from dostavka.transports.resent import admit_resent
 
@@ -118,16 +115,3 @@ class Intake:
         consumer, self.consumer = self.consumer, None
         if consumer is not None:
             consumer.close()
-
-
-def identify(subscription: Subscription, body: bytes, properties: dict[str, Any]) -> Arrival:
-    stored = to_json(properties)
-    try:
-        if "undecodable" in properties:
-            raise ContractError(f"its AMQP properties cannot be read: {properties['undecodable']}")
-        found = subscription.reader.identify(body, properties)
-    except ContractError as error:
-        # Named by its content, so that a redelivery is the same dead letter.
-        name = "sha256:" + hashlib.sha256(body + stored).hexdigest()[:32]
-        return Arrival(name, "", "", None, None, body, stored, Reason.UNREADABLE, clean(str(error)))
-    return Arrival(found.id, found.source, found.type, found.key, found.correlation_id, body, stored)

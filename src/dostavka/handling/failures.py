@@ -5,8 +5,8 @@ import os
 import traceback
 from dataclasses import replace
 
-from dostavka.delivery.retry import Retry
-from dostavka.delivery.subscription import Handler
+from dostavka.declarations.retry import Retry
+from dostavka.declarations.subscription import Handler
 from dostavka.errors import ContractError, Reject, clean, summary
 from dostavka.store.records import Delivery, Failure, Reason
 

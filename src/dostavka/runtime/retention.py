@@ -5,7 +5,7 @@ import random
 import time
 from collections.abc import Callable
 
-from dostavka.delivery.declaration import Declaration
+from dostavka.declarations.declaration import Declaration
 from dostavka.store import history
 from dostavka.store.database import Link
 

@@ -1,0 +1,1 @@
+"""What a service has declared, in the form in which the engine reads it."""

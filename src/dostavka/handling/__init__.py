@@ -1,0 +1,1 @@
+"""Handling: from the inbox to a handler's commit."""

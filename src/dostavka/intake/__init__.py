@@ -1,0 +1,1 @@
+"""Receiving: from the broker to the inbox."""
