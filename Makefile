@@ -48,7 +48,7 @@ matrix-oldest matrix-newest: matrix-%: .venv-%/.installed
 	$(call install,$(PYTHON),-c constraints.txt -e '.[dev]')
 
 .venv-demo/.installed: pyproject.toml constraints.txt
-	$(call install,$(PYTHON),-c constraints.txt -e '.[$(DEMO_EXTRAS)]' fastapi httpx uvicorn)
+	$(call install,$(PYTHON),-c constraints.txt -e '.[$(DEMO_EXTRAS)]' fastapi httpx rich uvicorn)
 
 .venv-oldest/.installed: pyproject.toml
 	$(call install,$(OLDEST_PYTHON),-e '.[dev]' sqlalchemy==2.0.38 pika==1.3.2)
