@@ -9,15 +9,16 @@ import signal
 import sys
 import time
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from tests.servers import Postgres, RabbitMQ
+from tests.servers import Postgres, RabbitMQ, RemotePostgres
 
-from . import chart, machine, report
+from . import chart, connections, machine, report
 from .catalog import STACKS
 from .processes import CACHE, PY_SPY, RunFailed
-from .scenarios import SCENARIOS
+from .scenarios import HANDLERS, SCENARIOS, Scenario
 from .trial import Bench, Trial
 
 DISTURBED = 0.01
@@ -27,9 +28,18 @@ TRIES = 3
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
-    add("scenarios", nargs="*", help=f"any of {', '.join(SCENARIOS)} (default: all), or report")
+    add(
+        "scenarios",
+        nargs="*",
+        help=f"any of {', '.join(SCENARIOS)} (default: all); handlers, for the floors of "
+        "per-message handlers alone; or report",
+    )
     add("--stacks", type=lambda names: names.split(","), help=f"separated by commas: {', '.join(STACKS)}")
-    add("--rounds", type=int, help="default: 3, but 1 for backlog, state and idle")
+    add(
+        "--rounds",
+        type=int,
+        help="default: 3, but 1 for backlog, state, idle and the stacks that no floor needs",
+    )
     add("--events", type=int, help="per run, in place of the defaults; backlog also runs ten times as many")
     add("--profile", action="store_true", help="record Dostavka's processes with py-spy; saves no results")
     add(
@@ -38,10 +48,11 @@ def parse() -> argparse.Namespace:
         default=CACHE / "results.json",
         help="a run replaces its scenario in this file",
     )
-    add("--chart", type=Path, help="write the drain rates to this SVG file")
+    add("--chart", type=Path, help="write the local and remote drain rates to this SVG file")
     arguments = parser.parse_args()
     if arguments.scenarios != ["report"]:
-        for given, known in (arguments.scenarios, SCENARIOS), (arguments.stacks or [], STACKS):
+        scenarios = [*SCENARIOS, "handlers"]
+        for given, known in (arguments.scenarios, scenarios), (arguments.stacks or [], STACKS):
             if unknown := [name for name in given if name not in known]:
                 parser.error(f"unknown name {unknown[0]!r}; choose from {', '.join(known)}")
     if any(number is not None and number < 1 for number in (arguments.rounds, arguments.events)):
@@ -49,6 +60,36 @@ def parse() -> argparse.Namespace:
     if arguments.profile and not PY_SPY.exists():
         parser.error("--profile needs py-spy in this environment: pip install py-spy")
     return arguments
+
+
+def plan(arguments: argparse.Namespace) -> dict[str, Scenario]:
+    """Return the scenarios to run, with the stacks and rounds that were asked for."""
+    chosen = {}
+    for name in arguments.scenarios or SCENARIOS:
+        chosen |= HANDLERS if name == "handlers" else {name: SCENARIOS[name]}
+    planned = {}
+    for name, scenario in chosen.items():
+        if scenario.remote and (problem := RemotePostgres.problem()):
+            if arguments.scenarios:
+                sys.exit(problem)
+            print(f"Skipping {name}. {problem}", file=sys.stderr)
+            continue
+        if arguments.stacks:
+            stacks = [
+                one for one in arguments.stacks if one in scenario.stacks or scenario.suits(STACKS[one])
+            ]
+            scenario = replace(scenario, stacks=tuple(stacks), once=())
+        if arguments.rounds:
+            scenario = replace(
+                scenario, rounds=arguments.rounds, stacks=scenario.stacks + scenario.once, once=()
+            )
+        if scenario.stacks:
+            planned[name] = scenario
+        else:
+            print(f"Skipping {name}: it cannot run {', '.join(arguments.stacks)}.", file=sys.stderr)
+    if not planned:
+        sys.exit("Nothing is left to run: choose other scenarios or stacks.")
+    return planned
 
 
 def undisturbed(cases: Callable[[], Iterable[tuple[str, dict]]]) -> list[tuple[str, dict]]:
@@ -63,21 +104,18 @@ def undisturbed(cases: Callable[[], Iterable[tuple[str, dict]]]) -> list[tuple[s
     return min(tried, key=lambda one: one[0])[1]
 
 
-def run(name: str, bench: Bench, arguments: argparse.Namespace) -> dict:
-    scenario = SCENARIOS[name]
-    stacks = arguments.stacks or scenario.stacks
-    if name not in ("drain", "hot-key", "backlog"):  # The others need more of a stack than a drain does.
-        stacks = [stack for stack in stacks if stack in scenario.stacks or STACKS[stack].is_dostavka]
+def run(name: str, scenario: Scenario, bench: Bench, events: int | None) -> dict:
     result = {"machine": machine.describe(bench), "cases": {}, "failures": []}
 
     def open_trial(stack, label=None, **options):
         return Trial(bench, f"{name} {label or stack}", STACKS[stack], **options)
 
-    for number in range(arguments.rounds or scenario.rounds):
+    for number in range(scenario.rounds):
+        stacks = scenario.stacks + scenario.once if number == 0 else scenario.stacks
         for step in scenario.steps:
             for stack in stacks[:: -1 if number % 2 else 1]:  # No stack always follows the same one.
                 try:
-                    for label, outcome in undisturbed(partial(step, open_trial, stack, arguments.events)):
+                    for label, outcome in undisturbed(partial(step, open_trial, stack, events)):
                         result["cases"].setdefault(label, []).append(outcome)
                         figure = report.figure(outcome["value"])
                         print(f"{name} {number + 1}, {label}: {figure} {scenario.unit}", file=sys.stderr)
@@ -91,12 +129,19 @@ def load(path: Path) -> dict:
     return json.loads(path.read_text()) if path.exists() else {}
 
 
+def database_server(scenario: Scenario) -> Postgres:
+    settings = connections.LOG_SETTINGS | scenario.postgres
+    return RemotePostgres(settings) if scenario.remote else Postgres(fsync=True, settings=settings)
+
+
 def measure(arguments: argparse.Namespace) -> dict:
+    scenarios = plan(arguments)
     results, began = {}, time.monotonic()
     with RabbitMQ() as rabbitmq:
-        for name in arguments.scenarios or SCENARIOS:
-            with Postgres(fsync=True, settings=SCENARIOS[name].postgres) as postgres:
-                results[name] = run(name, Bench(postgres, rabbitmq, arguments.profile), arguments)
+        for name, scenario in scenarios.items():
+            with database_server(scenario) as postgres:
+                bench = Bench(postgres, rabbitmq, arguments.profile)
+                results[name] = run(name, scenario, bench, arguments.events)
             if not arguments.profile:
                 arguments.results.parent.mkdir(parents=True, exist_ok=True)
                 arguments.results.write_text(json.dumps(load(arguments.results) | results, indent=1))
@@ -112,9 +157,10 @@ def main() -> None:
         sys.exit(f"No results in {arguments.results}: run `python -m benchmarks` first.")
     print(report.markdown(results))
     if arguments.chart:
-        if not results.get("drain", {}).get("cases"):
-            sys.exit("The chart needs drain rates: run `python -m benchmarks drain` first.")
-        arguments.chart.write_text(chart.svg(results["drain"]["cases"]))
+        panels = chart.panels(results)
+        if not panels:
+            sys.exit("The chart needs drain rates: run `python -m benchmarks drain remote` first.")
+        arguments.chart.write_text(chart.svg(panels))
     sys.exit(any(result["failures"] for result in results.values()))
 
 

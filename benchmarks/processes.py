@@ -50,6 +50,7 @@ class Child:
             stderr=self.log,
         )
         self.pid = self.process.pid
+        self._asked_to_stop = False
 
     def wait_until_loaded(self) -> None:
         if not self.process.stdout.readline():
@@ -78,8 +79,13 @@ class Child:
         output = self.log.read()[-3000:].decode(errors="replace").replace(PASSWORD, "***")
         return RunFailed(f"the {self.role} process {what}\n{output}".strip())
 
+    def ask_to_stop(self) -> None:
+        if not self._asked_to_stop:  # A second signal would cut a clean stop short.
+            self._asked_to_stop = True
+            self.process.terminate()
+
     def stop(self) -> None:
-        self.process.terminate()
+        self.ask_to_stop()
         try:
             self.process.communicate(timeout=20)
         except subprocess.TimeoutExpired:

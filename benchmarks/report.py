@@ -8,6 +8,8 @@ from .targets import TARGETS, Target, median
 
 
 def figure(value: float) -> str:
+    if isinstance(value, int):
+        return f"{value:,}"
     return f"{value:,.0f}" if value >= 100 else f"{value:.1f}" if value >= 20 else f"{value:.2f}"
 
 
@@ -38,6 +40,8 @@ def case_row(label: str, runs: list[dict], unit: str, textbook: list[dict] | Non
         else:
             row[f"{role} %"] = figure(statistics.median(100 * r["cpu"][role] / r["seconds"] for r in runs))
     row["Peak MB"] = f"{max(run['peak_mb'] for run in runs):.0f}"
+    if "connections" in runs[0]:
+        row["Peak connections"] = f"{max(run['connections'] for run in runs)}"
     if "disorder" in runs[0]:
         row["Out of order"] = f"{max(run['disorder'] for run in runs):,}"
     return row
@@ -48,7 +52,7 @@ def target_row(target: Target, value: float) -> dict[str, str]:
         if bound is None:
             return ""
         outcome = "met" if target.reaches(value, bound) else "MISSED"
-        return f"{'≤' if target.at_most else '≥'} {bound:g}{target.unit}: {outcome}"
+        return f"{'≤' if target.at_most else '≥'} {bound:,g}{target.unit}: {outcome}"
 
     result = figure(value) + target.unit
     return {

@@ -1,14 +1,36 @@
 """What is run. A scenario turns a list of stacks into cases, and every round runs each case once."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
-from .catalog import STACKS
+from .catalog import STACKS, Stack
 from .trial import Trial
 
 # Given a way to open a trial, a stack's name and `--events`, yields a label and a result for each case.
 Cases = Callable[[Callable[..., Trial], str, int | None], Iterator[tuple[str, dict]]]
+
+
+def any_stack(_: Stack) -> bool:
+    return True
+
+
+def on_postgres(stack: Stack) -> bool:
+    return not stack.sqlite
+
+
+def dostavka_stack(stack: Stack) -> bool:
+    return stack.is_dostavka
+
+
+def can_wait(stack: Stack) -> bool:
+    """Whether the stack calls a handler for each message, which waits if the job says so."""
+    return stack.is_dostavka and stack.module != "processor" and stack.options.get("handler") != "batch"
+
+
+def can_scale_out(stack: Stack) -> bool:
+    # Calls that each process notes in its own memory cannot be put in one order.
+    return can_wait(stack) and stack.module != "no_database"
 
 
 @dataclass(frozen=True)
@@ -18,12 +40,34 @@ class Scenario:
     steps: list[Cases]  # Each is run for every stack before the next, so that rivals run side by side.
     stacks: tuple[str, ...]
     rounds: int = 3
+    once: tuple[str, ...] = ()  # More stacks, which no floor needs. They run in the first round only.
+    suits: Callable[[Stack], bool] = dostavka_stack  # Which others `--stacks` may name.
+    remote: bool = False
     postgres: dict = field(default_factory=dict)
 
 
 def drain(open_trial, name, events):
     with open_trial(name) as trial:
         yield name, trial.drain(events or STACKS[name].events)
+
+
+def drain_remote(open_trial, name, events):
+    yield from drain(open_trial, name, events or STACKS[name].remote_events)
+
+
+def processes(open_trial, name, events, count, default_events=None, **options):
+    label = processes_label(name, count)
+    with open_trial(name, label, **options) as trial:
+        yield label, trial.drain(events or default_events or STACKS[name].events, processes=count)
+
+
+def processes_label(name, count):
+    return f"{name}, {count} process{'es' * (count > 1)}"
+
+
+def long_waits(open_trial, name, events, default_events, **settings):
+    with open_trial(name, wait=0.2, settings=settings) as trial:
+        yield name, trial.drain(events or default_events)
 
 
 def latency(open_trial, name, events):
@@ -83,7 +127,63 @@ def idle(open_trial, name, _events):
 
 PAIR = ("textbook", "dostavka")
 SCENARIOS = {
-    "drain": Scenario("A backlog drained", "events/s", [drain], tuple(STACKS)),
+    "drain": Scenario(
+        "A backlog drained, local database",
+        "events/s",
+        [drain],
+        ("faststream", "textbook", "dostavka", "dostavka-unobserved", "dostavka-batch"),
+        once=(
+            "limit",
+            "faststream-fast",
+            "dostavka-orm",
+            "dostavka-django",
+            "dostavka-database",
+            "dostavka-sqlite",
+            "dostavka-processor",
+            "dostavka-telemetry",
+        ),
+        suits=any_stack,
+    ),
+    "remote": Scenario(
+        "A backlog drained, remote database (1 ms a flush, 0.3 ms a reply)",
+        "events/s",
+        [drain_remote],
+        ("textbook", "dostavka", "dostavka-orm", "dostavka-django"),
+        suits=on_postgres,
+        remote=True,
+    ),
+    "processes": Scenario(
+        "Several consumer processes",
+        "events/s",
+        [partial(processes, count=1), partial(processes, count=8)],
+        ("dostavka",),
+        suits=can_scale_out,
+    ),
+    "processes-waiting": Scenario(
+        "Several consumer processes, handlers that wait 5 ms, concurrency=4",
+        "events/s",
+        [
+            partial(processes, count=count, default_events=events, wait=0.005, settings={"concurrency": 4})
+            for count, events in [(1, 2500), (8, 12_000)]
+        ],
+        ("dostavka",),
+        suits=can_scale_out,
+    ),
+    "async": Scenario(
+        "Handlers that wait 200 ms before their first statement, default settings",
+        "events/s",
+        [partial(long_waits, default_events=800)],
+        ("dostavka-async",),
+        suits=can_wait,
+    ),
+    "async-500": Scenario(
+        "Handlers that wait 200 ms before their first statement, concurrency=500",
+        "events/s",
+        [partial(long_waits, default_events=10_000, concurrency=500)],
+        ("dostavka-async",),
+        suits=can_wait,
+        postgres={"max_connections": 600},  # A connection for each handler is then counted, not refused.
+    ),
     "latency": Scenario(
         "Commit to effect at 100 events/s", "ms", [latency], PAIR, postgres={"track_commit_timestamp": "on"}
     ),
@@ -93,11 +193,20 @@ SCENARIOS = {
         [partial(writers, count=count, delay=delay) for count, delay in WRITERS],
         PAIR,
     ),
-    "hot-key": Scenario("One hot key", "events/s", [hot_key], PAIR),
-    "backlog": Scenario("Large backlog and history", "events/s", [backlog], ("dostavka-batch",), rounds=1),
+    "hot-key": Scenario("One hot key", "events/s", [hot_key], PAIR, suits=any_stack),
+    "backlog": Scenario(
+        "Large backlog and history", "events/s", [backlog], ("dostavka-batch",), rounds=1, suits=any_stack
+    ),
     "state": Scenario(
         "State over 100,000 keys", "events/s", [many_keys], ("dostavka", "dostavka-processor"), rounds=1
     ),
-    "slow-handlers": Scenario("Handlers that wait 20 ms", "events/s", [slow_handlers], ("dostavka",)),
+    "slow-handlers": Scenario(
+        "Handlers that wait 20 ms", "events/s", [slow_handlers], ("dostavka",), suits=can_wait
+    ),
     "idle": Scenario("An idle service", "% of a core", [idle], ("dostavka",), rounds=1),
+}
+
+# What `python -m benchmarks handlers` runs: the floors of per-message handlers, without the other rivals.
+HANDLERS = {"drain": replace(SCENARIOS["drain"], stacks=PAIR, once=())} | {
+    name: SCENARIOS[name] for name in ("remote", "processes", "processes-waiting", "async", "async-500")
 }

@@ -26,6 +26,21 @@ def upsert_one(key: str, number: str) -> str:
     return f"INSERT INTO tally VALUES ({key}, 1, {number}, {number}, {number}, 0) {_MERGE}"
 
 
+def insertable_view() -> list[str]:
+    """Return the DDL of `changes`, a view that turns each inserted row into the upsert.
+
+    An ORM handler adds one object, and the database does the same work for it as for the other stacks.
+    """
+    return [
+        "CREATE SEQUENCE change_ids",
+        "CREATE VIEW changes AS SELECT CAST(0 AS bigint) AS id, key, last_number AS number FROM tally",
+        "ALTER VIEW changes ALTER id SET DEFAULT nextval('change_ids')",
+        f"""CREATE FUNCTION count_change() RETURNS trigger LANGUAGE plpgsql
+            AS $$ BEGIN {upsert_one("NEW.key", "NEW.number")}; RETURN NEW; END $$""",
+        "CREATE TRIGGER counted INSTEAD OF INSERT ON changes FOR EACH ROW EXECUTE FUNCTION count_change()",
+    ]
+
+
 def upsert_many(placeholder: str) -> str:
     """Return the statement for what `fold` returns, given a pattern such as `:{}`."""
     arrays = ", ".join(
@@ -46,6 +61,19 @@ def fold(events) -> dict[str, list]:
     return dict(zip(COLUMNS, map(list, zip(*rows.values(), strict=True)), strict=True))
 
 
+def empty_row(first_number: int) -> dict[str, int]:
+    """Return the columns of a key's row before its first event is counted."""
+    return {"seen": 0, "first_number": first_number, "last_number": 0, "total": 0, "disorder": 0}
+
+
+def count(row, number: int) -> None:
+    """Do to an object with the table's columns what the upsert does to a row."""
+    row.disorder += number != row.last_number + 1
+    row.seen += 1
+    row.total += number
+    row.last_number = number
+
+
 def progress(connection: Connection) -> int:
     return connection.scalar(text("SELECT coalesce(sum(seen), 0) FROM tally"))
 
@@ -56,9 +84,9 @@ def faults(connection: Connection, job: Job) -> dict[str, int]:
     rows = {row.key: row for row in connection.execute(text("SELECT * FROM tally"))}
     found = {"lost": sum(expected[key] for key in expected.keys() - rows), "repeated": 0, "disorder": 0}
     for key, row in rows.items():
-        count = expected.get(key, 0)
-        swapped = row.seen == count and row.total != count * (count + 1) // 2  # A repeat hides a loss.
-        found["lost"] += max(0, count - row.seen) + swapped
-        found["repeated"] += max(0, row.seen - count) + swapped
+        sent = expected.get(key, 0)
+        swapped = row.seen == sent and row.total != sent * (sent + 1) // 2  # A repeat hides a loss.
+        found["lost"] += max(0, sent - row.seen) + swapped
+        found["repeated"] += max(0, row.seen - sent) + swapped
         found["disorder"] += row.disorder + (row.first_number != 1)
     return found

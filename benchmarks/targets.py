@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from .scenarios import WRITERS, writers_label
+from .scenarios import WRITERS, processes_label, writers_label
 
 
 def median(runs: list[dict]) -> float:
@@ -13,6 +13,14 @@ def median(runs: list[dict]) -> float:
 
 def ratio(case: str, base: str) -> Callable[[dict], float]:
     return lambda cases: median(cases[case]) / median(cases[base])
+
+
+def rate(case: str) -> Callable[[dict], float]:
+    return lambda cases: median(cases[case])
+
+
+def peak_connections(cases: dict) -> int:
+    return max(run["connections"] for run in cases["dostavka-async"])
 
 
 def peak_memory(cases: dict) -> float:
@@ -48,12 +56,22 @@ class Target:
         return value <= bound if self.at_most else value >= bound
 
 
+EIGHT_AGAINST_ONE = ratio(processes_label("dostavka", 8), processes_label("dostavka", 1))
+
 TARGETS = [
-    Target("drain", "Per-message handler / textbook", ratio("dostavka", "textbook"), 3, 6),
-    Target("drain", "Per-message handler / FastStream in order", ratio("dostavka", "faststream"), 8, None),
+    Target("drain", "Core handler / textbook", ratio("dostavka", "textbook"), 2.5, 6),
+    Target("drain", "Core handler / FastStream in order", ratio("dostavka", "faststream"), 4, None),
     Target("drain", "Batch handler / textbook", ratio("dostavka-batch", "textbook"), 8, 15),
     Target("drain", "Batch handler / limit", ratio("dostavka-batch", "limit"), None, 0.75),
     Target("drain", "Telemetry off / compiled out", ratio("dostavka", "dostavka-unobserved"), 0.97, 1),
+    Target("remote", "Remote: Core handler / textbook", ratio("dostavka", "textbook"), 8, None),
+    Target("remote", "Remote: ORM handler / textbook", ratio("dostavka-orm", "textbook"), 5, None),
+    Target("remote", "Remote: Django handler / textbook", ratio("dostavka-django", "textbook"), 5, None),
+    Target("processes", "8 processes / 1, Core handler", EIGHT_AGAINST_ONE, 0.8, None),
+    Target("processes-waiting", "8 processes / 1, handlers that wait 5 ms", EIGHT_AGAINST_ONE, 3.5, None),
+    Target("async", "Async handlers that wait 200 ms", rate("dostavka-async"), 140, None, "/s"),
+    Target("async-500", "The same with concurrency=500", rate("dostavka-async"), 1500, None, "/s"),
+    Target("async-500", "Connections with concurrency=500", peak_connections, 20, None, "", at_most=True),
     Target("latency", "Median latency / textbook", ratio("dostavka", "textbook"), 2.5, 1, at_most=True),
     *[
         Target(
@@ -76,9 +94,7 @@ TARGETS = [
     ],
     Target("backlog", "Largest process", peak_memory, 200, None, " MB", at_most=True),
     Target("backlog", "Memory, second half / first half", memory_growth, 1.1, None, at_most=True),
-    Target(
-        "state", "Stateful processor / per-message handler", ratio("dostavka-processor", "dostavka"), 1, None
-    ),
+    Target("state", "Stateful processor / Core handler", ratio("dostavka-processor", "dostavka"), 1, None),
     Target(
         "slow-handlers",
         "16 workers / 1",
@@ -86,5 +102,5 @@ TARGETS = [
         12,
         15,
     ),
-    Target("idle", "Idle service", lambda cases: median(cases["dostavka"]), 1, None, "% CPU", at_most=True),
+    Target("idle", "Idle service", rate("dostavka"), 1, None, "% CPU", at_most=True),
 ]

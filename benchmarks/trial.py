@@ -4,20 +4,22 @@ import statistics
 import tempfile
 import time
 import uuid
+from collections.abc import Callable
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 
-from sqlalchemy import make_url, text
+from sqlalchemy import Connection, make_url, text
 
 from tests.servers import Postgres, RabbitMQ, create_database, drop_database, forget_namespace
 from tests.servers.databases import admin
 
-from . import tally, writer
+from . import connections, tally, writer
 from .catalog import Stack
 from .job import Job
 from .processes import Child, RunFailed, cpu_seconds, profiled, stolen_seconds
 
 SETTLE = 0.7  # Seconds for a loaded process to connect and subscribe.
+SETTLE_SEVERAL = 3  # For several to do so on few cores, and to hear of each other.
 STALL = 30
 WARM_UP = 50  # Events left out of the latency figures.
 
@@ -48,23 +50,34 @@ class Trial(ExitStack):
         self.consumer = self.enter_context(admin(consumer))
         self.consumer.execute(text(tally.SCHEMA))
         self.producer.execute(text(writer.SCHEMA))
+        if not stack.sqlite:
+            for statement in tally.insertable_view():
+                self.consumer.execute(text(statement))
+        if stack.publishes:
+            self.producer.execute(text(tally.SCHEMA))
 
-    def drain(self, events: int) -> dict:
+    def drain(self, events: int, processes: int = 1) -> dict:
         """Events per second, from the relay's start to the last effect's commit."""
-        self._load(events)
-        with self._children("relay", "consumer") as (relay, consumer):
-            consumer.go()
-            time.sleep(SETTLE)
-            with self._metered(relay, consumer) as usage:
+        self._add_events(events)
+        with self._children("relay", *["consumer"] * processes, meanwhile=self._load) as children:
+            relay, *consumers = children
+            logged_before = len(self.bench.postgres.log)
+            for consumer in consumers:
+                consumer.go()
+            time.sleep(SETTLE if processes == 1 else SETTLE_SEVERAL)
+            with self._metered(*children) as usage:
                 began = time.perf_counter()
                 relay.go()
-                memory = self._watch(relay, consumer)
+                memory = self._watch(self.consumer, *children)
                 seconds = time.perf_counter() - began
+            if self.stack.broker:  # Otherwise the relay connects to the consumers' database too.
+                log = self.bench.postgres.log[logged_before:]
+                usage["connections"] = connections.peak(log, make_url(self.job.consumer_url).database)
         return {"value": events / seconds, "events": events, "memory": memory} | usage | self._check()
 
     def latency(self, events: int) -> dict:
         """Milliseconds between two commits, by PostgreSQL's own record of them. Needs a key per event."""
-        self._load(0)
+        self._load()
         self.job = replace(self.job, stop=events + WARM_UP, keys=events + WARM_UP)
         with self._children("relay", "consumer", "paced") as (relay, consumer, paced):
             relay.go()
@@ -72,7 +85,7 @@ class Trial(ExitStack):
             time.sleep(SETTLE)
             with self._metered(relay, consumer, paced) as usage:
                 paced.go()
-                self._watch(relay, consumer, paced)
+                self._watch(self.consumer, relay, consumer, paced)
         checked = self._check()
         query = "SELECT key, pg_xact_commit_timestamp(xmin) FROM {}"
         sent = self.producer.execute(text(query.format("orders ORDER BY id"))).all()[WARM_UP:]
@@ -83,7 +96,7 @@ class Trial(ExitStack):
 
     def write(self, writers: int, commit_delay: int, seconds: float) -> dict:
         """Business transactions per second, with nothing draining the outbox."""
-        self._load(0)
+        self._load()
         database = make_url(self.job.producer_url).database
         for setting in f"commit_delay = {commit_delay}", "commit_siblings = 0":
             self.producer.execute(text(f"ALTER DATABASE {database} SET {setting}"))
@@ -104,12 +117,12 @@ class Trial(ExitStack):
 
     def idle(self, seconds: float) -> dict:
         """Percent of a core that the busier process uses, once a few events have passed."""
-        self._load(100)
-        with self._children("relay", "consumer") as children:
+        self._add_events(100)
+        with self._children("relay", "consumer", meanwhile=self._load) as children:
             for child in reversed(children):
                 child.go()
                 time.sleep(SETTLE)
-            self._watch(*children)
+            self._watch(self.consumer, *children)
             time.sleep(2)
             with self._metered(*children) as usage:
                 time.sleep(seconds)
@@ -123,19 +136,27 @@ class Trial(ExitStack):
         self.callback(drop_database, url)
         return url
 
-    def _load(self, events: int) -> None:
+    def _add_events(self, events: int) -> None:
         self.job = replace(self.job, start=self.job.stop, stop=self.job.stop + events)
+
+    def _load(self) -> None:
+        """Create the stack's tables and queue, and put the job's events in its outbox."""
         with Child(self.python, "load", self.job) as child:
             child.finish()
-        if events and not self.stack.sqlite:
+        if self.job.stop and not self.stack.sqlite:
             # What PostgreSQL would have done while the backlog grew, and must not do on the clock.
             self.producer.execute(text("VACUUM ANALYZE"))
             self.producer.execute(text("CHECKPOINT"))
 
     @contextmanager
-    def _children(self, *roles: str):
+    def _children(self, *roles: str, meanwhile: Callable[[], None] | None = None):
+        """Yield loaded processes that wait for `go`. `meanwhile` runs while they import their modules."""
         with ExitStack() as running:
             children = [running.enter_context(Child(self.python, role, self.job)) for role in roles]
+            for child in children:
+                running.callback(child.ask_to_stop)  # All are asked before the first is waited for.
+            if meanwhile:
+                meanwhile()
             for child in children:
                 child.wait_until_loaded()
             yield children
@@ -165,7 +186,7 @@ class Trial(ExitStack):
             child.require_running()
         usage["peak_mb"] = max(child.megabytes("VmHWM") for child in children)
 
-    def _watch(self, *children: Child) -> list[dict]:
+    def _watch(self, database: Connection, *children: Child) -> list[dict]:
         """Wait for the last effect and return memory over time. Looks seldom until the end is near."""
         memory = []
         done = self.job.start
@@ -175,7 +196,7 @@ class Trial(ExitStack):
             time.sleep(pause)
             for child in children:
                 child.require_running()
-            gained = tally.progress(self.consumer) - done
+            gained = tally.progress(database) - done
             now = time.perf_counter()
             done += gained
             if gained:
@@ -192,7 +213,18 @@ class Trial(ExitStack):
         return memory
 
     def _check(self) -> dict:
-        found = tally.faults(self.consumer, self.job)
+        disorder = self._require_exact(self.consumer, "effects")
+        if self.stack.publishes:
+            with self._children("auditor") as (auditor,):
+                auditor.go()
+                self._watch(self.producer, auditor)
+            self._require_exact(self.producer, "events that the handler published")
+        return {"disorder": disorder}
+
+    def _require_exact(self, database: Connection, what: str) -> int:
+        """Fail unless a tally shows each event once. Return how many an unordered stack had out of order."""
+        found = tally.faults(database, self.job)
         if found["lost"] or found["repeated"] or (found["disorder"] and self.stack.ordered):
-            raise RunFailed(", ".join(f"{name}: {count:,}" for name, count in found.items()))
-        return {"disorder": found["disorder"]}
+            counts = ", ".join(f"{name}: {count:,}" for name, count in found.items())
+            raise RunFailed(f"{what} {counts}")
+        return found["disorder"]

@@ -1,9 +1,10 @@
-"""The stacks under test: a module each, listed in `benchmarks.catalog`.
+"""The stacks under test, listed in `benchmarks.catalog`. `common` and `models` are parts that they share.
 
-A module is imported only in child processes. It reads `Job.current()` and defines:
+A stack's module is imported only in child processes. It reads `Job.current()` and defines:
 
 - `prepare()`: create its tables and its queue;
 - `fill()`: put `job.chunks()` in the outbox;
 - `relay()` and `consumer()`: run until SIGTERM; the consumer's effect is a statement from `tally`;
-- for the latency and writers scenarios, `engine` and `publish(session, key, number)`.
+- for the latency and writers scenarios, `engine` and `publish(session, key, number)`;
+- if its handler publishes, `auditor()`: tally those events in the producer's database, until SIGTERM.
 """

@@ -3,7 +3,7 @@
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter, SpanExportResult
 
-from benchmarks.stacks import library
+from benchmarks.stacks import common, library
 from dostavka.telemetry import instrument
 
 
@@ -14,7 +14,7 @@ class Dropping(SpanExporter):
 
 provider = TracerProvider()
 provider.add_span_processor(BatchSpanProcessor(Dropping()))
-instrument(library.sender, library.receiver, tracer_provider=provider)
+instrument(common.sender, library.receiver, tracer_provider=provider)
 
 
 def __getattr__(name):

@@ -1,14 +1,13 @@
 """A stateful processor: it keeps each key's tally as state, and upserts it into the table as well."""
 
-import runpy
-import sys
-
 from pydantic import BaseModel
 from sqlalchemy import BigInteger, Column, MetaData, Table, Text
 
-from benchmarks.stacks.library import OrderChanged, fill, job, relay, sender, shared
+from benchmarks import tally
 from dostavka import Service
 from dostavka.processors import Keyed, Upsert, source
+
+from .common import OrderChanged, fill, job, relay, run, sender, shared
 
 __all__ = ["consumer", "fill", "prepare", "relay"]
 
@@ -23,12 +22,9 @@ class Tally(BaseModel):
 
 
 def count(event: OrderChanged, ctx: Keyed[Tally]):
-    tally = ctx.state = ctx.state or Tally(key=event.key, first_number=event.number)
-    tally.disorder += event.number != tally.last_number + 1
-    tally.seen += 1
-    tally.total += event.number
-    tally.last_number = event.number
-    yield tally
+    ctx.state = ctx.state or Tally(key=event.key, first_number=event.number)
+    tally.count(ctx.state, event.number)
+    yield ctx.state
 
 
 numbers = (Column(name, BigInteger) for name in Tally.model_fields if name != "key")
@@ -43,5 +39,4 @@ def prepare():
 
 
 def consumer():
-    sys.argv = ["dostavka", "run", f"{__name__}:receiver", "--only", "handlers"]
-    runpy.run_module("dostavka", run_name="__main__")
+    run(f"{__name__}:receiver", "handlers")

@@ -8,6 +8,7 @@ from .process import PASSWORD, USER, free_port
 from .proxy import Proxy
 from .rabbitmq import RabbitMQ
 from .rabbitmq4 import RabbitMQ4
+from .remote import RemotePostgres
 from .topology import forget_later, forget_namespace
 
 __all__ = [
@@ -20,6 +21,7 @@ __all__ = [
     "RabbitCluster",
     "RabbitMQ",
     "RabbitMQ4",
+    "RemotePostgres",
     "create_database",
     "drop_database",
     "ensure",

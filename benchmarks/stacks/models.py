@@ -1,0 +1,24 @@
+"""The tables of `benchmarks.tally` for SQLAlchemy's ORM."""
+
+from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
+
+
+class Base(DeclarativeBase):
+    pass
+
+
+class Change(Base):
+    __tablename__ = "changes"
+    id: Mapped[int] = mapped_column(primary_key=True)
+    key: Mapped[str]
+    number: Mapped[int]
+
+
+class Tally(Base):
+    __tablename__ = "tally"
+    key: Mapped[str] = mapped_column(primary_key=True)
+    seen: Mapped[int]
+    first_number: Mapped[int]
+    last_number: Mapped[int]
+    total: Mapped[int]
+    disorder: Mapped[int]
