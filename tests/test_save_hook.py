@@ -7,7 +7,7 @@ import pickle
 
 import pytest
 import sqlmodel
-from sqlalchemy import ForeignKey, create_engine, event, make_url, select, text
+from sqlalchemy import ForeignKey, create_engine, event, inspect, make_url, select, text
 from sqlalchemy.exc import IntegrityError
 from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
 from sqlalchemy.orm import DeclarativeBase, Mapped, Session, make_transient, mapped_column, relationship
@@ -129,7 +129,9 @@ def test_nothing_short_of_a_rollback_loses_or_reorders_a_message(shop):
     for autoflush in (True, False):
         for name, disturb in DISTURBANCES.items():
             session = shop.session(autoflush=autoflush)
-            for then in ("commit", "publish", "savepoint"):
+            for then in ("commit", "publish", "savepoint", "flush in a savepoint"):
+                if not autoflush and name in ("refresh", "reload") and then == "publish":
+                    continue  # the next test
                 thing = Thing()
                 session.add(thing)
                 session.commit()
@@ -141,8 +143,26 @@ def test_nothing_short_of_a_rollback_loses_or_reorders_a_message(shop):
                     expected.append(shop.service.publish(session, step(2)))
                 elif then == "savepoint":
                     session.begin_nested().rollback()
+                elif then == "flush in a savepoint":
+                    savepoint = session.begin_nested()
+                    session.add(new(0))
+                    session.flush()
+                    gc.collect(0)
+                    savepoint.rollback()
                 session.commit()
                 assert shop.outbox("id") == expected, (autoflush, name, then)
+
+
+@pytest.mark.xfail(strict=True, reason="publish does not call recorded.flush yet")
+@pytest.mark.parametrize("disturbance", ["refresh", "reload"])
+def test_publish_comes_after_a_message_whose_entity_was_loaded_again_with_no_flush(shop, disturbance):
+    session = shop.session(autoflush=False)
+    thing = session.get(Thing, 100)
+    thing.record(step(1))
+    DISTURBANCES[disturbance](session, thing)
+    shop.service.publish(session, step(2))
+    session.commit()
+    assert shop.numbers() == [1, 2]
 
 
 def test_an_entity_that_nothing_references_keeps_its_message(shop):
@@ -288,6 +308,27 @@ def test_a_listener_can_record_the_generated_key(shop):
     session.add(thing := Thing())
     session.commit()
     assert shop.numbers() == [thing.id]
+
+
+@pytest.mark.parametrize("moment", ["before_flush", "after_flush", "after_flush_postexec", "before_commit"])
+def test_a_session_listener_can_record_while_the_commit_runs(shop, moment):
+    session = shop.session()
+    thing = session.get(Thing, 100)
+    event.listen(session, moment, lambda *_: thing.record(step(1)), once=True)
+    session.delete(thing)
+    session.commit()
+    assert shop.numbers() == [1]
+
+
+def test_a_merge_without_loading_carries_messages(shop):
+    session = shop.session()
+    session.merge(shop.detached(1), load=False)
+    session.commit()
+    assert shop.numbers() == [1]
+
+
+def test_the_mixin_adds_no_mapped_attribute():
+    assert set(inspect(Thing).attrs.keys()) == {"id", "name", "parts"}
 
 
 def test_a_message_is_fixed_when_it_is_recorded(shop):

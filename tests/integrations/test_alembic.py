@@ -1,12 +1,15 @@
 """Tables that the application's own migrations, or a person, have made."""
 
+import importlib
 import io
 import sys
 
 import pytest
 from alembic import command
+from alembic.autogenerate import produce_migrations
 from alembic.config import Config
-from sqlalchemy import inspect
+from alembic.migration import MigrationContext
+from sqlalchemy import MetaData, inspect
 
 from dostavka.errors import SchemaError
 from tests.docs import Page
@@ -136,3 +139,20 @@ def test_importing_the_library_in_env_is_enough_to_hide_its_tables(world_on, tmp
     assert "dostavka_outbox" in page.run(*check, status=255).stdout
     page.write("migrations/env.py", "import dostavka\n" + ENV)
     page.run(*check)
+
+
+@on(*STACKS)
+@pytest.mark.filterwarnings("error")
+def test_autogenerate_neither_proposes_nor_logs_anything_about_our_tables(world_on, stack, caplog):
+    world = world_on(stack)
+    shop = world.service("shop", schema="mail" if stack.dialect == "postgresql" else None)
+    shop.setup()
+    importlib.import_module("dostavka.integrations.alembic")
+    options = {"include_schemas": stack.dialect == "postgresql"}
+    with world.engine(shop).connect() as connection, caplog.at_level("INFO", "alembic"):
+        script = produce_migrations(MigrationContext.configure(connection, opts=options), MetaData())
+
+    for steps in (script.upgrade_ops, script.downgrade_ops):
+        assert {step.table_name for step in steps.ops} == {"effects"}
+    assert "removed table 'effects'" in caplog.text
+    assert "dostavka_" not in caplog.text

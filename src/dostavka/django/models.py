@@ -7,7 +7,7 @@ from django.db import models
 
 from dostavka.contracts import Command, Event
 from dostavka.declarations.declaration import Declaration
-from dostavka.integrations.django import hook
+from dostavka.integrations.django import compat, hook
 
 
 class RecordsEvents(models.Model):
@@ -35,12 +35,6 @@ class RecordsEvents(models.Model):
         if fields is None:  # the changes that were rolled back are gone now
             hook.forget_undone(self)
 
-    def _save_table(self, *arguments: Any, **options: Any) -> Any:
-        updated = super()._save_table(*arguments, **options)  # type: ignore[misc]
-        # Before post_save, whose receivers may publish what follows from these, or raise.
-        hook.write(self, options.get("using") or arguments[4])
-        return updated
-
 
 def _inherited(cls: Any, name: str) -> Callable[..., Any]:
     def method(self: Any, *arguments: Any, **options: Any) -> Any:
@@ -53,3 +47,6 @@ def _inherited(cls: Any, name: str) -> Callable[..., Any]:
 # Also below the class's own methods, which may pass another alias than the router's.
 for _name in ("save_base", "delete"):
     setattr(RecordsEvents, _name, hook.writing(_inherited(RecordsEvents, _name), _name))
+
+# Before post_save, whose receivers may publish what follows from these messages, or raise.
+compat.call_after_row_is_saved(RecordsEvents, hook.write)

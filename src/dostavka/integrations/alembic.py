@@ -1,10 +1,12 @@
 """Steps for the application's own Alembic migrations. Importing it hides our tables from autogenerate."""
 
-import functools
-from typing import Any
+import logging
+import re
 
-from alembic import op
+from alembic import op, util
+from alembic.autogenerate import comparators
 from alembic.autogenerate.api import AutogenContext
+from alembic.operations import ops
 
 from dostavka.errors import ConfigurationError, SchemaError
 from dostavka.integrations.sqlalchemy.database import ConnectionSql
@@ -15,6 +17,7 @@ from dostavka.store.schema import v1
 
 _CREATED = {1: v1.TABLES}
 _PENDING = ("outbox", "scheduled", "inbox")
+_OUR_REMOVAL = re.compile(r"Detected removed (table|index .* on) '(.*\.)?dostavka_")
 
 
 def upgrade(version: int, *, schema: str | None = None) -> None:
@@ -57,18 +60,32 @@ def _execute(statements: list[str]) -> None:
         op.execute(statement.replace(":", r"\:"))
 
 
-def _hide_tables() -> None:
-    # Otherwise an application that forgot an `include_name` would be handed a migration that drops its outbox.
-    include = AutogenContext.run_name_filters
+def _keep_our_tables(context: AutogenContext, proposed: ops.UpgradeOps, schemas: object) -> None:
+    """Our tables are in nobody's metadata, so autogenerate proposes to drop them. Take that back."""
+    ours = {
+        (step.schema, step.table_name)
+        for step in proposed.ops
+        if isinstance(step, ops.DropTableOp) and step.table_name.startswith("dostavka_")
+    }
 
-    @functools.wraps(include)
-    def include_others(context: AutogenContext, name: str | None, type_: Any, parent_names: Any) -> bool:
-        ours = type_ == "table" and str(name).startswith("dostavka_")
-        if ours and all(table.name != name for table in context.sorted_tables):
-            return False
-        return include(context, name, type_, parent_names)
+    def is_on_our_table(step: ops.MigrateOperation) -> bool:
+        on_a_table = (ops.DropTableOp, ops.ModifyTableOps)  # the second drops the indexes
+        return isinstance(step, on_a_table) and (step.schema, step.table_name) in ours
 
-    AutogenContext.run_name_filters = include_others  # type: ignore[method-assign, assignment]
+    proposed.ops[:] = [step for step in proposed.ops if not is_on_our_table(step)]
 
 
-_hide_tables()
+def _is_about_other_tables(record: logging.LogRecord) -> bool:
+    """Alembic logs each removal as it finds it, which would announce the ones that we take back."""
+    return not _OUR_REMOVAL.match(record.getMessage())
+
+
+def _hide_our_tables() -> None:
+    # Since Alembic 1.18 a comparator must ask to run after the built-in ones. Before that it always did.
+    last = {"priority": util.DispatchPriority.LAST} if hasattr(util, "DispatchPriority") else {}
+    comparators.dispatch_for("schema", **last)(_keep_our_tables)  # type: ignore[arg-type]
+    for name in ("compare", "compare.tables", "compare.constraints"):
+        logging.getLogger(f"alembic.autogenerate.{name}").addFilter(_is_about_other_tables)
+
+
+_hide_our_tables()

@@ -18,6 +18,11 @@ SERVICES: WeakSet[Declaration] = WeakSet()
 _order = itertools.count()
 
 
+def next_order() -> int:
+    """A number above all earlier ones. Messages that are written later than they were made are sorted by it."""
+    return next(_order)
+
+
 @dataclass(frozen=True)
 class _Cause:
     id: str
@@ -28,7 +33,7 @@ class Recorded:
     """A message that is checked and has its id. `service` is None while nothing shows whose it will be."""
 
     def __init__(self, message: Message, service: Declaration | None) -> None:
-        self.order = next(_order)
+        self.order = next_order()
         self.written = False
         """Whether a transaction that has not rolled back holds it."""
         cause = current_cause.get()

@@ -13,6 +13,7 @@ from django.db import connections, router, transaction
 
 from dostavka.contracts import Message
 from dostavka.declarations.declaration import Declaration
+from dostavka.integrations.django.compat import state_of
 from dostavka.integrations.django.database import DjangoDatabase
 from dostavka.integrations.django.transactions import in_atomic, ledger_of
 from dostavka.publishing.recording import Recorded, drafted, named_service, service_for
@@ -37,7 +38,7 @@ def _undo(reference: Callable[[], _Held | None]) -> None:
 
 def _held(instance: Any) -> tuple[_Held, ...]:
     # Not in the instance's own attributes, which people copy and serialise as its fields.
-    return getattr(instance._state, "dostavka", ())
+    return getattr(state_of(instance), "dostavka", ())
 
 
 def record(instance: Any, message: Message) -> str:
@@ -47,7 +48,7 @@ def record(instance: Any, message: Message) -> str:
     if held is None:
         held = _Held(message, named_service(type(instance)))
         kept = [one for one in _held(instance) if not one.written or _is_open(instance)]
-        instance._state.dostavka = (*kept, held)
+        state_of(instance).dostavka = (*kept, held)
     held.undone = False
     if connection.in_atomic_block:
         held.follow(connection)
@@ -56,12 +57,12 @@ def record(instance: Any, message: Message) -> str:
 
 def _is_open(instance: Any) -> bool:
     """Whether a rollback could still give the instance's written messages back."""
-    connection = connections[instance._state.db or "default"]
+    connection = connections[state_of(instance).db or "default"]
     return connection.in_atomic_block or not connection.autocommit
 
 
 def forget_undone(instance: Any) -> None:
-    instance._state.dostavka = tuple(one for one in _held(instance) if not one.undone)
+    state_of(instance).dostavka = tuple(one for one in _held(instance) if not one.undone)
 
 
 def write(instance: Any, alias: str) -> None:
@@ -95,7 +96,7 @@ def writing(method: Callable[..., Any], name: str) -> Callable[..., Any]:
         try:
             with contextlib.nullcontext() if in_atomic(connections[alias]) else transaction.atomic(alias):
                 result = method(instance, *arguments, **options)
-                write(instance, (name != "delete" and instance._state.db) or alias)
+                write(instance, (name != "delete" and state_of(instance).db) or alias)
         except BaseException:
             for one in _held(instance):
                 one.undone = not one.written

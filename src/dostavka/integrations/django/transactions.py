@@ -3,40 +3,27 @@
 from collections.abc import Callable
 from typing import Any
 
-_FAILED = 3  # libpq's status of a transaction whose COMMIT will roll back without an error
+from dostavka.integrations.django import compat
 
 
 def in_atomic(connection: Any) -> bool:
     """A TestCase's wrapping transaction does not count, since production will not have it."""
-    return bool(connection.atomic_blocks) and not connection.atomic_blocks[-1]._from_testcase
+    return bool(connection.atomic_blocks) and not compat.is_from_test_case(connection.atomic_blocks[-1])
 
 
 def in_test_case(connection: Any) -> bool:
-    return bool(connection.atomic_blocks) and connection.atomic_blocks[0]._from_testcase
+    return bool(connection.atomic_blocks) and compat.is_from_test_case(connection.atomic_blocks[0])
 
 
 class Ledger:
-    """Follows one connection's commits, rollbacks and savepoints.
+    """What must happen when one connection's transaction commits, or rolls back in whole or in part."""
 
-    `on_commit` cannot serve: it is silent about rollbacks, and one callback's error cancels the rest.
-    """
-
-    def __init__(self, connection: Any) -> None:
+    def __init__(self) -> None:
         self.undoers: list[Callable[[], None]] = []
+        """Each is called if what the transaction had done when it was added is rolled back."""
         self.wakers: dict[str, Callable[[], None]] = {}
+        """By service. Each is called after the next commit."""
         self._marks: dict[str, int] = {}
-        commit = connection._commit
-
-        def commit_and_tell() -> None:
-            failed = getattr(getattr(connection.connection, "info", None), "transaction_status", 0) == _FAILED
-            commit()
-            self.undo() if failed else self.commit()
-
-        connection._commit = commit_and_tell
-        _precede(connection, "_rollback", self.undo)
-        _precede(connection, "_close", self.undo)
-        _precede(connection, "_savepoint", self.mark)
-        _precede(connection, "_savepoint_rollback", self.undo)
 
     def mark(self, savepoint: str) -> None:
         self._marks[savepoint] = len(self.undoers)
@@ -58,16 +45,7 @@ class Ledger:
 
 def ledger_of(connection: Any) -> Ledger:
     if "dostavka_ledger" not in vars(connection):
-        connection.dostavka_ledger = Ledger(connection)
+        connection.dostavka_ledger = Ledger()
+        compat.report_transactions(connection, connection.dostavka_ledger)
     ledger: Ledger = connection.dostavka_ledger
     return ledger
-
-
-def _precede(connection: Any, name: str, note: Callable[..., None]) -> None:
-    method = getattr(connection, name)
-
-    def noted(*arguments: Any) -> Any:
-        note(*arguments)
-        return method(*arguments)
-
-    setattr(connection, name, noted)
