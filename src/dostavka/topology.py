@@ -1,6 +1,7 @@
 """Makes the database and the broker agree with what a service declares."""
 
 import logging
+from collections.abc import Sequence
 from datetime import UTC, datetime
 
 from dostavka.declarations.declaration import Declaration
@@ -9,7 +10,7 @@ from dostavka.store import migrations, registry
 from dostavka.store.database import Link
 from dostavka.store.records import split_route
 from dostavka.store.sql import Sql
-from dostavka.transports.port import Binding, Broker, Queue
+from dostavka.transports.port import Binding, Broker, Queue, TopologyLost
 
 log = logging.getLogger("dostavka")
 
@@ -20,9 +21,7 @@ def setup(service: Declaration) -> int:
     found = link.run(migrations.migrate)
     link.run(register, service, service.handled)
     if service.broker is not None:
-        service.broker.declare()
-        for subscription in service.handled:
-            declare(service.broker, link, subscription)
+        declare(service.broker, link, service.handled)
     wanted = {(one.queue_name, route) for one in service.handled for route in one.routes}
     for queue, route in set(link.run(registry.bindings, service.full_name)) - wanted:
         if service.broker is not None:
@@ -37,20 +36,41 @@ def register(sql: Sql, service: Declaration, subscriptions: list[Subscription]) 
         registry.register_subscription(sql, subscription.queue_name, service.full_name, subscription.routes)
 
 
-def declare(broker: Broker, link: Link, subscription: Subscription) -> None:
-    """Declare a subscription's queue, and report the gap if it had been deleted."""
-    name, queue = subscription.queue_name, subscription.queue
-    if queue.owned:
-        # As recorded, or an older process would restore a binding that a newer `setup` has removed.
-        routes = sorted(link.run(registry.routes, name))
-        queue = Queue(queue.name, tuple(map(_binding, routes)))
-    declared = link.run(registry.was_declared, name)
-    if declared and queue.owned and broker.inspect(queue.name) is None:
-        # Also recorded first, since declaring the queue destroys the evidence.
-        log.error("%s", gap_advice(subscription.name, link.run(registry.set_gap, name)))
-    broker.declare(queue)
-    if not declared and queue.owned:
-        link.run(registry.set_declared, name)
+def declare(broker: Broker, link: Link, subscriptions: Sequence[Subscription]) -> None:
+    """Declare the subscriptions' queues, and report the gap of each one that had been deleted."""
+    while True:
+        queues = link.run(lambda sql: [recorded_queue(sql, one) for one in subscriptions])
+        try:
+            broker.declare(*queues)
+            break
+        except TopologyLost as lost:
+            for subscription in subscriptions:
+                link.run(record_gap, subscription, lost)
+    link.run(record_declared, *subscriptions)
+
+
+def recorded_queue(sql: Sql, subscription: Subscription) -> Queue:
+    """The queue as the database has it, so an older process restores no binding that `setup` has removed."""
+    if subscription.foreign_queue is not None:
+        return subscription.queue
+    name = subscription.queue_name
+    bindings = tuple(_binding(route) for route in sorted(registry.routes(sql, name)))
+    return Queue(name, bindings, was_declared=registry.was_declared(sql, name))
+
+
+def record_declared(sql: Sql, *subscriptions: Subscription) -> None:
+    for subscription in subscriptions:
+        if subscription.foreign_queue is None and not registry.was_declared(sql, subscription.queue_name):
+            registry.set_declared(sql, subscription.queue_name)
+
+
+def record_gap(sql: Sql, subscription: Subscription, error: TopologyLost) -> None:
+    """Record and log the subscription's gap, if it has one. Its queue may then be declared anew."""
+    name = subscription.queue_name
+    if name in error.lost:
+        since = registry.set_gap(sql, name)
+        sql.run("UPDATE {subscriptions} SET declared = 0 WHERE name = :name", name=name)
+        log.error("%s", gap_advice(subscription.name, since))
 
 
 def _binding(route: str) -> Binding:

@@ -6,7 +6,7 @@ import pika
 import pytest
 
 from dostavka.handling import scheduler
-from dostavka.intake import intake
+from dostavka.intake import feed
 from tests import servers
 from tests.faults.processes import App
 from tests.stacks import Blocking
@@ -16,7 +16,7 @@ from tests.world import World
 @pytest.fixture(autouse=True)
 def no_routine_redeclaring(monkeypatch):
     """It would open connections that tests count, and could hide a recovery that fails."""
-    monkeypatch.setattr(intake, "REDECLARE", 3600)
+    monkeypatch.setattr(feed, "REDECLARE", 3600)
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import threading
 import pytest
 
 from dostavka import Reject, operations
-from dostavka.intake import intake
+from dostavka.intake import feed
 from dostavka.store.records import State
 from dostavka.transports.rabbitmq import consumer
 from tests.faults.checks import drained
@@ -128,7 +128,7 @@ def test_a_queue_deleted_under_its_consumer_is_declared_again(world, channel, ca
 
 
 def test_a_deleted_exchange_gets_its_bindings_back(world, channel, monkeypatch):
-    monkeypatch.setattr(intake, "REDECLARE", 1)
+    monkeypatch.setattr(feed, "REDECLARE", 1)
     shop, catalog = world.service("shop"), world.subscriber()
     world.start(catalog, shop)
     world.publish(shop, Step(key="a", n=0))
@@ -177,7 +177,7 @@ def test_a_slow_subscriber_leaves_its_backlog_at_the_broker(world, monkeypatch):
     def accounted_for():
         stored = world.count(catalog, "inbox")
         assert stored < 50 + 100
-        return stored >= 45 and stored + 100 + catalog.broker.inspect(catalog.full_name).messages == 600
+        return stored >= 45 and stored + catalog.broker.inspect(catalog.full_name).messages == 600
 
     until(accounted_for)
     release.set()

@@ -17,10 +17,11 @@ class Broker:
         self.mishaps = []
         """What happens to the next messages that are published. None lets one pass."""
 
-    def declare(self, queue):
-        point()
-        self.queues.setdefault(queue.name, [])
-        self.bindings[queue.name] = {binding.routing_key for binding in queue.bindings}
+    def declare(self, *queues):
+        for queue in queues:
+            point()
+            self.queues.setdefault(queue.name, [])
+            self.bindings[queue.name] = {binding.routing_key for binding in queue.bindings}
 
     def inspect(self, name):
         return QueueState(len(self.queues[name]), 0) if name in self.queues else None
@@ -28,7 +29,7 @@ class Broker:
     def publisher(self):
         return Publisher(self)
 
-    def consumer(self, queue):
+    def consumer(self, queue, wake):
         consumer = Consumer(self, queue.name)
         self.consumers.setdefault(queue.name, []).append(consumer)
         return consumer
@@ -107,6 +108,6 @@ class Consumer:
         del self._broker.queues[self._name][: self._taken]
         self._taken = 0
 
-    def close(self):
+    def close(self, wait=True):
         if self in (consumers := self._broker.consumers[self._name]):
             consumers.remove(self)

@@ -7,8 +7,9 @@ from unittest.mock import Mock
 from sqlalchemy import create_engine, event, text
 
 from dostavka import Event, Reject, Retry, Service, topology
+from dostavka.errors import BrokerUnavailable, ConnectionLost
 from dostavka.handling import breaker, dispatcher, presence, scheduler, transaction, worker
-from dostavka.intake import intake
+from dostavka.intake import connector, feed, intake
 from dostavka.operations import letters
 from dostavka.relay import relay
 from dostavka.runtime import parts
@@ -88,6 +89,17 @@ class Site:
         self.engine.dispose()
 
 
+def _raise_unexpected(_, error):
+    if not isinstance(error, (ConnectionLost, BrokerUnavailable)):
+        raise error
+    return 0.0
+
+
+class Inline(connector.Connector):
+    def run(self, connect):
+        connect()
+
+
 class Process:
     def __init__(self, service, name):
         self.service = service
@@ -100,16 +112,16 @@ class Process:
         if not service.handled:
             self._add("relay", lambda link, _: parts.relay(service, me.id, link).step)
             return
-        (subscription,) = service.handled
         self.heart = self._add("heart", lambda link, _: partial(me.beat, link))
         self.heart.turn()
         if service.broker is not None:
-            self._add(
-                "intake", lambda link, _: intake.Intake(service, subscription, link, service.broker).step
-            )
+            self._add("intake", self._take_in)
         self._add("dispatcher", self._dispatch)
         for _ in range(self.dispatcher.concurrency):
             self._add("worker", lambda link, tag: worker.Worker(service, self.dispatcher, link, tag).step)
+
+    def _take_in(self, link, _):
+        return intake.Intake(self.service, self.service.handled, link, Inline(self.service.broker)).step
 
     def _dispatch(self, link, _):
         self.dispatcher = dispatcher.Dispatcher(self.service, self.service.handled[0], self._presence, link)
@@ -132,6 +144,10 @@ class System:
         self.clock = actors.Clock([service.database.dialect for service in self.services.values()])
         for module in (breaker, dispatcher, intake, presence, relay, scheduler, transaction, worker):
             site.patch(module, "time", self.clock)
+        site.patch(feed, "time", self.clock)
+        # Every turn is a step, whatever the clock says, and a failure is the actor's to judge.
+        site.patch(feed.Feed, "due_at", 0.0)
+        site.patch(feed.Backoff, "failed", _raise_unexpected)
         # Small, so that a handful of messages spans several claims and several releases.
         site.patch(relay, "CLAIM", claim)
         site.patch(scheduler, "_AHEAD", claim)
@@ -175,8 +191,8 @@ class System:
         service = self.services[name]
         link = service.database.link()
         link.run(topology.register, service, service.handled)
-        for subscription in service.handled if self.broker else ():
-            topology.declare(self.broker, link, subscription)
+        if self.broker:
+            topology.declare(self.broker, link, service.handled)
 
     def deploy(self, name):
         self.processes += [self._process(self.services[name]) for _ in range(2)]

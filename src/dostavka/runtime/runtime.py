@@ -1,4 +1,4 @@
-"""A running service: its relay, and for each subscription an intake, a dispatcher and workers."""
+"""A running service: its relay, its intake, and for each subscription a dispatcher and workers."""
 
 import contextlib
 import itertools
@@ -19,6 +19,7 @@ from dostavka.handling.floor import FLOOR
 from dostavka.handling.presence import Presence
 from dostavka.handling.watchdog import Watchdog
 from dostavka.handling.worker import Worker
+from dostavka.intake.connector import Connector
 from dostavka.intake.intake import Intake
 from dostavka.relay.relay import Relay
 from dostavka.runtime import parts
@@ -62,7 +63,7 @@ class Runtime:
             service.full_name, [one.queue_name for one in self._subscriptions], self._report
         )
         self._slots = itertools.count()
-        self._intakes: list[Intake] = []
+        self._intake: Intake | None = None
         # In the order in which they stop.
         self._feeders: list[Loop] = []
         self._workers: dict[Loop, Worker] = {}
@@ -84,10 +85,9 @@ class Runtime:
         borrowed.run(migrations.check)
         borrowed.run(topology.register, service, self._subscriptions)
         outage = None
-        if service.broker is not None:
+        if service.broker is not None and self._subscriptions:
             try:
-                for subscription in self._subscriptions:
-                    topology.declare(service.broker, borrowed, subscription)
+                topology.declare(service.broker, borrowed, self._subscriptions)
             except BrokerUnavailable as error:
                 outage = summary(error)
         self.presence.beat(borrowed)
@@ -98,6 +98,14 @@ class Runtime:
             self.relay = relay = parts.relay(service, self.presence.id, link)
             self._feeders.append(
                 self._woken(service.relay_signal, "relay", relay.step, relay.close, link.close)
+            )
+        if service.broker is not None and self._subscriptions:
+            link = self._link()
+            self._intake = intake = Intake(
+                service, self._subscriptions, link, Connector(service.broker), outage
+            )
+            self._feeders.append(
+                self._loop("intake", intake.step, intake.close, link.close, bell=intake.wake)
             )
         for subscription in self._subscriptions:
             self._add_subscription(subscription)
@@ -153,11 +161,6 @@ class Runtime:
 
     def _add_subscription(self, subscription: Subscription) -> None:
         service, name = self.service, subscription.name
-        if service.broker is not None:
-            link = self._link()
-            intake = Intake(service, subscription, link, service.broker)
-            self._intakes.append(intake)
-            self._feeders.append(self._loop(f"intake of {name}", intake.step, intake.disconnect, link.close))
         for task in subscription.tasks:
             link = self._link()
             self._feeders.append(self._loop(f"task of {name}", partial(task, link), link.close))
@@ -210,6 +213,8 @@ class Runtime:
         problems = {
             loop.name: loop.problem for loop in self._loops() if loop.problem and loop not in self._workers
         }
+        if self._intake is not None:
+            problems |= self._intake.problems
         publisher = self.relay.publisher if self.relay else None
         if problem := publisher and publisher.problem:
             problems[f"{self.service.name} relay"] = problem
@@ -234,8 +239,6 @@ class Runtime:
         deadline = time.monotonic() + timeout
         for loop in (*self._feeders, *self._workers, *self._listener):
             loop.stop()
-        for intake in self._intakes:
-            intake.interrupt()
         _join(self._feeders, min(deadline, time.monotonic() + 2))
         if self.relay is not None:
             self.relay.disconnect()  # a blocked broker would keep it waiting; what is unconfirmed stays

@@ -1,10 +1,11 @@
 """The transport port. A transport knows nothing of keys, retries or receipts."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from typing import Any, Protocol
 
+from dostavka.errors import TopologyError
 from dostavka.store.records import Outgoing
 
 
@@ -51,6 +52,16 @@ class Queue:
     name: str
     bindings: tuple[Binding, ...] = ()
     owned: bool = True
+    was_declared: bool = False
+    """It has been declared before, so if it is missing now, messages may be missing too."""
+
+
+class TopologyLost(TopologyError):
+    """Something that was declared before has been deleted. `lost` says what, for each queue that it fed."""
+
+    def __init__(self, lost: dict[str, str]) -> None:
+        super().__init__(", ".join(f"the {what} of {queue} has been deleted" for queue, what in lost.items()))
+        self.lost = lost
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,8 +102,11 @@ class Consumer(Protocol):
     def ack(self) -> None:
         """Acknowledge everything that `take` has returned. The caller has stored it."""
 
-    def close(self) -> None:
-        """Thread-safe and idempotent; it interrupts `take`. What is unacknowledged goes back."""
+    def close(self, wait: bool = True) -> None:
+        """Thread-safe and idempotent; it interrupts `take`. What is unacknowledged goes back.
+
+        With `wait`, it returns once the broker has answered, or after a second.
+        """
 
 
 class Broker(Protocol):
@@ -101,11 +115,17 @@ class Broker(Protocol):
     def publisher(self) -> Publisher:
         """Connect, and declare the namespace's exchange."""
 
-    def consumer(self, queue: Queue) -> Consumer:
-        """Connect and consume. The queue must exist."""
+    def consumer(self, queue: Queue, wake: Callable[[], None] = ...) -> Consumer:
+        """Connect and consume. The queue must exist.
 
-    def declare(self, queue: Queue | None = None) -> None:
-        """Declare the exchange, the queue and its bindings."""
+        `wake` is called, from any thread, when `take` has something new to return or raise.
+        """
+
+    def declare(self, *queues: Queue) -> None:
+        """Declare the exchange, the queues and their bindings.
+
+        Declaring would hide that a queue had been deleted, so that raises `TopologyLost` instead.
+        """
 
     def verify(self, queue: Queue | None = None) -> None:
         """Raise `TopologyError` if an exchange is missing or the queue has other arguments. Changes nothing."""

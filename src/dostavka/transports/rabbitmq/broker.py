@@ -7,9 +7,10 @@ from functools import partial
 from typing import TypeVar
 
 from dostavka.errors import BrokerUnavailable, ConfigurationError
-from dostavka.transports.port import Binding, Queue, QueueState
+from dostavka.transports.port import Binding, Queue, QueueState, TopologyLost
 from dostavka.transports.rabbitmq import frames
 from dostavka.transports.rabbitmq.consumer import Consumer
+from dostavka.transports.rabbitmq.io_thread import SharedIOThread
 from dostavka.transports.rabbitmq.link import Link
 from dostavka.transports.rabbitmq.nodes import parse_url
 from dostavka.transports.rabbitmq.publisher import Publisher
@@ -41,6 +42,7 @@ class RabbitMQ:
         self._name = name or namespace
         self._confirm_timeout = confirm_timeout
         self._first = 0
+        self._io = SharedIOThread()
 
     def __str__(self) -> str:
         return ", ".join(map(str, self._nodes))
@@ -51,26 +53,28 @@ class RabbitMQ:
     def publisher(self) -> Publisher:
         return self._start("publisher", lambda link: Publisher(link, self._namespace, self._confirm_timeout))
 
-    def consumer(self, queue: Queue) -> Consumer:
-        return self._start(f"consumer of {queue.name}", lambda link: Consumer(link, queue))
+    def consumer(self, queue: Queue, wake: Callable[[], None] = lambda: None) -> Consumer:
+        return self._start(f"consumer of {queue.name}", lambda link: Consumer(link, queue, wake))
 
-    def declare(self, queue: Queue | None = None) -> None:
+    def declare(self, *queues: Queue) -> None:
         with self._connect("setup") as link:
             topology = Topology(link)
+            missing = [queue for queue in queues if topology.inspect(queue.name) is None]
+            if lost := {queue.name: "queue" for queue in missing if queue.was_declared}:
+                raise TopologyLost(lost)
             topology.declare_exchange(self._namespace)
-            if queue is None:
-                return
-            is_new = topology.inspect(queue.name) is None
-            if not queue.owned:
-                if is_new:
-                    raise missing_queue(queue.name, owned=False)
-                return
-            topology.declare_queue(queue.name)
-            if is_new:
+            owned = [queue for queue in queues if queue.owned]
+            for queue in owned:
+                topology.declare_queue(queue.name)
+            if any(queue.owned for queue in missing):
                 time.sleep(SETTLE)
-            # Ours first, so that a missing foreign exchange costs none of our own messages.
-            for binding in sorted(queue.bindings, key=lambda each: each.exchange != self._namespace):
-                topology.bind(queue.name, binding)
+            # Ours first, so that a missing foreign exchange or queue costs none of our own messages.
+            bindings = [(queue.name, binding) for queue in owned for binding in queue.bindings]
+            for name, binding in sorted(bindings, key=lambda each: each[1].exchange != self._namespace):
+                topology.bind(name, binding)
+            for queue in missing:
+                if not queue.owned:
+                    raise missing_queue(queue.name, owned=False)
 
     def verify(self, queue: Queue | None = None) -> None:
         with self._connect("status") as link:
@@ -107,7 +111,8 @@ class RabbitMQ:
         for step in range(len(self._nodes)):
             index = (first + step) % len(self._nodes)
             try:
-                return Link(self._nodes[index], f"{self._name}: {purpose}", partial(self._pass_over, index))
+                name = f"{self._name}: {purpose}"
+                return Link(self._nodes[index], name, self._io, partial(self._pass_over, index))
             except BrokerUnavailable as error:
                 failures.append(str(error))
         raise BrokerUnavailable(". ".join(failures))

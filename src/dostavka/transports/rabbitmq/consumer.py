@@ -1,5 +1,7 @@
 """Deliveries from one queue, in order and in bounded memory."""
 
+from collections.abc import Callable
+
 from dostavka.transports.port import Incoming, Queue
 from dostavka.transports.rabbitmq import frames
 from dostavka.transports.rabbitmq.link import ChannelError, Link
@@ -13,12 +15,14 @@ BUFFER_BYTES = 2 * TAKE_BYTES
 
 
 class Consumer:
-    def __init__(self, link: Link, queue: Queue) -> None:
+    def __init__(self, link: Link, queue: Queue, wake: Callable[[], None]) -> None:
         check_names(queue.name)
         self._link = link
         self._queue = queue.name
         self._taken_bytes = self._taken_tag = self._acked_tag = 0
         self._paused = False
+        self._wake = wake
+        self._has_woken = False
         self._channel = channel = link.channel()
         link.soon(lambda: channel.raw.add_on_cancel_callback(self._cancelled))
         try:
@@ -29,6 +33,7 @@ class Consumer:
                 raise missing_queue(queue.name, queue.owned) from None
             raise objection(link, error, "queue", queue.name) from None
         link.on_read = self._watch
+        link.on_end = wake
         link.soon(self._watch)
 
     def take(self, timeout: float) -> list[Incoming]:
@@ -47,6 +52,8 @@ class Consumer:
             taken = arrived[:count]
             del arrived[:count]
             self._taken_bytes += size
+            self._has_woken = False
+            self._announce()
             if self._paused and not self._is_full():
                 self._paused = False
                 link.soon(link.stream.resume_reading)
@@ -60,8 +67,14 @@ class Consumer:
             self._acked_tag = self._taken_tag
             self._channel.write(frames.ack_up_to(self._channel.number, self._acked_tag))
 
-    def close(self) -> None:
-        self._link.close()
+    def close(self, wait: bool = True) -> None:
+        self._link.close(wait)
+
+    def _announce(self) -> None:
+        """Wake the taker once for all that waits, and not again for each read from the socket."""
+        if self._link.reader.messages and not self._has_woken:
+            self._has_woken = True
+            self._wake()
 
     def _is_full(self) -> bool:
         return self._link.reader.message_bytes - self._taken_bytes >= BUFFER_BYTES
@@ -70,6 +83,7 @@ class Consumer:
 
     def _watch(self) -> None:
         with self._link.lock:
+            self._announce()
             if error := self._channel.error:
                 self._link.abandon(f"closed the channel that consumes {self._queue!r} ({error})")
             elif self._is_full():  # Prefetch bounds only the count, so TCP has to hold the rest back.

@@ -1,4 +1,4 @@
-"""One connection on its own I/O thread, with bounded waits for the thread that uses it."""
+"""One connection on the shared I/O thread, with bounded waits for the thread that uses it."""
 
 import threading
 import time
@@ -7,8 +7,9 @@ from typing import Any, Self
 
 from dostavka.errors import BrokerUnavailable
 from dostavka.transports.rabbitmq.frames import Reader
+from dostavka.transports.rabbitmq.io_thread import SharedIOThread
 from dostavka.transports.rabbitmq.nodes import Node
-from dostavka.transports.rabbitmq.stream import IOThread, Stream, explain, parameters, pika
+from dostavka.transports.rabbitmq.stream import Stream, explain, parameters, pika
 
 REPLY_TIMEOUT = 20.0
 CLOSE_TIMEOUT = 1.0
@@ -63,26 +64,28 @@ class Channel:
 class Link:
     """One thread at a time may wait on it; any may close it. `lock` guards all that the I/O thread sets."""
 
-    def __init__(self, node: Node, name: str, on_failure: Callable[[], None]) -> None:
+    def __init__(self, node: Node, name: str, io: SharedIOThread, on_failure: Callable[[], None]) -> None:
         self.node = node
         self.lock = threading.Condition()
         self.reader = Reader()
         self.on_read: Callable[[], None] = lambda: None
+        self.on_end: Callable[[], None] = lambda: None
         self.failure: str | None = None
         self.blocked: str | None = None
         self.progress_at = 0.0
         self.stream: Stream
         self._on_failure = on_failure
         self._awaited: Callable[[], object] = lambda: False
-        self._opened = self._ended = False
+        self._opened = False
+        self._has_stream = False
+        self._ended = threading.Event()
         try:
             params = parameters(node, name)
-            self._loop = pika.adapters.select_connection.IOLoop()
+            self._thread = io.acquire(self._crashed)
         except OSError as error:
             hint = "; check cacertfile, certfile, keyfile and password" if node.tls else ""
             raise BrokerUnavailable(f"Cannot connect to RabbitMQ at {node}: {error}{hint}") from None
-        self._thread = IOThread(target=self._run, args=[params], name="dostavka-amqp", daemon=True)
-        self._thread.start()
+        self._schedule(lambda: self._connect(params))
         self.expect(lambda: self._opened, "answer", node.connection_timeout / 1000)
 
     def __enter__(self) -> Self:
@@ -104,9 +107,12 @@ class Link:
 
     def soon(self, action: Callable[[], object]) -> None:
         """Run it on the I/O thread, unless the connection has ended by then."""
+        self._schedule(lambda: self.failure or action())
+
+    def _schedule(self, action: Callable[[], object]) -> None:
         with self.lock:
-            if not self._ended:
-                self._loop.add_callback_threadsafe(lambda: self.failure or action())
+            if not self._ended.is_set():
+                self._thread.loop.add_callback_threadsafe(lambda: self._run(action))
 
     def check(self) -> None:
         if self.failure:
@@ -142,42 +148,44 @@ class Link:
         """End a healthy connection whose channel is of no more use."""
         self._end(f"RabbitMQ at {self.node} {reason}", polite=True)
 
-    def close(self) -> None:
+    def close(self, wait: bool = True) -> None:
         self._end(f"The connection to RabbitMQ at {self.node} was closed", polite=True)
-        if self._thread is not threading.current_thread():
-            self._thread.join(2 * CLOSE_TIMEOUT)
+        if wait and self._thread is not threading.current_thread():
+            self._ended.wait(2 * CLOSE_TIMEOUT)
+            if self._thread.is_ending:
+                self._thread.join(CLOSE_TIMEOUT)
 
     def _end(self, failure: str, polite: bool) -> None:
         with self.lock:
             if not self.failure:
                 self.failure = failure
                 self.lock.notify_all()
-                if not self._ended:
-                    self._loop.add_callback_threadsafe(self._leave if polite else self._loop.stop)
+                self.on_end()
+                self._schedule(self._leave if polite else self._abort)
 
     # The rest runs on the I/O thread.
 
-    def _run(self, params: Any) -> None:
-        stream = None
+    def _run(self, action: Callable[[], object]) -> None:
+        """An error ends this connection, and not the others that share the thread."""
         try:
-            self.stream = stream = Stream(
-                params,
-                self.lock,
-                self._read,
-                on_open_callback=self._open,
-                on_open_error_callback=self._lost,
-                on_close_callback=self._lost,
-                custom_ioloop=self._loop,
-            )
-            self._loop.start()
+            if not self._ended.is_set():
+                action()
         except Exception as error:
+            if self.failure:
+                raise  # it cannot even be closed
             self.fail(explain(error, self.node))
-        finally:
-            with self.lock:
-                self._ended = True
-                if stream:
-                    stream.drop()
-                self._loop.close()
+
+    def _connect(self, params: Any) -> None:
+        self.stream = Stream(
+            params,
+            self.lock,
+            self._read,
+            on_open_callback=self._open,
+            on_open_error_callback=self._lost,
+            on_close_callback=self._lost,
+            custom_ioloop=self._thread.loop,
+        )
+        self._has_stream = True
 
     def _open(self, stream: Stream) -> None:
         stream.add_on_connection_blocked_callback(
@@ -206,12 +214,29 @@ class Link:
     def _lost(self, stream: Stream, error: BaseException) -> None:
         hint = " while a backlog waited unread, which the broker allows for 30 s" if stream.is_paused else ""
         self.fail(explain(error, self.node) + hint)
-        self._loop.stop()
+        self._release()
+
+    def _crashed(self, error: Exception) -> None:
+        self.fail(explain(error, self.node))
+        if self._has_stream:
+            self.stream.close_socket()
+        self._release()
 
     def _leave(self) -> None:
         if self.blocked or not self.stream.is_open:
-            self._loop.stop()
+            self._abort()
         else:
-            self._loop.call_later(CLOSE_TIMEOUT, self._loop.stop)
-            self.stream.say_goodbye(then=self._loop.stop)
+            self._thread.loop.call_later(CLOSE_TIMEOUT, lambda: self._run(self._abort))
+            self.stream.say_goodbye(then=self._abort)
             self.stream.resume_reading()
+
+    def _abort(self) -> None:
+        if self._has_stream:
+            self.stream.abort()
+        else:
+            self._release()
+
+    def _release(self) -> None:
+        with self.lock:
+            self._thread.remove_user(self._crashed)
+            self._ended.set()

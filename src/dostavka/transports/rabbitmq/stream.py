@@ -1,7 +1,6 @@
 """pika's callback connection with access to its bytes. Every use of pika's private names is in this file."""
 
 import contextlib
-import logging
 import ssl
 import threading
 from collections.abc import Callable
@@ -11,14 +10,6 @@ from dostavka.errors import require
 from dostavka.transports.rabbitmq.nodes import Node
 
 pika: Any = require("pika", "rabbitmq")
-
-
-class IOThread(threading.Thread):
-    """pika is silent on these threads: it logs pages for a failure that we report in one line."""
-
-
-for _name in [name for name in logging.root.manager.loggerDict if name.startswith("pika.")]:
-    logging.getLogger(_name).addFilter(lambda _: not isinstance(threading.current_thread(), IOThread))
 
 
 def parameters(node: Node, name: str) -> Any:
@@ -79,12 +70,19 @@ class Stream(pika.SelectConnection):  # type: ignore[misc]
         self.callbacks.add(0, pika.spec.Connection.CloseOk, lambda _: then())
         self._send_method(0, pika.spec.Connection.Close(200, "Normal shutdown", 0, 0))
 
-    def drop(self) -> None:
+    def abort(self) -> None:
+        """Close the socket without a word. pika then calls the close callback, or the one for a failed open."""
+        if self.is_open:
+            self._terminate_stream(pika.exceptions.ConnectionClosedByClient(200, "Dropped"))
+        elif not self.is_closing and not self.is_closed:
+            self.close()  # pika gives up a handshake at once
+
+    def close_socket(self) -> None:
+        """For when the I/O loop has died, so that pika can do nothing more."""
         with self._lock:
             if self._socket is not None:
                 self._socket.close()
                 self._socket = None
-            self._unsent.clear()
 
     @property
     def is_paused(self) -> bool:
@@ -129,6 +127,8 @@ class Stream(pika.SelectConnection):  # type: ignore[misc]
     def _proto_connection_lost(self, error: BaseException | None) -> None:
         with self._lock:  # pika closes the socket next, and its number may be reused at once.
             self._socket = None
+        if self.is_paused:
+            self.ioloop.remove_timeout(self._pulse)
         super()._proto_connection_lost(error)
 
     def _proto_data_received(self, data: bytes) -> None:

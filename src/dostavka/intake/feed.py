@@ -1,0 +1,209 @@
+"""One subscription's intake: stores what the broker delivers in the inbox, and only then acknowledges it.
+
+The broker feeds one consumer of a queue at a time, so the inbox's numbers follow the queue's order.
+A crash between the store and the acknowledgement brings a repeat, which its receipt turns away.
+"""
+
+import logging
+import math
+import secrets
+import threading
+import time
+from concurrent.futures import Future
+
+from dostavka import topology
+from dostavka.backoff import Backoff
+from dostavka.declarations.declaration import Declaration
+from dostavka.declarations.subscription import Subscription
+from dostavka.intake.arrivals import identify
+from dostavka.intake.connector import Connector, discard
+from dostavka.store import inbox, registry
+from dostavka.store.database import Link
+from dostavka.store.records import Arrival
+from dostavka.transports.port import Consumer, Incoming, TopologyLost
+from dostavka.transports.resent import admit_resent
+
+log = logging.getLogger("dostavka")
+
+LEASE = 8.0
+"""Seconds for which one process has the right to read another system's queue."""
+REDECLARE = 60.0
+"""A deleted exchange takes its bindings with it and tells no consumer, so queues are declared this often."""
+KEEP_UNSTORED = 30.0
+"""Seconds for which a reader of another system's queue keeps its connection while its store fails."""
+
+_IDLE = 1.0
+_WAIT_FOR_ROOM = 0.25
+_WAIT_FOR_CONNECTOR = 0.02
+# Small batches start at least this far apart: the first after a pause is stored at once, and a fast
+# trickle does not cost a transaction for each message at every later stage.
+_GATHER = 0.008
+_WORTH_STORING = 200
+
+
+class Feed:
+    def __init__(
+        self,
+        service: Declaration,
+        subscription: Subscription,
+        link: Link,
+        connector: Connector,
+        wake: threading.Event,
+        outage: str | None,
+    ) -> None:
+        self.backoff = Backoff(f"{service.name} intake of {subscription.name}", outage)
+        self._service = service
+        self._subscription = subscription
+        self._name = subscription.queue_name
+        self._routes = subscription.routes
+        self._is_foreign = subscription.foreign_queue is not None
+        self._link = link
+        self._connector = connector
+        self._wake_intake = wake
+
+        self._has_news = True
+        self._resting_until = 0.0
+        self._look_at = 0.0
+
+        self._consumer: Consumer | None = None
+        self._attempt: Future[Consumer | None] | None = None
+        self._declare_at = 0.0 if outage else time.monotonic() + REDECLARE
+
+        self._unstored: list[Incoming] = []
+        self._taken_at = 0.0
+        self._owes_ack = False
+        self._room = 0
+
+        self._reader_id = secrets.token_hex(8)
+        self._has_lease = False
+        self._renew_at = 0.0
+
+    @property
+    def due_at(self) -> float:
+        """When the next step is due, by the monotonic clock."""
+        return self._resting_until if self._has_news else max(self._resting_until, self._look_at)
+
+    def step(self) -> None:
+        """Store one batch, without waiting for the broker. A failure is noted and tried again later."""
+        self._has_news = False
+        try:
+            wait = self._step()
+        except Exception as error:
+            wait = 0.0
+            self._resting_until = time.monotonic() + self.backoff.failed(error)
+            if not self._keeps_connection():
+                self.disconnect()  # a process in better health can take the queue
+                self._declare_at = 0.0
+        self._look_at = time.monotonic() + wait
+
+    def _step(self) -> float:
+        # A batch that could not be stored comes first. Until it is, a new connection would only
+        # fetch messages to give them back, and another system's queue may delete them for that.
+        if self._unstored:
+            self._store()
+        if not self._may_read():
+            self.disconnect()
+            self.backoff.worked()
+            return _IDLE
+        wait = self._keep_connected()
+        if self._consumer is None:
+            return wait
+
+        # 1. Take what has arrived.
+        self._unstored = self._consumer.take(0)
+        # 2. Store it. An acknowledgement before the commit could lose it.
+        if self._unstored:
+            self._taken_at = time.monotonic()
+            if len(self._unstored) < _WORTH_STORING:
+                self._resting_until = self._taken_at + _GATHER
+            self._store()
+        self.backoff.worked()
+        # 3. Acknowledge it. While the inbox is full we do not, so the broker stops at the prefetch limit.
+        #    All that it has sent is stored by then, and it does no harm if the broker takes that back.
+        if self._owes_ack:
+            if not self._has_room():
+                return min(wait, _WAIT_FOR_ROOM)
+            self._consumer.ack()
+            self._owes_ack = False
+        return wait
+
+    def _store(self) -> None:
+        arrivals = [arrival for delivery in self._unstored for arrival in self._arrivals(delivery)]
+        self._room -= self._link.run(inbox.receive, self._name, arrivals)
+        count = len(self._unstored)
+        self._unstored = []
+        self._owes_ack = True
+        self._service.wakeups.signal(self._service.database, self._name)
+        if self._service.observer is not None:
+            self._service.observer.received(self._name, count)
+
+    def _arrivals(self, delivery: Incoming) -> list[Arrival]:
+        """The inbox rows that one delivery gives."""
+        arrival = identify(self._subscription, delivery.body, delivery.properties)
+        if arrival.reason:
+            log.error("%s: a message is set aside as %s: %s", self._name, arrival.id, arrival.error)
+        headers = delivery.properties.get("headers")
+        if not headers:
+            return [arrival]
+        oldest = self._service.database.dialect.time() - self._service.retention.receipts
+        admitted = admit_resent(arrival, headers, self._subscription.namespace, self._routes, oldest)
+        return [admitted] if admitted else []
+
+    def _has_room(self) -> bool:
+        if self._room <= 0:
+            backlog = self._service.backlog
+            free = backlog - self._link.run(inbox.runnable, self._name, backlog)
+            # Counting reads the whole backlog, which is not worth it for a few free places.
+            self._room = free if free > backlog // 10 else 0
+        return self._room > 0
+
+    def _may_read(self) -> bool:
+        """Another system's queue may feed all its consumers at once, so a lease leaves it only one."""
+        if not self._is_foreign:
+            return True
+        now = time.monotonic()
+        if now >= self._renew_at:
+            self._has_lease = self._link.run(registry.lease_intake, self._name, self._reader_id, LEASE)
+            self._renew_at = now + LEASE / 8
+        return self._has_lease
+
+    def _keep_connected(self) -> float:
+        """Start or finish an attempt to declare and consume. Return the seconds until the next look."""
+        declare = time.monotonic() >= self._declare_at
+        consume = self._consumer is None
+        if self._attempt is None and (declare or consume):
+            if self._connector.is_busy:
+                return _WAIT_FOR_CONNECTOR
+            queue = self._link.run(topology.recorded_queue, self._subscription)
+            self._attempt = self._connector.start(queue, self._wake, declare=declare, consume=consume)
+        if self._attempt is not None and self._attempt.done():
+            attempt, self._attempt = self._attempt, None
+            try:
+                self._consumer = attempt.result() or self._consumer
+            except TopologyLost as lost:
+                self._link.run(topology.record_gap, self._subscription, lost)
+                return 0
+            self._link.run(topology.record_declared, self._subscription)
+            self._declare_at = math.inf if self._is_foreign else time.monotonic() + REDECLARE
+        return _IDLE
+
+    def _wake(self) -> None:
+        """From any thread."""
+        self._has_news = True
+        self._wake_intake.set()
+
+    def _keeps_connection(self) -> bool:
+        """Each lost connection counts against a queue's delivery limit, which only our own queues lift."""
+        is_recent = time.monotonic() - self._taken_at < KEEP_UNSTORED
+        return self._is_foreign and bool(self._unstored) and is_recent
+
+    def disconnect(self) -> Consumer | None:
+        """Start to close the consumer, and return it. What is unacknowledged goes back to the queue."""
+        if self._attempt is not None:
+            discard(self._attempt)
+            self._attempt = None
+        consumer, self._consumer = self._consumer, None
+        if consumer is not None:
+            consumer.close(wait=False)
+        self._room = 0  # another process may fill the inbox meanwhile
+        return consumer
