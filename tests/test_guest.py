@@ -119,11 +119,15 @@ def test_djangos_private_names_exist():
     configure()
     from django.db import models, transaction
     from django.db.backends.base.base import BaseDatabaseWrapper
+    from django.dispatch import Signal
 
     for name in ("commit", "rollback", "close", "savepoint", "savepoint_rollback"):
         assert f"self._{name}(" in inspect.getsource(getattr(BaseDatabaseWrapper, name))
     assert transaction.atomic()._from_testcase is False
     assert list(inspect.signature(models.Model._save_table).parameters)[5] == "using"
+    assert "operation_name" in inspect.signature(models.Model._prepare_related_fields_for_save).parameters
+    assert models.QuerySet()._result_cache is None
+    assert Signal()._live_receivers(None) == ([], [])
 
 
 def test_psycopgs_statements_and_commits_take_its_lock():

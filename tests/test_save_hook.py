@@ -7,13 +7,13 @@ import pickle
 
 import pytest
 import sqlmodel
-from sqlalchemy import ForeignKey, create_engine, event, inspect, make_url, select, text
+from sqlalchemy import ForeignKey, create_engine, delete, event, func, inspect, make_url, select, text
 from sqlalchemy.exc import IntegrityError
 from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
 from sqlalchemy.orm import DeclarativeBase, Mapped, Session, make_transient, mapped_column, relationship
 
 from dostavka import Command, Event, RecordsEvents, Service
-from dostavka.errors import ConfigurationError, ContractError, MessageTooLarge
+from dostavka.errors import ConfigurationError, ContractError, MessageTooLarge, TransactionError
 from tests.stacks import Async, Blocking
 from tests.world import QUICKLY, Other, Step, World
 
@@ -323,6 +323,55 @@ def test_a_session_listener_can_record_while_the_commit_runs(shop, moment):
 def test_a_merge_without_loading_carries_messages(shop):
     session = shop.session()
     session.merge(shop.detached(1), load=False)
+    session.commit()
+    assert shop.numbers() == [1]
+
+
+@pytest.mark.parametrize("kind", [Thing, Hero])
+@pytest.mark.parametrize("given", [list, iter], ids=["list", "generator"])
+def test_bulk_save_objects_is_refused_if_it_would_drop_a_message(shop, kind, given):
+    session, count = shop.session(), select(func.count()).select_from(kind)
+    before = session.scalar(count)
+    with pytest.raises(TransactionError, match="add_all"):
+        session.bulk_save_objects(given(new(*numbers, kind=kind) for numbers in ([], [1], [])))
+    session.rollback()
+    assert session.scalar(count) == before
+
+    session.bulk_save_objects(given([kind(), kind()]))
+    session.commit()
+    assert session.scalar(count) == before + 2
+
+
+def test_bulk_save_objects_cannot_update_a_detached_entity_without_its_messages(shop):
+    session, thing = shop.session(), pickle.loads(pickle.dumps(shop.detached(1)))
+    thing.name = "renamed"
+    with pytest.raises(TransactionError, match="this Thing has recorded"):
+        session.bulk_save_objects([thing])
+    session.rollback()
+    session.add(thing)
+    thing.record(step(2))
+    session.bulk_save_objects([thing])  # the session has the entity, so the commit writes its messages
+    session.commit()
+    assert shop.numbers() == [1, 2]
+
+
+def test_bulk_save_objects_cannot_skip_a_listener_that_records(shop):
+    def listen(listener):
+        event.listen(Thing, "after_insert", listener)
+        shop.world.cleanup.callback(event.remove, Thing, "after_insert", listener)
+
+    session = shop.session()
+    listen(lambda mapper, connection, thing: None)
+    session.bulk_save_objects([Thing()])
+    listen(lambda mapper, connection, thing: thing.record(step(1)))
+    with pytest.raises(TransactionError, match="insert listener"):
+        session.bulk_save_objects([Thing()])
+
+
+def test_a_bulk_delete_leaves_a_loaded_entitys_message_to_the_commit(shop):
+    session = shop.session(autoflush=False)
+    session.get(Thing, 100).record(step(1))
+    session.execute(delete(Thing))
     session.commit()
     assert shop.numbers() == [1]
 

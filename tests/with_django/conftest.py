@@ -1,3 +1,5 @@
+import json
+
 import pytest
 from django.db import connections, router
 
@@ -36,3 +38,10 @@ def service(world, monkeypatch):
 @pytest.fixture
 def alias(service):
     return service.database.alias
+
+
+@pytest.fixture
+def outbox(world, service):
+    """Gives the numbers of the steps in the outbox, in order."""
+    statement = "SELECT body FROM dostavka_outbox ORDER BY seq"
+    return lambda: [json.loads(bytes(body))["data"]["n"] for (body,) in world.query(service, statement)]

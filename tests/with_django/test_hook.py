@@ -1,7 +1,6 @@
 """Publishing and recording in Django's transactions."""
 
 import contextlib
-import json
 import pickle
 
 import pytest
@@ -12,12 +11,6 @@ from django.db.models.signals import post_save
 from dostavka.errors import ConfigurationError, SchemaError, TransactionError
 from tests.with_django.models import Account, Entry, Pinned, Savings
 from tests.world import Rollback, Step
-
-
-@pytest.fixture
-def outbox(world, service):
-    statement = "SELECT body FROM dostavka_outbox ORDER BY seq"
-    return lambda: [json.loads(bytes(body))["data"]["n"] for (body,) in world.query(service, statement)]
 
 
 @contextlib.contextmanager
@@ -154,12 +147,3 @@ def test_a_model_that_chooses_its_own_alias_is_saved_in_one_transaction(
         pinned.save()
         pinned.note(2).delete()
     assert outbox() == [1, 2]
-
-
-def test_bulk_operations_leave_the_messages_on_the_instance(service, outbox):
-    account = Account(pk=1, name="a").note(1)
-    Account.objects.bulk_create([account])
-    Account.objects.bulk_update([account], ["name"])
-    assert outbox() == []
-    account.save()
-    assert outbox() == [1]

@@ -7,7 +7,10 @@ from django.db import models
 
 from dostavka.contracts import Command, Event
 from dostavka.declarations.declaration import Declaration
-from dostavka.integrations.django import compat, hook
+from dostavka.integrations.django import bulk, compat, hook
+from dostavka.integrations.django.bulk import skipping_events
+
+__all__ = ["RecordsEvents", "skipping_events"]
 
 
 class RecordsEvents(models.Model):
@@ -25,6 +28,7 @@ class RecordsEvents(models.Model):
             method = getattr(cls, name)
             if getattr(method, "writes_messages", None) is not method:
                 setattr(cls, name, hook.writing(method if name in vars(cls) else _inherited(cls, name), name))
+        bulk.follow_deletes(cls)
 
     def record(self, message: Event | Command) -> str:
         """Have the message written in the transaction that next saves or deletes this instance. Returns its id."""
@@ -50,3 +54,4 @@ for _name in ("save_base", "delete"):
 
 # Before post_save, whose receivers may publish what follows from these messages, or raise.
 compat.call_after_row_is_saved(RecordsEvents, hook.write)
+compat.call_before_bulk_write(RecordsEvents, bulk.check_write)

@@ -19,6 +19,22 @@ def state_of(instance: Any) -> Any:
     return instance._state
 
 
+def table_owner(model: Any) -> Any:
+    """The model whose table has a row for every instance: the topmost parent, and never a proxy."""
+    concrete = model._meta.concrete_model
+    return [concrete, *concrete._meta.get_parent_list()][-1]
+
+
+def loaded_instances(queryset: Any) -> list[Any]:
+    """What a query set has loaded so far. Iterating over it would load the rest."""
+    return queryset._result_cache or []
+
+
+def receivers_of(signal: Any, sender: type) -> list[Any]:
+    blocking, asynchronous = signal._live_receivers(sender)
+    return [*blocking, *asynchronous]
+
+
 class TransactionListener(Protocol):
     def mark(self, savepoint: str) -> None: ...
     def undo(self, savepoint: str | None = None) -> None: ...
@@ -66,3 +82,14 @@ def call_after_row_is_saved(model: Any, saved: Callable[[Any, str], None]) -> No
         return updated
 
     model._save_table = _save_table
+
+
+def call_before_bulk_write(model: Any, check: Callable[[Any, str], None]) -> None:
+    """Have a model of ours call `check(instance, "bulk_create" or "bulk_update")`, whatever the manager."""
+
+    def _prepare_related_fields_for_save(self: Any, operation_name: str, *rest: Any, **options: Any) -> None:
+        if operation_name != "save":
+            check(self, operation_name)
+        super(model, self)._prepare_related_fields_for_save(operation_name, *rest, **options)
+
+    model._prepare_related_fields_for_save = _prepare_related_fields_for_save

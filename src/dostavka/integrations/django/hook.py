@@ -7,6 +7,7 @@ import contextlib
 import functools
 import weakref
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 from django.db import connections, router, transaction
@@ -17,6 +18,9 @@ from dostavka.integrations.django.compat import state_of
 from dostavka.integrations.django.database import DjangoDatabase
 from dostavka.integrations.django.transactions import in_atomic, ledger_of
 from dostavka.publishing.recording import Recorded, drafted, named_service, service_for
+
+deleting: ContextVar[tuple[Any, ...]] = ContextVar("dostavka_deleting", default=())
+"""The instances whose own `delete` method is running."""
 
 
 class _Held(Recorded):
@@ -52,6 +56,10 @@ def record(instance: Any, message: Message) -> str:
     held.undone = False
     if connection.in_atomic_block:
         held.follow(connection)
+    # A post_delete receiver is recording, after ours has run. No save or delete of this instance will follow.
+    block = getattr(state_of(instance), "dostavka_deleted_in", None)
+    if block is not None and block in connections[block.using].atomic_blocks:
+        write(instance, block.using)
     return held.id
 
 
@@ -63,6 +71,16 @@ def _is_open(instance: Any) -> bool:
 
 def forget_undone(instance: Any) -> None:
     state_of(instance).dostavka = tuple(one for one in _held(instance) if not one.undone)
+
+
+def has_unwritten(instance: Any) -> bool:
+    return any(not one.written for one in _held(instance))
+
+
+def write_after_delete(instance: Any, alias: str) -> None:
+    """Call within the atomic block that Django deletes in. Until that ends, `record` writes at once."""
+    state_of(instance).dostavka_deleted_in = connections[alias].atomic_blocks[-1]
+    write(instance, alias)
 
 
 def write(instance: Any, alias: str) -> None:
@@ -93,6 +111,7 @@ def writing(method: Callable[..., Any], name: str) -> Callable[..., Any]:
         given = arguments[0] if arguments and name == "delete" else options.get("using")
         named = given if isinstance(given, str) and given in connections else None
         alias = named or router.db_for_write(type(instance), instance=instance)
+        token = deleting.set((*deleting.get(), instance)) if name == "delete" else None
         try:
             with contextlib.nullcontext() if in_atomic(connections[alias]) else transaction.atomic(alias):
                 result = method(instance, *arguments, **options)
@@ -101,6 +120,9 @@ def writing(method: Callable[..., Any], name: str) -> Callable[..., Any]:
             for one in _held(instance):
                 one.undone = not one.written
             raise
+        finally:
+            if token is not None:
+                deleting.reset(token)
         return result
 
     vars(and_write)["writes_messages"] = and_write

@@ -11,7 +11,7 @@ from sqlalchemy.orm.attributes import flag_dirty, instance_state
 from dostavka.contracts import Command, Event
 from dostavka.declarations.declaration import Declaration
 from dostavka.errors import ConfigurationError
-from dostavka.integrations.sqlalchemy import recorded
+from dostavka.integrations.sqlalchemy import bulk, recorded
 from dostavka.integrations.sqlalchemy.database import EngineDatabase
 from dostavka.integrations.sqlalchemy.link import place
 from dostavka.integrations.sqlalchemy.recorded import LEDGERS, Ledger, State
@@ -61,6 +61,7 @@ def _hold(state: State, messages: list[Recorded]) -> None:
     if not messages:
         return
     recorded.keep(state, messages)
+    bulk.watch(state)
     session = state.session
     if session is None:
         return
@@ -110,6 +111,12 @@ def _stay_dirty(state: State, attributes: object) -> None:
     # A commit or rollback also expires entities, and has made the session inactive by then.
     if session is not None and session.is_active and session in LEDGERS and state.obj() is not None:
         _hold(state, recorded.unwritten(state))
+
+
+@event.listens_for(RecordsEvents, "init", propagate=True, raw=True)
+def _watch_new_entity(state: State, arguments: object, options: object) -> None:
+    if bulk.records_on_insert(state):
+        bulk.watch(state)
 
 
 @event.listens_for(RecordsEvents, "mapper_configured", propagate=True)
