@@ -41,6 +41,7 @@ def parse() -> argparse.Namespace:
         help="default: 3, but 1 for backlog, state, idle and the stacks that no floor needs",
     )
     add("--events", type=int, help="per run, in place of the defaults; backlog also runs ten times as many")
+    add("--tries", type=int, default=TRIES, help=f"for a run that the host disturbs (default: {TRIES})")
     add("--profile", action="store_true", help="record Dostavka's processes with py-spy; saves no results")
     add(
         "--results",
@@ -55,8 +56,10 @@ def parse() -> argparse.Namespace:
         for given, known in (arguments.scenarios, scenarios), (arguments.stacks or [], STACKS):
             if unknown := [name for name in given if name not in known]:
                 parser.error(f"unknown name {unknown[0]!r}; choose from {', '.join(known)}")
-    if any(number is not None and number < 1 for number in (arguments.rounds, arguments.events)):
-        parser.error("--rounds and --events must be at least 1")
+    if any(
+        number is not None and number < 1 for number in (arguments.rounds, arguments.events, arguments.tries)
+    ):
+        parser.error("--rounds, --events and --tries must be at least 1")
     if arguments.profile and not PY_SPY.exists():
         parser.error("--profile needs py-spy in this environment: pip install py-spy")
     return arguments
@@ -92,10 +95,10 @@ def plan(arguments: argparse.Namespace) -> dict[str, Scenario]:
     return planned
 
 
-def undisturbed(cases: Callable[[], Iterable[tuple[str, dict]]]) -> list[tuple[str, dict]]:
+def undisturbed(cases: Callable[[], Iterable[tuple[str, dict]]], tries: int) -> list[tuple[str, dict]]:
     """Run again while the host withholds processor time. The choice never looks at the result."""
     tried = []
-    for _ in range(TRIES):
+    for _ in range(tries):
         found = list(cases())
         tried.append((stolen := max(outcome["stolen"] for _, outcome in found), found))
         if stolen <= DISTURBED:
@@ -104,7 +107,7 @@ def undisturbed(cases: Callable[[], Iterable[tuple[str, dict]]]) -> list[tuple[s
     return min(tried, key=lambda one: one[0])[1]
 
 
-def run(name: str, scenario: Scenario, bench: Bench, events: int | None) -> dict:
+def run(name: str, scenario: Scenario, bench: Bench, arguments: argparse.Namespace) -> dict:
     result = {"machine": machine.describe(bench), "cases": {}, "failures": []}
 
     def open_trial(stack, label=None, **options):
@@ -115,7 +118,8 @@ def run(name: str, scenario: Scenario, bench: Bench, events: int | None) -> dict
         for step in scenario.steps:
             for stack in stacks[:: -1 if number % 2 else 1]:  # No stack always follows the same one.
                 try:
-                    for label, outcome in undisturbed(partial(step, open_trial, stack, events)):
+                    cases = partial(step, open_trial, stack, arguments.events)
+                    for label, outcome in undisturbed(cases, arguments.tries):
                         result["cases"].setdefault(label, []).append(outcome)
                         figure = report.figure(outcome["value"])
                         print(f"{name} {number + 1}, {label}: {figure} {scenario.unit}", file=sys.stderr)
@@ -141,7 +145,7 @@ def measure(arguments: argparse.Namespace) -> dict:
         for name, scenario in scenarios.items():
             with database_server(scenario) as postgres:
                 bench = Bench(postgres, rabbitmq, arguments.profile)
-                results[name] = run(name, scenario, bench, arguments.events)
+                results[name] = run(name, scenario, bench, arguments)
             if not arguments.profile:
                 arguments.results.parent.mkdir(parents=True, exist_ok=True)
                 arguments.results.write_text(json.dumps(load(arguments.results) | results, indent=1))

@@ -6,7 +6,9 @@ from .catalog import STACKS
 from .targets import median
 
 PANELS = {"drain": "Local database", "remote": "Remote: 1 ms a flush, 0.3 ms a reply"}
-TITLE = "Events per second, outbox to committed effect (median, range, × textbook)"
+TITLE = (
+    "Events per second, outbox to committed effect (median, range, × textbook). Each panel has its own scale."
+)
 
 # In pixels. A panel is its longest bar and room for the figures after it.
 LABELS, BARS, FIGURES, TOP, ROW = 320, 230, 130, 76, 30
@@ -33,7 +35,7 @@ def panels(results: dict) -> dict[str, Cases]:
 
 def svg(measured: dict[str, Cases]) -> str:
     rows = fastest_first(measured)
-    width = max(LABELS + (BARS + FIGURES) * len(measured), 680)
+    width = max(LABELS + (BARS + FIGURES) * len(measured), 880)  # The title needs this much.
     height = TOP + ROW * len(rows) + 8
     shapes = [label(name, TOP + ROW * row) for row, name in enumerate(rows)]
     for column, (heading, cases) in enumerate(measured.items()):

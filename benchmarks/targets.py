@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from .scenarios import WRITERS, processes_label, writers_label
+from .scenarios import COMMIT_DELAYS, WRITERS, processes_label, writers_label
 
 
 def median(runs: list[dict]) -> float:
@@ -81,7 +81,7 @@ TARGETS = [
             0.85,
             1,
         )
-        for label in (writers_label(*case) for case in WRITERS)
+        for label in (writers_label(count, delay) for delay in COMMIT_DELAYS for count in WRITERS)
     ],
     Target("hot-key", "One key / textbook", ratio("dostavka, one key", "textbook, one key"), 0.8, None),
     Target("hot-key", "One key / many keys", ratio("dostavka, one key", "dostavka, many keys"), None, 1),

@@ -4,7 +4,7 @@ import statistics
 import tempfile
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 
@@ -94,26 +94,30 @@ class Trial(ExitStack):
         cuts = statistics.quantiles(delays, n=100, method="inclusive")
         return {"value": cuts[49], "p99": cuts[98], "events": self.job.stop} | usage | checked
 
-    def write(self, writers: int, commit_delay: int, seconds: float) -> dict:
-        """Business transactions per second, with nothing draining the outbox."""
+    def write(self, writers: int, commit_delays: Iterable[int], seconds: float) -> list[dict]:
+        """Business transactions per second under each delay, with nothing draining the outbox."""
         self._load()
-        database = make_url(self.job.producer_url).database
-        for setting in f"commit_delay = {commit_delay}", "commit_siblings = 0":
-            self.producer.execute(text(f"ALTER DATABASE {database} SET {setting}"))
 
         def sample():
             moment = time.perf_counter()  # The count's snapshot is taken as it begins.
             return self.producer.scalar(text("SELECT count(*) FROM orders")), moment
 
+        outcomes = []
         with self._children(*["flat-out"] * writers) as children:
             for child in children:
                 child.go()
-            time.sleep(0.2)
-            with self._metered(*children) as usage:
-                before, began = sample()
-                time.sleep(seconds)
-                after, ended = sample()
-        return {"value": (after - before) / (ended - began), "events": after - before} | usage
+            for delay in commit_delays:
+                self.producer.execute(text(f"ALTER SYSTEM SET commit_delay = {delay}"))
+                self.producer.execute(text("SELECT pg_reload_conf()"))
+                time.sleep(0.2)
+                with self._metered(*children) as usage:
+                    before, began = sample()
+                    time.sleep(seconds)
+                    after, ended = sample()
+                outcomes.append(
+                    {"value": (after - before) / (ended - began), "events": after - before} | usage
+                )
+        return outcomes
 
     def idle(self, seconds: float) -> dict:
         """Percent of a core that the busier process uses, once a few events have passed."""
