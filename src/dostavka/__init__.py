@@ -1,6 +1,6 @@
 """Reliable messaging between Python services: one transaction in, one effect out, in order per key."""
 
-from dostavka.contracts import Command, Envelope, Event, Refusal
+from dostavka.contracts import Command, Envelope, Event, Raw, Refusal
 from dostavka.declarations.declaration import Retention
 from dostavka.declarations.retry import Retry
 from dostavka.errors import DostavkaError, Reject
@@ -16,6 +16,7 @@ __all__ = [
     "Envelope",
     "Event",
     "Health",
+    "Raw",
     "RecordsEvents",
     "Refusal",
     "Reject",

@@ -71,7 +71,7 @@ def test_any_valid_message_reads_back_equal(envelope):
     @given(
         st.builds(
             Everything,
-            key=text.filter(bool) | st.just("k" * 300),
+            key=st.text(st.characters(exclude_categories=["C"]), min_size=1) | st.just("k" * 300),
             at=st.datetimes(timezones=st.none() | st.just(UTC)),
             lines=st.lists(
                 st.builds(Line, price=st.decimals(**finite), weight=st.floats(**finite)), max_size=2

@@ -1,4 +1,5 @@
 import base64
+import json
 import logging
 
 from dostavka import Envelope, Event, operations
@@ -66,8 +67,13 @@ def test_discard_asks_at_a_terminal_and_lets_the_key_go_on(local, cli, monkeypat
 
 
 def test_content_never_drives_the_terminal(local, cli):
-    shop, catalog, _ = fragile(local)
-    local.publish(shop, Step(key=HOSTILE + "\nforged", n=0, note=HOSTILE))
+    _, catalog, _ = fragile(local)
+    # Only another system can send such a key.
+    data = {"key": HOSTILE + "\nforged", "n": 0, "note": HOSTILE}
+    body = json.dumps({"specversion": "1.0", "id": "1", "source": "s", "type": "test.step", "data": data})
+    subscription = catalog.subscription()
+    arrival = identify(subscription, body.encode(), {})
+    catalog.database.link().run(inbox.receive, subscription.queue_name, [arrival])
     local.wait_dead(catalog)
     for arguments in (("dead", "list"), ("dead", "show"), ("dead", "discard", "--all")):
         output = cli(*arguments, catalog).stdout

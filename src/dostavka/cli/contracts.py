@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from dostavka.cli.common import emit_json, json_option, load_service, say
-from dostavka.contracts import spec_of
+from dostavka.contracts import Raw, spec_of
 from dostavka.contracts.asyncapi import asyncapi
 from dostavka.contracts.catalog import DECLARATION, Catalog, Intake
 from dostavka.contracts.compatibility import Break, against_export, between
@@ -108,7 +108,9 @@ def _catalog(app: str) -> Catalog:
         Intake(
             s.name,
             s.queue.name,
-            tuple(c for c in s.reader.contracts if spec_of(c).type not in s.internal),
+            tuple(
+                c for c in s.reader.contracts if spec_of(c).type not in s.internal and not issubclass(c, Raw)
+            ),
             s.queue.owned,
         )
         for s in service.subscriptions.values()

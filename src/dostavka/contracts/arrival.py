@@ -5,11 +5,10 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
-from dostavka.contracts.envelope import Envelope
+from dostavka.contracts.envelope import HEADER, Envelope
 from dostavka.contracts.keys import bounded
 from dostavka.contracts.message import Message
 
-HEADER = "x-dostavka-"
 ATTRIBUTES = frozenset(
     {"specversion", "id", "source", "type", "time", "datacontenttype", "data", "data_base64"}
     | {"partitionkey", "keyspace", "schemaversion", "correlationid", "causationid", "replyto"}

@@ -106,7 +106,7 @@ def _message(contract: type[Message], name: str, schemas: Json) -> Json:
     message = {
         "name": spec.type,
         "title": contract.__name__,
-        "contentType": "application/json" if spec.envelope else CONTENT_TYPE,
+        "contentType": spec.envelope.content_type if spec.envelope else CONTENT_TYPE,
         "payload": schema if spec.envelope else _cloudevent(spec, schema),
         "correlationId": {
             "location": "$message.header#/x-dostavka-correlation-id"
@@ -116,6 +116,8 @@ def _message(contract: type[Message], name: str, schemas: Json) -> Json:
         "bindings": _amqp({"messageType": spec.type}),
         DECLARATION: declaration,
     }
+    if spec.envelope and callable(spec.envelope.data):  # only the function knows where the fields are
+        message |= {"payload": {}, "x-dostavka-fields": schema}
     return message | ({"description": schema["description"]} if "description" in schema else {})
 
 

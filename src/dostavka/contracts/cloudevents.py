@@ -1,7 +1,9 @@
-"""Reads CloudEvents 1.0, in structured and in binary mode."""
+"""Reads CloudEvents 1.0, in structured, binary and batched mode."""
 
 import base64
+import re
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
 
@@ -13,7 +15,9 @@ from dostavka.contracts.versions import Route
 from dostavka.errors import ContractError, UnknownContract
 
 CONTENT_TYPE = "application/cloudevents+json"
+BATCH_CONTENT_TYPE = "application/cloudevents-batch+json"
 _PREFIXES = ("ce-", "cloudevents_", "cloudevents:")
+_CHARSET = re.compile(r'charset="?([\w-]{1,40})', re.IGNORECASE)
 
 
 def from_headers(properties: Mapping[str, Any], headers: Mapping[str, Any]) -> dict[str, Any] | None:
@@ -74,34 +78,79 @@ def identify(
     )
 
 
-def check(event: dict[str, Any]) -> int:
-    """Refuse malformed attributes, and return the schema version."""
+def check(event: dict[str, Any]) -> None:
+    """Refuse an event that is not CloudEvents 1.0."""
     if (specversion := event.get("specversion")) != "1.0":
         raise UnknownContract(f'unknown CloudEvents specversion {quoted(str(specversion))}; send "1.0"')
     if not isinstance(source := event.get("source"), str) or not source:
         raise ContractError("the CloudEvent has no source; the sender must set one")
-    version = version_of(event.get("schemaversion"))
-    if version is None:
-        raise ContractError("the CloudEvent's schemaversion must be a positive integer")
-    return version
 
 
 def data_of(event: dict[str, Any]) -> Any:
+    """The data for a contract, which must be JSON."""
     content_type = event.get("datacontenttype")
-    if content_type and content_type != "application/json":
-        media_type = str(content_type).partition(";")[0].strip().lower()
-        if not media_type.endswith(("/json", "+json")):
-            raise ContractError(f"the CloudEvent's data is {quoted(media_type)}; send application/json")
-    data, encoded = event.get("data"), event.get("data_base64")
-    if encoded is None:
+    if content_type and content_type != "application/json" and not _is_json(content_type):
+        raise ContractError(
+            f"the CloudEvent's data is {quoted(_media_type(content_type))}; "
+            "send application/json, or handle its type with on_any"
+        )
+    if event.get("data_base64") is None:
+        data = event.get("data")
         return {} if data is None else data
-    if data is not None:
+    return parse(_base64_data(event), "data_base64")
+
+
+def any_data_of(event: dict[str, Any]) -> Any:
+    """A structured event's data, of whatever media type."""
+    if event.get("data_base64") is None:
+        return event.get("data")
+    raw, content_type = _base64_data(event), event.get("datacontenttype")
+    return from_bytes(raw, content_type) if content_type else raw
+
+
+def from_bytes(raw: bytes, content_type: object) -> Any:
+    """Data as its media type describes it: a JSON value, text, or the bytes themselves."""
+    if not raw:
+        return None
+    if not content_type:
+        with suppress(ContractError):
+            return parse(raw)
+        return raw
+    if _is_json(content_type):
+        return parse(raw, "the CloudEvent's data")
+    media_type = _media_type(content_type)
+    if media_type.startswith("text/") or media_type.endswith(("/xml", "+xml")):
+        charset = _CHARSET.search(str(content_type))
+        with suppress(LookupError, ValueError):  # the handler gets the bytes, and so loses nothing
+            return raw.decode(charset[1] if charset else "utf-8")
+    return raw
+
+
+def events_in(document: Any, content_type: object) -> list[Any] | None:
+    """The members of a batch, or None if this is no batch. A file has no content type to say so."""
+    if not isinstance(document, list):
+        return None
+    if _media_type(content_type) == BATCH_CONTENT_TYPE:
+        return document
+    all_events = all(isinstance(member, dict) and "specversion" in member for member in document)
+    return document if all_events and (document or content_type is None) else None
+
+
+def _media_type(content_type: object) -> str:
+    return str(content_type).partition(";")[0].strip().lower()
+
+
+def _is_json(content_type: object) -> bool:
+    return _media_type(content_type).endswith(("/json", "+json"))
+
+
+def _base64_data(event: dict[str, Any]) -> bytes:
+    if event.get("data") is not None:
         raise ContractError("the CloudEvent has both data and data_base64; send one")
     try:
-        raw = base64.b64decode(encoded, validate=True)
+        return base64.b64decode(event["data_base64"], validate=True)
     except (ValueError, TypeError):
         raise ContractError("the CloudEvent's data_base64 is not base64") from None
-    return parse(raw, "data_base64")
 
 
 def _data_or_none(event: dict[str, Any]) -> Any:

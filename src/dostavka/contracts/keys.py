@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import time
 from datetime import UTC, datetime
 from decimal import Decimal
@@ -10,6 +11,16 @@ from enum import Enum
 from pydantic_core import to_json, to_jsonable_python
 
 MAX_BYTES = 255
+# What a CloudEvents string may not hold: control characters, surrogates and Unicode's noncharacters.
+_PLANE_ENDS = "".join(chr(plane << 16 | end) for plane in range(17) for end in (0xFFFE, 0xFFFF))
+_FORBIDDEN = re.compile(f"[\x00-\x1f\x7f-\x9f\ud800-\udfff\ufdd0-\ufdef{_PLANE_ENDS}]")
+
+
+def as_attribute(text: str) -> str:
+    """Text that a CloudEvents attribute may hold: the same, or with what is forbidden there escaped."""
+    if text.isprintable():
+        return text
+    return _FORBIDDEN.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
 
 
 def bounded(text: str) -> str:

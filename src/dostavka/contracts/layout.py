@@ -1,10 +1,11 @@
 """Moves one contract's fields into and out of an Envelope's shape."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Set
 from itertools import permutations
 from typing import Any
 
 from dostavka.contracts.envelope import Envelope
+from dostavka.contracts.times import as_number, parse_time
 from dostavka.errors import ContractError
 
 Path = tuple[str, ...]
@@ -30,16 +31,23 @@ def put(document: dict[str, Any], path: Path, value: Any) -> None:
 
 
 class Layout:
-    """`names` maps the contract's field names to their names in its own JSON, which aliases change."""
+    """Describes the body, or what the envelope's data function returns if it has one.
 
-    def __init__(self, contract: str, envelope: Envelope, names: Mapping[str, str]) -> None:
+    `names` maps the contract's field names to their names in its own JSON, which aliases change.
+    `times` has the JSON names of its datetime fields.
+    """
+
+    def __init__(self, contract: str, envelope: Envelope, names: Mapping[str, str], times: Set[str]) -> None:
         self.envelope = envelope
-        self.attributes = {name: path_of(place) for name, place in envelope.attributes.items()}
-        self.data = path_of(envelope.data) if envelope.data else ()
+        places = {} if callable(envelope.data) else envelope.attributes
+        self.attributes = {name: path_of(place) for name, place in places.items()}
+        self.data = path_of(envelope.data) if isinstance(envelope.data, str) else ()
         self.fields = {
             alias: path_of(envelope.fields[name]) if name in envelope.fields else (*self.data, alias)
             for name, alias in names.items()
         }
+        numeric_time = self.attributes.get("time") if envelope.time_unit else None
+        self._numeric_times = [name for name in times if self.fields[name] == numeric_time]
         self._leaves = {*self.attributes.values(), *self.fields.values()}
         self._objects = {path[:end] for path in self._leaves for end in range(len(path))}
         self._objects.update(self.data[:end] for end in range(len(self.data) + 1))
@@ -55,6 +63,9 @@ class Layout:
     def pack(self, attributes: Mapping[str, Any], data: Mapping[str, Any]) -> dict[str, Any]:
         """A field that exposes an attribute supplies it, unless the field is None."""
         document: dict[str, Any] = {}
+        if unit := self.envelope.time_unit:
+            stated = [name for name in self._numeric_times if data.get(name) is not None]
+            data = {**data, **{name: as_number(parse_time(data[name], name), unit) for name in stated}}
         for name, path in self.attributes.items():
             put(document, path, attributes[name])
         for name, path in self.fields.items():
@@ -66,7 +77,22 @@ class Layout:
 
     def unpack(self, document: dict[str, Any]) -> dict[str, Any]:
         found = ((name, pick(document, path, ABSENT)) for name, path in self.fields.items())
-        return {name: value for name, value in found if value is not ABSENT}
+        data = {name: value for name, value in found if value is not ABSENT}
+        for name in self._numeric_times:
+            if data.get(name) is not None:
+                data[name] = parse_time(data[name], name, self.envelope.time_unit).isoformat()
+        return data
+
+    def by_name(self, found: Mapping[Any, Any]) -> dict[str, Any]:
+        """A data function's result, with each position replaced by the name of the contract's field there."""
+        names = dict(enumerate(self.fields))
+        named: dict[str, Any] = {}
+        for key, value in found.items():
+            name = names.get(key, f"argument {key + 1}") if type(key) is int else str(key)
+            if name in named:
+                raise ContractError(f"{name} is given both by position and by name; the sender must give one")
+            named[name] = value
+        return named
 
     def strangers(self, node: Any, path: Path = ()) -> Iterator[str]:
         """The places in a document that neither the envelope nor the contract knows."""

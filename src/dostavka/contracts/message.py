@@ -3,9 +3,10 @@
 import difflib
 import re
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from datetime import datetime
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, get_args
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import AwareDatetime, BaseModel, ConfigDict
 
 from dostavka.contracts.envelope import Envelope
 from dostavka.contracts.layout import Layout
@@ -35,6 +36,8 @@ class Spec:
     binding_keys: tuple[str, ...]
     unknown_fields: Literal["refuse", "ignore"]
     layout: Layout | None = field(compare=False, repr=False)
+    is_pattern: bool = False
+    """True for `Raw.matching`, whose `type` is a pattern of types."""
 
     def __str__(self) -> str:
         return f"{self.type} version {self.version}"
@@ -129,6 +132,16 @@ def json_names(cls: type[Message]) -> dict[str, str]:
     return {name: info.serialization_alias or name for name, info in cls.model_fields.items()}
 
 
+def _time_fields(cls: type[Message]) -> set[str]:
+    """The JSON names of the fields that hold a datetime."""
+
+    def holds_time(annotation: Any) -> bool:
+        return annotation in (datetime, AwareDatetime) or any(map(holds_time, get_args(annotation)))
+
+    names = json_names(cls)
+    return {names[name] for name, info in cls.model_fields.items() if holds_time(info.annotation)}
+
+
 def _suggest(name: object, choices: Any) -> str:
     close = difflib.get_close_matches(str(name), list(choices), n=1)
     return f"; did you mean {close[0]}?" if close else f"; choose from: {', '.join(choices) or 'none'}"
@@ -178,6 +191,7 @@ def _declare(cls: type[Message], declared: dict[str, Any]) -> Spec:
     if len(routing_key.encode()) > 255:
         raise refuse("owner= and type= together make a routing key over 255 bytes; shorten one")
     also_bare = is_command and routing_key != name and (exchange is None or given is None)
+    binding_keys = (routing_key, name) if also_bare else (routing_key,)
     return Spec(
         type=name,
         version=version,
@@ -188,9 +202,9 @@ def _declare(cls: type[Message], declared: dict[str, Any]) -> Spec:
         owner=owner,
         exchange=exchange,
         routing_key=routing_key,
-        binding_keys=(routing_key, name) if also_bare else (routing_key,),
+        binding_keys=binding_keys if envelope is None or envelope.amqp else (),
         unknown_fields=declared.get("unknown_fields", "refuse"),
-        layout=Layout(cls.__name__, envelope, json_names(cls)) if envelope else None,
+        layout=Layout(cls.__name__, envelope, json_names(cls), _time_fields(cls)) if envelope else None,
     )
 
 

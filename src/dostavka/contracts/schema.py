@@ -36,11 +36,11 @@ def data_schema(cls: type[Message]) -> dict[str, Any]:
 
 
 def wire_schema(cls: type[Message]) -> dict[str, Any]:
-    """What differs between contracts on the wire: a CloudEvent's data, or an Envelope's body."""
+    """What differs between contracts on the wire: a CloudEvent's data, an Envelope's body, or its data function's."""
     spec, schema = spec_of(cls), data_schema(cls)
     if "$ref" in schema:  # a recursive contract
         schema = deepcopy(schema["$defs"][schema.pop("$ref").rpartition("/")[2]]) | schema
-    if spec.layout is None:
+    if spec.layout is None or callable(spec.layout.envelope.data):
         return schema
     fields, required = schema["properties"], schema.pop("required", ())
     schema["properties"] = {}
@@ -62,9 +62,11 @@ def wire_schema(cls: type[Message]) -> dict[str, Any]:
         "time": {"type": "string", "format": "date-time", "x-timezone": "aware"},
         "type": {"type": "string", "const": spec.type},
     }
+    if spec.layout.envelope.time_unit:
+        attributes["time"] = {"type": "integer"}
     exposed = {path: fields.get(name, {}) for name, path in spec.layout.fields.items()}
     for name, path in spec.layout.attributes.items():
-        own = exposed.get(path, {})
+        own = {} if name == "time" and spec.layout.envelope.time_unit else exposed.get(path, {})
         place(path, attributes[name] | (own if "type" in own else {}), True)
     for name, path in spec.layout.fields.items():
         place(path, fields.get(name, {}), name in required)

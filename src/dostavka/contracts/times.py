@@ -13,13 +13,17 @@ _DECORATED = re.compile(
 # .NET's DataContractJsonSerializer: milliseconds since the epoch in UTC, whatever offset follows.
 _DOTNET = re.compile(r"/Date\((-?\d{1,14})(?:[+-]\d{4})?\)/")
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+_UNITS = {"s": timedelta(seconds=1), "ms": timedelta(milliseconds=1)}
+_DIGITS = re.compile(r"[0-9]{1,20}")
+_LEAP_SECOND = re.compile(r"(?<=^\d\d:\d\d:)60")
 
 
 def respell(text: str) -> str | None:
     """The RFC 3339 spelling of a timestamp that names one instant, or None."""
     try:
         if match := _DECORATED.fullmatch(text):
-            return datetime.fromisoformat(f"{match[1]}T{match[2]}{match[3].upper()}").isoformat()
+            clock = _LEAP_SECOND.sub("59", match[2])  # RFC 3339 has a second 60, and datetime has none
+            return datetime.fromisoformat(f"{match[1]}T{clock}{match[3].upper()}").isoformat()
         if match := _DOTNET.fullmatch(text):
             return (_EPOCH + timedelta(milliseconds=int(match[1]))).isoformat()
     except (ValueError, OverflowError):
@@ -27,7 +31,21 @@ def respell(text: str) -> str | None:
     return None
 
 
-def parse_time(value: object, name: str) -> datetime:
+def as_number(moment: datetime, unit: str) -> int:
+    return (moment - _EPOCH) // _UNITS[unit]
+
+
+def parse_time(value: object, name: str, unit: str | None = None) -> datetime:
+    """A number is read only with its `unit`, since it could be seconds or milliseconds."""
+    if isinstance(value, datetime) and value.tzinfo is not None:
+        return value
+    if unit is not None and isinstance(value, str) and _DIGITS.fullmatch(value):
+        value = int(value)
+    if unit is not None and isinstance(value, int | float) and not isinstance(value, bool):
+        try:
+            return _EPOCH + value * _UNITS[unit]
+        except (OverflowError, ValueError):
+            raise ContractError(f"{name} is no time in {unit!r}; check the envelope's time_unit=") from None
     if isinstance(value, str):
         try:
             moment = datetime.fromisoformat(value)

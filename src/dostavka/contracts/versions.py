@@ -11,6 +11,7 @@ from pydantic_core import to_json
 from dostavka.contracts.keys import key_text
 from dostavka.contracts.layout import Path, pick
 from dostavka.contracts.message import Message, json_names, spec_of
+from dostavka.contracts.routing import binds
 from dostavka.contracts.validation import describe
 from dostavka.errors import ConfigurationError, ContractError
 
@@ -72,6 +73,11 @@ class Route:
             return key_text(self._key_type.validate_json(to_json(value)) if self._key_type else value)
         except Exception:  # an invalid message still holds whatever key it names
             return str(value) if isinstance(value, str | int | float) else None
+
+
+def first_matching(patterns: Sequence[Route], type: str) -> Route | None:
+    """The first of these `Raw.matching` contracts that takes a type."""
+    return next((route for route in patterns if binds(route.spec.type, type)), None)
 
 
 def plan(contracts: Sequence[type[Message]], upcasters: Sequence[Upcaster]) -> dict[tuple[str, int], Route]:

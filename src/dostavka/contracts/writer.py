@@ -11,11 +11,12 @@ from pydantic import BaseModel
 from pydantic_core import to_json
 
 from dostavka.contracts import cloudevents, foreign
-from dostavka.contracts.arrival import ATTRIBUTES, HEADER
-from dostavka.contracts.keys import bounded, key_text, new_id, stored_key
+from dostavka.contracts.arrival import ATTRIBUTES
+from dostavka.contracts.envelope import HEADER, Envelope, Parts, checked_headers
+from dostavka.contracts.keys import as_attribute, bounded, key_text, new_id, stored_key
 from dostavka.contracts.layout import Layout, pick, put
 from dostavka.contracts.message import Message, Spec, spec_of
-from dostavka.contracts.times import parse_time
+from dostavka.contracts.times import as_number
 from dostavka.contracts.validation import parse, validate
 from dostavka.errors import ContractError, MessageTooLarge
 
@@ -53,7 +54,7 @@ def encode(
     if isinstance(message, type):
         raise ContractError(f"expected a message, not the class {message.__name__}; create an instance")
     spec = spec_of(type(message))
-    if "*" in spec.routing_key or "#" in spec.routing_key:
+    if spec.is_pattern or "*" in spec.routing_key or "#" in spec.routing_key:
         raise ContractError(f"{spec} can only be received: its routing_key is a pattern")
     if id is not None:
         id = _checked("id", str(id) if isinstance(id, UUID) else id)
@@ -68,17 +69,16 @@ def encode(
     stored = None if key is None else stored_key(key, spec.key_space)
 
     if spec.layout is not None:
-        id, body = _envelop(message, spec, spec.layout, data, id)
+        id, body, own_headers = _envelop(message, spec, spec.layout, data, id)
         _check_size(spec, body, max_size)
         source = spec.layout.envelope.source
         beside = {"source": source, "id": id, "type": spec.type, "version": str(spec.version), "key": stored}
         beside |= {"correlation-id": correlation_id, "causation-id": causation_id, "reply-to": reply_to}
-        if spec.layout.envelope.time is None:
+        if not isinstance(spec.layout.envelope.time, str):
             beside["time"] = datetime.now(UTC).isoformat()
         headers = {HEADER + name: bounded(value) for name, value in beside.items() if value}
-        return Encoded(
-            id, source, spec.type, stored, body, "application/json", {**headers, **(extensions or {})}
-        )
+        headers = {**(extensions or {}), **own_headers, **headers}
+        return Encoded(id, source, spec.type, stored, body, spec.layout.envelope.content_type, headers)
 
     id = id or new_id()
     event = {
@@ -91,15 +91,18 @@ def encode(
         "schemaversion": spec.version,
     }
     if key is not None:
+        if not key.isprintable():
+            check_attribute(f"{spec}: its key, {spec.key},", key)
         event["partitionkey"] = key
         if spec.key_space:
             event["keyspace"] = spec.key_space
+    # These may come from another system's message, whose handler must still be able to publish.
     if correlation_id:
-        event["correlationid"] = bounded(correlation_id)
+        event["correlationid"] = bounded(as_attribute(correlation_id))
     if causation_id:
-        event["causationid"] = bounded(causation_id)
+        event["causationid"] = bounded(as_attribute(causation_id))
     if reply_to:
-        event["replyto"] = reply_to
+        event["replyto"] = as_attribute(reply_to)
     if extensions:
         event.update(extensions)
     body = b'%b,"data":%b}' % (to_json(event)[:-1], data)
@@ -108,6 +111,13 @@ def encode(
         # The brackets stand for the event around the data, which counts towards the limit on nesting.
         _read_back(message, spec, parse(b"[%b]" % data, spec.type)[0])
     return Encoded(id, source, spec.type, stored, body, cloudevents.CONTENT_TYPE, None)
+
+
+def check_attribute(what: str, text: str) -> None:
+    if as_attribute(text) != text:
+        raise ContractError(
+            f"{what} holds a control character or a noncharacter, which CloudEvents forbids; remove or encode it"
+        )
 
 
 def _checked(name: str, text: object) -> str:
@@ -154,38 +164,68 @@ def _serialize(message: Message, spec: Spec) -> bytes:
     )
 
 
-def _envelop(message: Message, spec: Spec, layout: Layout, data: bytes, id: str | None) -> tuple[str, bytes]:
+def _envelop(
+    message: Message, spec: Spec, layout: Layout, data: bytes, id: str | None
+) -> tuple[str, bytes, dict[str, str]]:
+    """The message's id, its body in the envelope's shape, and the envelope's own headers."""
     envelope = layout.envelope
+    if callable(envelope.data) and envelope.body is None:
+        raise ContractError(f"{spec} can only be received: its envelope has no body= function to write it")
     fields = parse(data, spec.type)
-    now = datetime.now(UTC).isoformat()
-    if envelope.utc == "Z":
-        now = now.replace("+00:00", "Z")
-    elif b'Z"' in data:
+    if envelope.utc != "Z" and b'Z"' in data:
         fields = _spell_offsets(fields, message.model_dump(by_alias=True, round_trip=True, warnings=False))
-    proposed = id or new_id()
-    document = layout.pack({"id": proposed, "type": spec.type, "version": spec.version, "time": now}, fields)
-    properties = {"message_id": proposed, "type": spec.type, "routing_key": spec.routing_key}
-    found = _checked("id", foreign.id_of(envelope, document, properties))
+    parts = Parts(id or new_id(), spec.type, spec.version, datetime.now(UTC), fields, message)
+    body, headers = _body(layout, parts), _headers(envelope, parts)
+
+    properties = {"message_id": parts.id, "type": spec.type, "routing_key": spec.routing_key}
+    written = foreign.Received(parse(body, spec.type), properties, headers)
+    found = _checked("id", foreign.id_of(envelope, written))
     foreign.check_id(envelope, found)
     if id is not None and found != (id.lower() if envelope.id_format == "uuid" else id):
         raise ContractError(f"{spec} takes its id from its own fields, and id= differs; leave id= out")
-    for name, expected in (("type", spec.type), ("version", spec.version)):
-        if name in layout.attributes and pick(document, layout.attributes[name]) != expected:
-            raise ContractError(f"{spec}: {envelope.attributes[name]} must be {expected!r}")
-    if envelope.time is not None:
-        parse_time(pick(document, layout.attributes["time"]), f"{spec}: {envelope.time}")
-    body = to_json(document)
-    written = parse(body, spec.type)
+    _check_attributes(spec, envelope, written)
+
+    content = foreign.content_of(spec, written)
     # A field left as None for the writer to fill is meant to read back differently.
     filled = [
-        n for n, path in layout.fields.items() if fields.get(n) is None and pick(written, path) is not None
+        n for n, path in layout.fields.items() if fields.get(n) is None and pick(content, path) is not None
     ]
     if filled:
-        validate(type(message), spec, layout.unpack(written))
+        validate(type(message), spec, layout.unpack(content))
         for name in filled:
-            put(written, layout.fields[name], None)
-    _read_back(message, spec, layout.unpack(written))
-    return found, body
+            put(content, layout.fields[name], None)
+    _read_back(message, spec, layout.unpack(content))
+    if found != parts.id:
+        headers = _headers(envelope, dataclasses.replace(parts, id=found))
+    return found, body, headers
+
+
+def _body(layout: Layout, parts: Parts) -> bytes:
+    envelope = layout.envelope
+    if envelope.body is not None:
+        return to_json(envelope.body(parts))
+    time: str | int = parts.time.isoformat().replace("+00:00", envelope.utc)
+    if envelope.time_unit is not None:
+        time = as_number(parts.time, envelope.time_unit)
+    attributes = {"id": parts.id, "type": parts.type, "version": parts.version, "time": time}
+    return to_json(layout.pack(attributes, parts.data))
+
+
+def _headers(envelope: Envelope, parts: Parts) -> dict[str, str]:
+    return checked_headers(envelope.headers(parts)) if callable(envelope.headers) else dict(envelope.headers)
+
+
+def _check_attributes(spec: Spec, envelope: Envelope, written: foreign.Received) -> None:
+    """A field or a function may have put something else where a reader looks for these."""
+    types = foreign.stated_types(envelope, written)
+    if spec.type not in types and (types or isinstance(envelope.type, str)):
+        raise ContractError(f"{spec}: {envelope.attributes.get('type', 'its type')} must be {spec.type!r}")
+    if envelope.version is not None and written.find("version", envelope.version) != spec.version:
+        raise ContractError(f"{spec}: {envelope.version} must be {spec.version!r}")
+    try:
+        foreign.time_of(envelope, written)
+    except ContractError as error:
+        raise ContractError(f"{spec}: {error}") from None
 
 
 def _spell_offsets(plain: Any, rich: Any) -> Any:

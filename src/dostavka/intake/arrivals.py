@@ -1,6 +1,7 @@
-"""Turns a delivery into an inbox row. Only its identity and key are read here; the worker decodes the rest."""
+"""Turns a delivery into inbox rows. Only identity and key are read here; the worker decodes the rest."""
 
 import hashlib
+from collections.abc import Mapping
 from typing import Any
 
 from pydantic_core import to_json
@@ -10,7 +11,22 @@ from dostavka.errors import ContractError, clean
 from dostavka.store.records import Arrival, Reason
 
 
-def identify(subscription: Subscription, body: bytes, properties: dict[str, Any]) -> Arrival:
+def unpack(
+    subscription: Subscription, body: bytes, properties: Mapping[str, Any]
+) -> tuple[list[Arrival], int]:
+    """The inbox rows that a delivery gives, and how many messages in it were skipped."""
+    members = None if "undecodable" in properties else subscription.reader.split(body, properties)
+    if members is None:
+        arrivals = [identify(subscription, body, properties)]
+    elif members:
+        arrivals = [identify(subscription, *member) for member in members]
+    else:
+        return [], 1
+    return arrivals, 0
+
+
+def identify(subscription: Subscription, body: bytes, properties: Mapping[str, Any]) -> Arrival:
+    """One message's inbox row, which is a dead letter if the message has no identity."""
     stored = to_json(properties)
     try:
         if "undecodable" in properties:

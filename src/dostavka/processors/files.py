@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import IO, Any, Literal
 
-from dostavka.contracts import Message, Reader, Upcaster, encode, spec_of
-from dostavka.contracts.layout import path_of, pick
+from dostavka.contracts import Envelope, Message, Reader, Upcaster, encode, foreign, spec_of
+from dostavka.contracts.layout import pick
 from dostavka.contracts.times import parse_time
 from dostavka.contracts.validation import BOM, parse
 from dostavka.errors import ContractError, DostavkaError, MessageTooLarge, Reject, summary
@@ -69,8 +69,8 @@ class Pipe:
         self._plan = plan = processor.plan
         self._file = file
         self._reader = Reader(plan.contracts, upcasters, service.max_size if service else 1 << 20)
-        places = {spec.envelope.time if spec.envelope else "time" for spec in self._reader.specs}
-        self._time_paths = [path_of(place) for place in places if place and plan.timed and not plan.time]
+        uses_stated_time = plan.timed and not plan.time
+        self._envelopes = {spec.envelope for spec in self._reader.specs if uses_stated_time}
         self._latest = -FOR_EVER if until is None else instant("until=", until)
         self.on_line: Callable[[int, int], None] = lambda lines, read: None
         """Told how many lines and bytes have been read."""
@@ -96,11 +96,21 @@ class Pipe:
                     while not raw.endswith(b"\n") and (raw := self._file.readline(_CHUNK)):
                         self.bytes += len(raw)
                 elif body := raw.removeprefix(BOM).strip():
-                    yield from self._attempt(sql, self.lines, "", self._line, sql, body)
+                    for place, message in self._messages(body):
+                        yield from self._attempt(sql, self.lines, place, self._line, sql, message)
             for index, stage in enumerate(self._plan.stages):
                 while stage.timed and (keys := self._pending(sql, index)):
                     for key in keys:
                         yield from self._attempt(sql, None, f"key {key!r}: ", self._finish, index, key)
+
+    def _messages(self, line: bytes) -> list[tuple[str, bytes]]:
+        """A line's messages, each with the words that place it. A batch of CloudEvents has several."""
+        members = self._reader.split(line, {})
+        if members is None:
+            return [("", line)]
+        if not members:
+            self.others += 1
+        return [(f"event {number}: ", body) for number, (body, _) in enumerate(members, 1)]
 
     def _attempt(
         self, sql: Sql, number: int | None, place: str, work: Callable[..., None], *arguments: Any
@@ -118,13 +128,13 @@ class Pipe:
             decoded = self._reader.decode(body, {})
         except ContractError:
             document = _document(body)
-            if self._reader.identify(body, {}).type in self._reader.types:
+            if self._reader.takes(self._reader.identify(body, {}).type):
                 raise
             # A broker would not have delivered it. Still, it shows how far the file's time goes.
             self.others += 1
-            for path in self._time_paths:
-                with suppress(ContractError):
-                    self._latest = max(self._latest, instant("", parse_time(pick(document, path), "")))
+            for envelope in self._envelopes:
+                if stated := _stated_time(envelope, document):
+                    self._latest = max(self._latest, instant("", stated))
             return
         if processors.was_seen(sql, decoded.source, decoded.id):
             return
@@ -147,6 +157,14 @@ class Pipe:
         self.unfired += len(slot.timers)
         slot.timers, slot.expires = {}, None
         run.save()
+
+
+def _stated_time(envelope: Envelope | None, document: Any) -> datetime | None:
+    with suppress(ContractError):
+        if envelope is None:
+            return parse_time(pick(document, ("time",)), "time")
+        return foreign.time_of(envelope, foreign.Received(document, {}, {}))
+    return None
 
 
 def _document(line: bytes) -> Any:

@@ -1,6 +1,7 @@
 """The messages that a processor sends to itself. They go straight to its queue, so nobody else hears them."""
 
 from dostavka.contracts import Event, bounded, spec_of
+from dostavka.contracts.keys import as_attribute
 from dostavka.declarations.subscription import Subscription
 from dostavka.errors import ConfigurationError
 from dostavka.store.records import route_to
@@ -35,7 +36,7 @@ TYPES = [spec_of(Forward).type, spec_of(Wake).type]
 
 def lane(processor: str, stage: int, key: str) -> str:
     """A service's processors share its outbox, where equal keys would wait for each other."""
-    return bounded(f"{key} {processor} {stage}")
+    return bounded(as_attribute(f"{key} {processor} {stage}"))
 
 
 def own_route(subscription: Subscription) -> str:

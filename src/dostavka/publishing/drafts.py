@@ -9,6 +9,7 @@ from typing import Any, Protocol
 from pydantic_core import to_json
 
 from dostavka.contracts import Encoded, Message, Spec, bounded, encode, spec_of
+from dostavka.contracts.writer import check_attribute
 from dostavka.declarations.declaration import Declaration
 from dostavka.declarations.retry import require_number
 from dostavka.errors import ConfigurationError, ContractError, MessageTooLarge
@@ -75,6 +76,8 @@ def draft(
         )
     if isinstance(messages, Message):
         raise ContractError("publish_many takes a list of events; use publish for one")
+    if correlation_id:
+        check_attribute("correlation_id=", correlation_id)
     causation_id = None
     if cause := cause or current_cause.get():
         causation_id, correlation_id = cause.id, correlation_id or cause.correlation_id
