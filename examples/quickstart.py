@@ -1,4 +1,4 @@
-import time
+import threading
 
 from sqlalchemy import create_engine, text
 from sqlalchemy.orm import Session
@@ -13,12 +13,14 @@ class OrderPlaced(Event, type="order.placed", key="order_id"):
 engine = create_engine("sqlite:///quickstart.db")
 shop = Service("shop", database=engine)  # with broker="amqp://...", each can have its own database
 warehouse = Service("warehouse", database=engine)
+packed = threading.Event()
 
 
 @warehouse.on(OrderPlaced)
 def pack(event: OrderPlaced, ctx: Context) -> None:
     # Commits together with the message's receipt, so a repeat packs no second parcel.
     ctx.session.execute(text("INSERT INTO parcels VALUES (:id)"), {"id": event.order_id})
+    packed.set()
 
 
 shop.setup()
@@ -29,7 +31,6 @@ with Session(engine) as session, session.begin():
     order_id = session.scalar(text("INSERT INTO orders DEFAULT VALUES RETURNING id"))
     shop.publish(session, OrderPlaced(order_id=order_id))  # exists only if the order commits
 
-with shop.start(), warehouse.start(), engine.connect() as db:  # in production: dostavka run
-    while not db.scalar(text("SELECT count(*) FROM parcels WHERE order_id = :id"), {"id": order_id}):
-        time.sleep(0.05)
+with shop.start(), warehouse.start():  # in production: dostavka run
+    packed.wait()
 print(f"Order {order_id} is packed.")

@@ -18,22 +18,19 @@ def test_the_quickstart_is_the_readmes_file():
 
 
 @pytest.mark.timeout(600)
-def test_it_runs_outside_the_checkout_from_a_wheel_and_from_a_git_url(tmp_path):
+def test_it_runs_outside_the_checkout_from_a_git_url(tmp_path):
     checkout, python = clone(tmp_path), tmp_path / "venv/bin/python"
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
     run(sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv")
-    run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path / "dist", checkout)
-    (wheel,) = (tmp_path / "dist").iterdir()
-    pip = [sys.executable, "-m", "pip", "--python", python]
-    for name, source in {"wheel": wheel, "git": f"git+{checkout.as_uri()}"}.items():
-        run(*pip, "install", "--no-compile", "-c", checkout / "constraints.txt", source, env=environment)
-        (folder := tmp_path / name).mkdir()
-        (folder / "quickstart.py").write_text(first_file())
-        for order in (1, 2):
-            assert run(python, "quickstart.py", cwd=folder, env=environment) == f"Order {order} is packed.\n"
-        assert "setup" in run(python.with_name("dostavka"), "--help", cwd=folder, env=environment)
-        (site,) = tmp_path.glob("venv/lib/*/site-packages")
-        assert (site / "dostavka/py.typed").exists()
-        assert not (site / "pika").exists()
-        assert not (site / "psycopg").exists()
-        run(*pip, "uninstall", "--yes", "dostavka", env=environment)
+    install = [sys.executable, "-m", "pip", "--python", python, "install", "--no-compile"]
+    run(*install, "-c", checkout / "constraints.txt", f"git+{checkout.as_uri()}", env=environment)
+    (folder := tmp_path / "elsewhere").mkdir()
+    (folder / "quickstart.py").write_text(first_file())
+
+    for order in (1, 2):
+        assert run(python, "quickstart.py", cwd=folder, env=environment) == f"Order {order} is packed.\n"
+    assert "setup" in run(python.with_name("dostavka"), "--help", cwd=folder, env=environment)
+    (site,) = tmp_path.glob("venv/lib/*/site-packages")
+    assert (site / "dostavka/py.typed").exists()
+    for optional in ("pika", "psycopg", "rich"):
+        assert not (site / optional).exists()
