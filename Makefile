@@ -18,7 +18,7 @@ endef
 python = PATH="$(CURDIR)/$(1)/bin:$$PATH" $(1)/bin/python
 served = $(call python,$(1)) -m tests.servers -- $(1)/bin/python
 
-.PHONY: test lint demo chaos bench matrix matrix-oldest matrix-newest
+.PHONY: test lint docs demo chaos bench matrix matrix-oldest matrix-newest
 
 test: .venv/.installed
 	$(call served,.venv) -m pytest -n $(WORKERS) $(ARGS)
@@ -28,6 +28,10 @@ lint: .venv/.installed
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
 	.venv/bin/lint-imports
+
+docs: .venv/.installed
+	.venv/bin/python -m zensical build --strict --clean
+	@echo "To read it: python3 -m http.server --bind 127.0.0.1 --directory site"
 
 demo: .venv-demo/.installed
 	@$(call python,.venv-demo) -m examples.publishing.demo

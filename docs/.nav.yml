@@ -1,0 +1,44 @@
+# The site's navigation. A page that is not named here is listed under its folder's pattern, or under "More".
+nav:
+  - Start:
+      - Overview: index.md
+      - why.md
+      - tutorial.md
+      - Comparison: comparison.md
+  - Build a service:
+      - publishing.md
+      - handlers.md
+      - contracts.md
+      - commands.md
+      - processors.md
+      - testing.md
+  - Your stack:
+      - asyncio.md
+      - django.md
+      - alembic.md
+      - databases.md
+      - rabbitmq.md
+  - Other systems:
+      - other-systems.md
+      - systems/*.md
+      - wire-format.md
+  - How to:
+      - how-to/*.md
+  - Run it:
+      - runbook.md
+      - operations.md
+      - console.md
+      - telemetry.md
+  - How it works:
+      - promises.md
+      - architecture.md
+      - performance.md
+      - faults.md
+      - chaos.md
+  - Reference:
+      - reference/dostavka.md
+      - reference/*.md
+      - reference/command-line.md
+      - glossary.md
+  - More:
+      - "*"
