@@ -16,14 +16,14 @@ from starlette.types import Receive, Scope, Send
 from dostavka.console import access, changes, letters, messages, processors, queues
 from dostavka.console.fleet import Fleet
 from dostavka.console.formats import sentence
-from dostavka.console.visit import Visit
+from dostavka.console.request import PageRequest
 from dostavka.declarations.declaration import Declaration
 from dostavka.errors import ConfigurationError, DostavkaError, summary
 from dostavka.operations import OperationError
 
 log = logging.getLogger("dostavka.console")
 
-Page = Callable[[Visit], Response]
+Page = Callable[[PageRequest], Response]
 
 PAGES: dict[str, Page] = {
     "": queues.overview,
@@ -87,85 +87,85 @@ class Console:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await self._router(scope, receive, send)
 
-    async def _respond(self, request: Request) -> Response:
-        visit = Visit(request, self._fleet, self._references)
+    async def _respond(self, http: Request) -> Response:
+        request = PageRequest(http, self._fleet, self._references)
         try:
-            response = await self._serve(visit, request.path_params["page"])
+            response = await self._serve(request, http.path_params["page"])
         except HTTPException as error:
-            response = await self._run(visit, partial(_problem, status=error.status_code, text=error.detail))
+            response = await self._run(request, partial(_problem, status=error.status_code, text=error.detail))
             response.headers.update(error.headers or {})
         response.headers.update(_HEADERS)
         return response
 
-    async def _serve(self, visit: Visit, page: str) -> Response:
-        request, posted = visit.request, visit.request.method == "POST"
+    async def _serve(self, request: PageRequest, page: str) -> Response:
+        http, posted = request.http, request.http.method == "POST"
         if page in _ASSETS and not posted:
             return Response(self._assets[page], media_type=_ASSETS[page])
         if posted:
-            access.check_origin(request)
+            access.check_origin(http)
         if self._authorize is not None:
-            verdict = await access.ask(self._authorize, request)
+            verdict = await access.ask(self._authorize, http)
             if isinstance(verdict, Response):
                 return verdict
-            visit.operator = verdict
+            request.operator = verdict
         if posted:
-            visit.given = await access.read_form(request)
+            request.params = await access.read_form(http)
         if (token := self._token) is not None:
             if posted and page in ("signin", "signout"):
                 return await self._run(
-                    visit, lambda _: _sign_in(visit, token) if page == "signin" else _sign_out(visit)
+                    request, lambda _: _sign_in(request, token) if page == "signin" else _sign_out(request)
                 )
-            visit.operator, visit.can_sign_out = token.holder(request), True
-        if visit.operator is None:
-            back = visit.back() if posted else visit.again()
-            return await self._run(visit, lambda _: visit.render("signin", 401, back=back, problem=None))
+            request.operator, request.can_sign_out = token.holder(http), True
+        if request.operator is None:
+            back = request.previous_page() if posted else request.same_page()
+            return await self._run(request, lambda _: request.render("signin", 401, back=back, problem=None))
         if handler := (CHANGES if posted else PAGES).get(page):
-            return await self._run(visit, handler)
+            return await self._run(request, handler)
         if page in PAGES or page in CHANGES:
             allowed = "GET" if posted else "POST"
             raise HTTPException(405, f"This address takes only {allowed}.", {"allow": allowed})
         raise HTTPException(404, "The console has no such page.")
 
-    async def _run(self, visit: Visit, page: Page) -> Response:
+    async def _run(self, request: PageRequest, page: Page) -> Response:
         """Reading databases and rendering both block, so neither happens on the event loop."""
 
         def respond() -> Response:
             try:
-                return page(visit)
+                return page(request)
             except DostavkaError as error:
-                return _problem(visit, 404 if isinstance(error, OperationError) else 503, summary(error))
+                return _problem(request, 404 if isinstance(error, OperationError) else 503, summary(error))
 
         return await to_thread.run_sync(respond, limiter=self._threads)
 
 
-def _problem(visit: Visit, status: int, text: str) -> Response:
-    return visit.render("problem", status, heading=HTTPStatus(status).phrase, text=sentence(str(text)))
+def _problem(request: PageRequest, status: int, text: str) -> Response:
+    return request.render("problem", status, heading=HTTPStatus(status).phrase, text=sentence(str(text)))
 
 
-def _sign_in(visit: Visit, token: access.Token) -> Response:
-    name, request = visit.given.get("name", "").strip(), visit.request
-    if not token.matches(visit.given.get("token", "")):
-        log.warning("refused a wrong token from %r", access.address(request))
+def _sign_in(request: PageRequest, token: access.Token) -> Response:
+    name, http = request.params.get("name", "").strip(), request.http
+    if not token.matches(request.params.get("token", "")):
+        log.warning("refused a wrong token from %r", access.address(http))
         problem = "That is not this console's token."
     elif not 0 < len(name) <= 100 or token.matches(name):
         problem = "Give your name, in at most 100 characters. Changes are logged under it."
     else:
-        response = visit.go_back()
+        response = request.go_back()
         response.set_cookie(
             access.COOKIE,
             token.issue(name),
             max_age=access.SESSION,
-            path=visit.prefix or "/",
-            secure=request.scope["scheme"] == "https"
-            or request.headers.get("origin", "").startswith("https:"),
+            path=request.prefix or "/",
+            secure=http.scope["scheme"] == "https"
+            or http.headers.get("origin", "").startswith("https:"),
             httponly=True,
             samesite="lax",
         )
         return response
-    return visit.render("signin", 401, back=visit.back(), problem=problem)
+    return request.render("signin", 401, back=request.previous_page(), problem=problem)
 
 
-def _sign_out(visit: Visit) -> Response:
-    response = visit.go_back()
-    response.delete_cookie(access.COOKIE, path=visit.prefix or "/")
+def _sign_out(request: PageRequest) -> Response:
+    response = request.go_back()
+    response.delete_cookie(access.COOKIE, path=request.prefix or "/")
     return response

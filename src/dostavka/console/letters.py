@@ -3,17 +3,17 @@
 from starlette.responses import RedirectResponse, Response
 
 from dostavka import operations
-from dostavka.console.picks import pick
-from dostavka.console.visit import PAGE, Visit
+from dostavka.console.selection import pick
+from dostavka.console.request import PAGE, PageRequest
 from dostavka.operations import Selection
 
 
-def groups(visit: Visit) -> Response:
-    offset = visit.whole("offset")
-    visit.survey()
-    found = visit.each(operations.dead_groups)
+def groups(request: PageRequest) -> Response:
+    offset = request.whole_number("offset")
+    request.read_statuses()
+    found = request.ask_each(operations.dead_groups)
     every = sorted((one for some in found.values() for one in some), key=lambda one: -one.count)
-    return visit.render(
+    return request.render(
         "dead",
         groups=every[offset : offset + PAGE],
         offset=offset,
@@ -22,20 +22,20 @@ def groups(visit: Visit) -> Response:
     )
 
 
-def group(visit: Visit) -> Response:
-    service, offset = visit.service(), visit.whole("offset")
-    selection = Selection(group=visit.given.get("group", ""))
-    visit.survey()
-    found = visit.one(service, lambda one: operations.dead_groups(one, selection))
+def group(request: PageRequest) -> Response:
+    service, offset = request.service(), request.whole_number("offset")
+    selection = Selection(group=request.params.get("group", ""))
+    request.read_statuses()
+    found = request.ask_one(service, lambda one: operations.dead_groups(one, selection))
     if not found:  # the last of them has just been repaired
-        done = {name: visit.given.get(name) for name in ("replayed", "discarded")}
-        return RedirectResponse(visit.url("dead", **done), 303)
-    letters = visit.one(
+        done = {name: request.params.get(name) for name in ("replayed", "discarded")}
+        return RedirectResponse(request.url("dead", **done), 303)
+    letters = request.ask_one(
         service, lambda one: operations.dead_letters(one, selection, limit=PAGE, offset=offset)
     )
-    details = visit.one(service, lambda one: operations.dead_letter_details(one, selection, limit=1))
+    details = request.ask_one(service, lambda one: operations.dead_letter_details(one, selection, limit=1))
     tracebacks = [entry.traceback for one in details for entry in one.history if entry.traceback]
-    return visit.render(
+    return request.render(
         "letters",
         group=found[0],
         letters=letters,

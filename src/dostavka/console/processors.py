@@ -3,22 +3,22 @@
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
-from dostavka.console.visit import PAGE, Visit
+from dostavka.console.request import PAGE, PageRequest
 from dostavka.contracts import bounded
 from dostavka.operations import processors
 
 
-def processor(visit: Visit) -> Response:
-    every = [(one.name, name) for one in visit.fleet.services.values() for name in processors.names(one)]
-    visit.survey()
+def processor(request: PageRequest) -> Response:
+    every = [(one.name, name) for one in request.fleet.services.values() for name in processors.names(one)]
+    request.read_statuses()
     if not every:
-        return visit.render("processors", every=every)
-    chosen = (visit.given.get("service", every[0][0]), visit.given.get("name", every[0][1]))
+        return request.render("processors", every=every)
+    chosen = (request.params.get("service", every[0][0]), request.params.get("name", every[0][1]))
     if chosen not in every:
         raise HTTPException(404, "There is no such processor here.")
-    service, name = visit.service(chosen[0]), chosen[1]
-    key, after, entry = visit.given.get("key", ""), bounded(visit.given.get("after", "")), visit.whole("late")
-    found = visit.each(
+    service, name = request.service(chosen[0]), chosen[1]
+    key, after, entry = request.params.get("key", ""), bounded(request.params.get("after", "")), request.whole_number("late")
+    found = request.ask_each(
         lambda one: (
             processors.key_state(one, name, key)
             if key
@@ -31,4 +31,4 @@ def processor(visit: Visit) -> Response:
     more = len(keys) > PAGE
     if more:  # the next page starts after a whole key, so one key's stages must stay together
         keys = [one for one in keys if one.key != keys[-1].key] or keys
-    return visit.render("processors", every=every, chosen=chosen, key=key, keys=keys, more=more, late=late)
+    return request.render("processors", every=every, chosen=chosen, key=key, keys=keys, more=more, late=late)

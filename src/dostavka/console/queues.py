@@ -8,7 +8,7 @@ from starlette.responses import Response
 from dostavka import operations
 from dostavka.console import drawing, states
 from dostavka.console.drawing import Place
-from dostavka.console.visit import PAGE, Visit
+from dostavka.console.request import PAGE, PageRequest
 from dostavka.declarations.declaration import Declaration
 from dostavka.operations import Load, Point, Status
 
@@ -27,28 +27,28 @@ def _loads(status: Status) -> dict[str | None, Load]:
     return {None: status.outbox, **{one.name: one for one in status.subscriptions}}
 
 
-def _window(visit: Visit) -> str:
-    window = visit.given.get("window", "15m")
+def _window(request: PageRequest) -> str:
+    window = request.params.get("window", "15m")
     if window not in WINDOWS:
         raise HTTPException(400, f"The window must be one of {', '.join(WINDOWS)}.")
     return window
 
 
-def overview(visit: Visit) -> Response:
-    window = _window(visit)
-    visit.survey(broker=True)
+def overview(request: PageRequest) -> Response:
+    window = _window(request)
+    request.read_statuses(broker=True)
 
     def read(service: Declaration) -> dict[str | None, list[Point]]:
-        names = _loads(visit.statuses[service.name])
+        names = _loads(request.statuses[service.name])
         return {name: operations.series(service, name, window=WINDOWS[window], points=45) for name in names}
 
-    series = visit.each(read)
-    services = list(visit.fleet.services.values())
-    offline = [service for service in services if service.name in visit.down]
+    series = request.ask_each(read)
+    services = list(request.fleet.services.values())
+    offline = [service for service in services if service.name in request.unavailable]
     diagram = drawing.diagram(operations.service_map(*services, offline=offline))
     rows: dict[Place, Row] = {}
     for service in services:
-        loads = _loads(visit.statuses[service.name]) if service.name in series else {}
+        loads = _loads(request.statuses[service.name]) if service.name in series else {}
         for name in dict.fromkeys((None, *loads, *(one.name for one in service.handled))):
             load = loads.get(name)
             unused = load is None or not (load.backlog or load.dead)
@@ -58,7 +58,7 @@ def overview(visit: Visit) -> Response:
             rows[service.name, name] = Row(service.name, name, load, trend)
     handled = drawing.together(line for one in series.values() for name, line in one.items() if name)
     live = [row.load for row in rows.values() if row.load]
-    return visit.render(
+    return request.render(
         "overview",
         diagram=diagram,
         rows=rows,
@@ -71,17 +71,17 @@ def overview(visit: Visit) -> Response:
     )
 
 
-def queue(visit: Visit) -> Response:
-    service, name, window = visit.service(), visit.given.get("subscription"), _window(visit)
-    visit.survey(broker=True)
-    status = visit.statuses.get(service.name)
+def queue(request: PageRequest) -> Response:
+    service, name, window = request.service(), request.params.get("subscription"), _window(request)
+    request.read_statuses(broker=True)
+    status = request.statuses.get(service.name)
     if status is not None and name not in _loads(status):
-        advice = visit.advice("If it is new, run: dostavka setup APP", service.name)
+        advice = request.advice("If it is new, run: dostavka setup APP", service.name)
         raise HTTPException(404, f"The database of {service.name} has no such subscription. {advice}")
-    points = visit.one(service, lambda one: operations.series(one, name, window=WINDOWS[window]))
-    status = visit.statuses[service.name]
+    points = request.ask_one(service, lambda one: operations.series(one, name, window=WINDOWS[window]))
+    status = request.statuses[service.name]
     declared = service.subscriptions.get(name or "")
-    return visit.render(
+    return request.render(
         "queue",
         service=service,
         name=name,
@@ -94,11 +94,11 @@ def queue(visit: Visit) -> Response:
     )
 
 
-def held(visit: Visit) -> Response:
-    offset = visit.whole("offset")
-    visit.survey()
-    found = visit.each(lambda one: operations.held_keys(one, limit=PAGE + 1, offset=offset))
+def held(request: PageRequest) -> Response:
+    offset = request.whole_number("offset")
+    request.read_statuses()
+    found = request.ask_each(lambda one: operations.held_keys(one, limit=PAGE + 1, offset=offset))
     keys = [key for page in found.values() for key in page[:PAGE]]
-    return visit.render(
+    return request.render(
         "held", keys=keys, offset=offset, more=any(len(page) > PAGE for page in found.values())
     )

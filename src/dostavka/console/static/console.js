@@ -16,9 +16,9 @@ function switchTheme() {
   localStorage.setItem(THEME, root.dataset.theme);
 }
 
-function countPicks() {
-  const none = !document.querySelector("input[name=pick]:checked");
-  for (const button of all("[data-needs-pick]")) button.disabled = none;
+function enableButtons() {
+  const none = !document.querySelector("input[name=selected]:checked");
+  for (const button of all("[data-needs-selection]")) button.disabled = none;
 }
 
 // Never replace what is being selected or reached by keyboard, or a button that the pointer is closing in on.
@@ -67,8 +67,8 @@ document.addEventListener("click", (event) => {
 });
 
 document.addEventListener("change", (event) => {
-  if (event.target.id === "pick-all") for (const box of all("input[name=pick]")) box.checked = event.target.checked;
-  countPicks();
+  if (event.target.id === "select-all") for (const box of all("input[name=selected]")) box.checked = event.target.checked;
+  enableButtons();
 });
 
 document.addEventListener("keydown", (event) => {
@@ -77,7 +77,7 @@ document.addEventListener("keydown", (event) => {
   document.querySelector("input[name=q]")?.focus();
 });
 
-addEventListener("pageshow", countPicks);
+addEventListener("pageshow", enableButtons);
 
 document.addEventListener("DOMContentLoaded", () => {
   const notices = document.getElementById("notices");

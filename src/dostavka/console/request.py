@@ -43,17 +43,17 @@ _NOTICES = {
 }
 
 
-class Visit:
-    def __init__(self, request: Request, fleet: Fleet, references: Mapping[str, str]) -> None:
-        self.request = request
+class PageRequest:
+    def __init__(self, http: Request, fleet: Fleet, references: Mapping[str, str]) -> None:
+        self.http = http
         self.fleet = fleet
-        self.given = request.query_params
+        self.params = http.query_params
         """The query, or a POST's form."""
         self.operator: str | None = None
         self.can_sign_out = False
         self.statuses: dict[str, Status] = {}
-        self.down: dict[str, str] = {}
-        self.prefix = quote(request.scope.get("root_path", "").rstrip("/"))
+        self.unavailable: dict[str, str] = {}
+        self.prefix = quote(http.scope.get("root_path", "").rstrip("/"))
         self._references = references
 
     def url(self, page: str = "", /, **values: object) -> str:
@@ -61,30 +61,30 @@ class Visit:
         query = urlencode({name: value for name, value in values.items() if value is not None})
         return f"{self.prefix}/{page}{'?' if query else ''}{query}"
 
-    def again(self, **values: object) -> str:
+    def same_page(self, **values: object) -> str:
         """This page, with some parameters changed."""
-        kept = {name: value for name, value in self.request.query_params.items() if name not in _NOTICES}
-        return self.url(self.request.path_params["page"], **kept | values)
+        kept = {name: value for name, value in self.http.query_params.items() if name not in _NOTICES}
+        return self.url(self.http.path_params["page"], **kept | values)
 
-    def back(self, **values: object) -> str:
+    def previous_page(self, **values: object) -> str:
         """The page that a form came from. It is built anew, so it cannot lead out of the console."""
-        path, _, query = self.given.get("back", "").removeprefix(f"{self.prefix}/").partition("?")
+        path, _, query = self.params.get("back", "").removeprefix(f"{self.prefix}/").partition("?")
         if not (path.isascii() and path.isalpha()):
             return self.url("", **values)
         kept = urlencode([*QueryParams(query).items(), *((k, v) for k, v in values.items() if v)])
         return f"{self.prefix}/{path}{'?' if kept else ''}{kept}"
 
     def go_back(self, **notices: int) -> Response:
-        return RedirectResponse(self.back(**notices), 303)
+        return RedirectResponse(self.previous_page(**notices), 303)
 
-    def whole(self, name: str) -> int:
-        text = self.given.get(name) or "0"
+    def whole_number(self, name: str) -> int:
+        text = self.params.get(name) or "0"
         if not (text.isascii() and text.isdigit() and len(text) <= 15):
             raise HTTPException(400, f"The parameter {name} must be a whole number.")
         return int(text)
 
     def service(self, name: str | None = None) -> Declaration:
-        name = self.given.get("service", "") if name is None else name
+        name = self.params.get("service", "") if name is None else name
         if name not in self.fleet.services:
             raise HTTPException(
                 404, f"There is no such service here; choose from {', '.join(self.fleet.services)}."
@@ -94,35 +94,35 @@ class Visit:
     def advice(self, text: str, service: str) -> str:
         return for_app(text, self._references.get(service, "APP"))
 
-    def survey(self, *, broker: bool = False) -> None:
+    def read_statuses(self, *, broker: bool = False) -> None:
         """Every page starts here, to learn which databases answer."""
-        self.statuses = self.each(lambda one: operations.status(one, broker_timeout=2.0 if broker else None))
+        self.statuses = self.ask_each(lambda one: operations.status(one, broker_timeout=2.0 if broker else None))
 
-    def each(self, question: Callable[[Declaration], T], only: Declaration | None = None) -> dict[str, T]:
+    def ask_each(self, question: Callable[[Declaration], T], only: Declaration | None = None) -> dict[str, T]:
         """The answers of the services that are up. One that fails is not asked again for this page."""
-        names = [service.name for service in self.up if only in (None, service)]
+        names = [service.name for service in self.available if only in (None, service)]
         answers, failures = self.fleet.read(names, question)
-        self.down |= failures
+        self.unavailable |= failures
         return answers
 
-    def one(self, service: Declaration, question: Callable[[Declaration], T]) -> T:
-        answers = self.each(question, service)
+    def ask_one(self, service: Declaration, question: Callable[[Declaration], T]) -> T:
+        answers = self.ask_each(question, service)
         if service.name not in answers:
             raise HTTPException(503, f"This page needs the database of {service.name}.")
         return answers[service.name]
 
     @property
-    def up(self) -> list[Declaration]:
-        return [service for name, service in self.fleet.services.items() if name not in self.down]
+    def available(self) -> list[Declaration]:
+        return [service for name, service in self.fleet.services.items() if name not in self.unavailable]
 
     def render(self, template: str, status: int = 200, **values: Any) -> Response:
         loads = [load for one in self.statuses.values() for load in (one.outbox, *one.subscriptions)]
         notices = [
             (tone, text.format(formats.plural(int(count), "dead letter")))
             for name, (tone, text) in _NOTICES.items()
-            if (count := self.request.query_params.get(name, "")[:12]).isdecimal()
+            if (count := self.http.query_params.get(name, "")[:12]).isdecimal()
         ]
         page = _templates.get_template(f"{template}.html").render(
-            visit=self, url=self.url, loads=loads, notices=notices, **values
+            request=self, url=self.url, loads=loads, notices=notices, **values
         )
         return HTMLResponse(page, status)

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from starlette.exceptions import HTTPException
 
 from dostavka import operations
-from dostavka.console.visit import Visit
+from dostavka.console.request import PageRequest
 from dostavka.operations import DeadGroup, DeadLetter
 
 # The group, one letter's number or none for all, the latest failure shown, the fingerprint, the service.
@@ -22,7 +22,7 @@ def pick(shown: DeadLetter | DeadGroup) -> str:
     return f"{shown.group}:{seq}:{until.timestamp():.6f}:{shown.fingerprint:x}:{service}"
 
 
-def picked(visit: Visit, picks: Iterable[str]) -> list[DeadLetter]:
+def picked(request: PageRequest, picks: Iterable[str]) -> list[DeadLetter]:
     """Letters that died after the page was drawn are left out. If those it showed have changed, none is taken."""
     groups: dict[str, dict[str, list[DeadLetter]]] = {}
     chosen: list[DeadLetter] = []
@@ -32,7 +32,7 @@ def picked(visit: Visit, picks: Iterable[str]) -> list[DeadLetter]:
         group, seq, until, fingerprint, name = found.groups()
         if name not in groups:
             groups[name] = defaultdict(list)
-            for letter in operations.dead_letters(visit.service(name)):
+            for letter in operations.dead_letters(request.service(name)):
                 groups[name][letter.group].append(letter)
         letters = [
             letter
