@@ -3,6 +3,7 @@
 import importlib
 import re
 import traceback
+import unicodedata
 from types import ModuleType
 
 
@@ -85,6 +86,19 @@ def summary(error: BaseException) -> str:
     return clean(text, 1000)
 
 
+# Python does not count these as printable, yet words are spelt with them: the soft hyphen, the Mongolian
+# vowel separator, the zero-width space (Thai, Khmer), the non-joiner (Persian), the joiner (Indic scripts,
+# emoji) and the word joiner. None of them can reorder the text around it.
+_SPELLING_MARKS = "\u00ad\u180e\u200b\u200c\u200d\u2060"
+
+
 def printable(text: str) -> str:
     """Text with its control characters spelt out, so that a message cannot drive the terminal."""
-    return "".join(c if c.isprintable() or c in "\n\t" else c.encode("unicode_escape").decode() for c in text)
+    if text.isprintable():
+        return text
+    return "".join(c if _is_text(c) else c.encode("unicode_escape").decode() for c in text)
+
+
+def _is_text(character: str) -> bool:
+    is_space = character in "\n\t" or unicodedata.category(character) == "Zs"
+    return character.isprintable() or is_space or character in _SPELLING_MARKS

@@ -9,6 +9,9 @@ import uvicorn
 from starlette.testclient import TestClient
 
 from dostavka.console import Console
+from dostavka.contracts.keys import new_id
+from dostavka.store import inbox
+from dostavka.store.records import Arrival
 from tests.waiting import until
 
 TOKEN = "never-print-console-token"
@@ -54,3 +57,37 @@ def serving(app):
         finally:
             server.should_exit = True
             thread.join(30)
+
+
+def submit(client, action, page, **fields):
+    """Send the form of a confirmation page."""
+    form = {name: page.values(name) for name in ("selected", "back", "confirmed")}
+    return client.post(action, data=form | fields)
+
+
+def bury(service, keys, error="ValueError: no stock"):
+    """Store a dead letter for each key, with no process running."""
+    queue = service.subscription().queue_name
+    arrivals = [
+        Arrival(new_id(), "shop", "test.step", key, None, b"{}", b"{}", "failed", error) for key in keys
+    ]
+    service.database.link().run(inbox.receive, queue, arrivals)
+
+
+@contextlib.contextmanager
+def failing_to_delete(world, service, key):
+    """The database raises an error when it is asked to delete this key's message from the inbox."""
+    trigger = "CREATE TRIGGER fail BEFORE DELETE ON dostavka_inbox FOR EACH ROW"
+    if world.stack.dialect == "postgresql":
+        world.query(
+            service,
+            "CREATE FUNCTION fail() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN RAISE 'disk full'; END $$",
+        )
+        world.query(service, f"{trigger} WHEN (OLD.message_key = '{key}') EXECUTE FUNCTION fail()")
+        drop = "DROP FUNCTION fail CASCADE"
+    else:
+        signal = "SIGNAL SQLSTATE '45000' SET MESSAGE_TEXT = 'disk full'"
+        world.query(service, f"{trigger} IF OLD.message_key = '{key}' THEN {signal}; END IF")
+        drop = "DROP TRIGGER fail"
+    yield
+    world.query(service, drop)

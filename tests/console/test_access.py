@@ -76,16 +76,49 @@ def test_a_token_is_exchanged_for_a_cookie_and_shows_nowhere(catalog, caplog, mo
     assert record.levelname == "WARNING" and "'Аня\\nforged'" in record.message
     assert TOKEN not in caplog.text + cookie
 
-    value = client.cookies[access.COOKIE]
-    for other, offered in ((TOKEN, "9" + value), (TOKEN + "2", value)):
-        stranger = TestClient(Console(catalog, token=other), cookies={access.COOKIE: offered})
-        Page(stranger.get("/"), 401)
+    ((name, value),) = client.cookies.items()
+    for other, offered, status in ((TOKEN, value, 200), (TOKEN, "9" + value, 401), (TOKEN + "2", value, 401)):
+        another = Starlette(routes=[Mount("/ops", Console(catalog, token=other))])
+        Page(TestClient(another, cookies={name: offered}).get("/ops/"), status)
     with monkeypatch.context() as patch:
         later = time.time() + access.SESSION + 1
         patch.setattr(access, "time", type("Clock", (), {"time": lambda: later}))
         Page(client.get("/ops/"), 401)
     Page(client.get("/ops/"))
     Page(client.post("/ops/signout"), 401)
+
+
+def test_two_consoles_on_one_host_keep_separate_sessions(catalog):
+    # A browser sends a host's cookies to all of its ports.
+    browser = httpx.Cookies()
+
+    def send(port, token, method, page, /, **form):
+        client = TestClient(Console(catalog, token=token), f"http://host.test:{port}", headers=OURS)
+        client.cookies = browser.jar
+        return client.request(method, page, data=form)
+
+    for second in (TOKEN, TOKEN + "2"):
+        Page(send(1, TOKEN, "POST", "/signin", name="ann", token=TOKEN))
+        Page(send(2, second, "GET", "/"), 401)
+        Page(send(2, second, "POST", "/signin", name="bob", token=second))
+        assert "Signed in as ann" in send(1, TOKEN, "GET", "/").text
+        Page(send(2, second, "POST", "/signout"), 401)
+        Page(send(1, TOKEN, "GET", "/"))
+
+
+def test_a_form_always_leads_to_a_page_that_can_be_reloaded(catalog):
+    client = TestClient(Console(catalog, token=TOKEN), headers=OURS)
+    mistyped = client.post("/signin", data={"name": "ann", "token": "wrong", "back": "/held"})
+    assert "not this console's token" in Page(mistyped, 401).text
+    expired = client.post("/pause", data=PAUSE | {"back": "/held"})
+    (back,) = Page(mistyped, 401).values("back")
+    signed_in = client.post("/signin", data={"name": "ann", "token": TOKEN, "back": back})
+    unselected = client.post("/discard", data={"back": "/held"})
+    for response in (mistyped, expired, signed_in, unselected):
+        assert (response.request.method, response.url.path) == ("GET", "/held")
+        assert "not this console's token" not in Page(client.get(response.url)).text
+    for form in ("/signin", "/signout", "/discard"):
+        Page(client.get(form))
 
 
 def test_only_a_name_from_the_applications_callback_admits(catalog):
@@ -115,7 +148,7 @@ def test_a_change_must_be_a_post_from_the_consoles_own_page(catalog):
         {"sec-fetch-site": "cross-site", "origin": "http://testserver"},
     ):
         Page(client.post("/pause", data=PAUSE, headers=headers), 403)
-    Page(client.get("/pause", params=PAUSE, headers=OURS), 405)
+    Page(client.get("/pause", params=PAUSE, headers=OURS))
     Page(client.post("/pause", data=PAUSE | {"padding": "x" * access.MAX_FORM}, headers=OURS), 413)
     assert not is_paused(catalog)
     Page(client.post("/pause", data=PAUSE, headers={"origin": "http://testserver"}))

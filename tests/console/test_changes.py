@@ -20,19 +20,19 @@ def test_a_bulk_discard_takes_only_what_was_shown_and_confirmed(world, caplog):
     shop, catalog, _ = fragile(world, Retry(attempts=1))
     client = client_of(shop, catalog)
     kill(world, shop, catalog, "ab", 2)
-    picks = Page(client.get("/dead")).values("pick")
+    selected = Page(client.get("/dead")).values("selected")
     kill(world, shop, catalog, "c", 3)
-    asked = Page(client.post("/discard", data={"pick": picks, "back": "/dead"}))
+    asked = Page(client.post("/discard", data={"selected": selected, "back": "/dead"}))
     assert "Discard 2 dead letters?" in asked.text
     kill(world, shop, catalog, "d", 4)
     assert dead_keys(catalog) == "abcd"
 
-    form = {name: asked.values(name) for name in ("pick", "back", "confirmed")}
+    form = {name: asked.values(name) for name in ("selected", "back", "confirmed")}
     with caplog.at_level(logging.INFO, "dostavka"):
         assert "Discarded 2 dead letters." in Page(client.post("/discard", data=form)).text
     assert dead_keys(catalog) == "cd"
     assert sum("'alice'" in line and "discarded the dead letter" in line for line in caplog.messages) == 2
-    assert "nothing was changed" in Page(client.post("/discard", data=form), 409).text
+    assert "nothing left to do" in Page(client.post("/discard", data=form)).text
     assert dead_keys(catalog) == "cd"
 
 
@@ -41,13 +41,17 @@ def test_a_letter_that_died_again_since_it_was_shown_is_not_touched(local):
     client = client_of(shop, catalog)
     kill(local, shop, catalog, "ab", 2)
     (link,) = Page(client.get("/dead")).links("/letters")
-    group, first, _ = Page(client.get(link)).values("pick")
+    group, *_, first, _ = Page(client.get(link)).values("selected")
     operations.replay(catalog, Selection(key="a"))
     local.wait_dead(catalog, 2)
-    for pick in (group, first):
-        Page(client.post("/discard", data={"pick": pick, "confirmed": "discard"}), 409)
-    for picks in ([], ["all"]):
-        Page(client.post("/discard", data={"pick": picks, "confirmed": "discard"}), 400)
+    for selected, status, answer in (
+        (group, 200, "Discard 1 dead letter? The selection has changed"),
+        (first, 200, "Replayed 1 dead letter. An earlier request did it"),
+        ([], 200, "Nothing was selected"),
+        ("all", 400, "cannot be read"),
+    ):
+        response = client.post("/discard", data={"selected": selected, "confirmed": "discard"})
+        assert answer in Page(response, status).text
     assert dead_keys(catalog) == "ab"
 
 
@@ -56,14 +60,14 @@ def test_ticked_letters_are_replayed_after_a_confirmation(local):
     client = client_of(shop, catalog)
     kill(local, shop, catalog, "abc", 3)
     (link,) = Page(client.get("/dead")).links("/letters")
-    _, a, b, c = Page(client.get(link)).values("pick")
+    *_, a, b, c = Page(client.get(link)).values("selected")
     broken.clear()
-    form = {"pick": [a, c], "back": link}
+    form = {"selected": [a, c], "back": link}
     assert "Replay 2 dead letters?" in Page(client.post("/replay", data=form)).text
     assert dead_keys(catalog) == "abc"
     Page(client.post("/replay", data=form | {"confirmed": "replay"}))
     local.expect(catalog, {"a": [0], "c": [0]})
-    emptied = Page(client.post("/replay", data={"pick": b, "back": link})).text
+    emptied = Page(client.post("/replay", data={"selected": b, "back": link})).text
     assert "Replayed 1 dead letter." in emptied and "No dead letters" in emptied
 
 

@@ -198,7 +198,7 @@ def test_a_message_that_never_left_its_outbox_and_a_paused_queue(local):
     page = Page(client.get(f"/message?id={sent}"))
     assert all(part in page.text for part in ("too big", '"note": "piano"', "Not received"))
     assert "Confirmed" not in page.text
-    Page(client.post("/replay", data={"pick": page.values("pick")}))
+    Page(client.post("/replay", data={"selected": page.values("selected")}))
     assert operations.dead_letters(shop) == []
 
 

@@ -2,11 +2,15 @@ import base64
 import json
 import logging
 
+import pytest
+
 from dostavka import Envelope, Event, operations
 from dostavka.intake.arrivals import identify
 from dostavka.operations import ALL, Selection
+from dostavka.operations.causes import raised_at
 from dostavka.store import inbox, outbox
 from dostavka.store.records import Failure, Reason
+from tests.console.support import bury
 from tests.operations.scenes import fragile
 from tests.world import Step
 
@@ -45,21 +49,25 @@ def test_selectors_groups_and_pages(local, cli):
     assert keys("--type", "test.step", "--subscription", "catalog", "--key", "b") == "b"
     assert keys("--type", "test.other") == keys("--outbox") == ""
     assert [one.key for one in operations.dead_letters(catalog, limit=1, offset=1)] == ["b"]
-    common, rare = operations.dead_groups(catalog)
-    assert (common.count, rare.count) == (2, 1)
+    (group,) = operations.dead_groups(catalog)
+    assert (group.count, len(group.wordings)) == (3, 3)
+    assert group.first.raised_at.endswith("in handle")
     assert "it has catalog" in cli.error("dead", "list", catalog, "--subscription", "catalgo")
     assert "--all" in cli.error("dead", "discard", catalog)
     assert "empty" in cli.error("dead", "discard", catalog, "--error", "")
     assert "knows no message 'typo'" in cli.error("dead", "replay", catalog, "typo")
-    operations.discard(catalog, Selection(group=common.group))
-    assert keys() == "c"
+    bury(catalog, "de", "KeyError: 'a-1'")
+    bury(catalog, "f", "KeyError: 'b'")
+    operations.discard(catalog, Selection(group=group.group))
+    assert keys() == "def"
+    assert len(operations.dead_groups(catalog)) == 1  # with no traceback, by the text without its values
 
 
 def test_discard_asks_at_a_terminal_and_lets_the_key_go_on(local, cli, monkeypatch):
     shop, catalog, _ = fragile(local)
     local.publish(shop, Step(key="a", n=0, note="bad"), Step(key="a", n=1))
     local.wait_dead(catalog)
-    monkeypatch.setattr("dostavka.cli.dead._at_terminal", lambda: True)
+    monkeypatch.setattr("dostavka.cli.repairing.at_terminal", lambda: True)
     cli("dead", "discard", catalog, "--all", input="n\n", code=1)
     assert len(operations.dead_letters(catalog)) == 1
     cli("dead", "discard", catalog, "--all", input="y\n")
@@ -136,3 +144,22 @@ def test_outbox_letters_are_replayed_and_discarded(world):
     operations.discard(shop, Selection(key="a"))
     operations.replay(shop, ALL)
     world.expect(catalog, {"a": [1], "b": [0, 1]})
+
+
+@pytest.mark.parametrize(
+    ("files", "place"),
+    [
+        (["/app/shop.py", "/venv/lib/python3.12/site-packages/httpx/_models.py"], "/app/shop.py:1 in f"),
+        (["/app/shop.py", "/app/api.py", "/usr/lib/python3.11/json/decoder.py"], "/app/api.py:2 in f"),
+        (
+            ["/venv/site-packages/shop/a.py", "/venv/site-packages/shop/b.py"],
+            "/venv/site-packages/shop/b.py:2 in f",
+        ),
+        ([], None),
+    ],
+)
+def test_an_error_is_placed_at_the_applications_last_line(files, place):
+    frames = "".join(
+        f'  File "{file}", line {line}, in f\n    call()\n' for line, file in enumerate(files, 1)
+    )
+    assert raised_at(f"Traceback (most recent call last):\n{frames}KeyError: 'a'\n") == place

@@ -14,6 +14,7 @@ COMMANDS = {
     "status": "status",
     "trace": "trace",
     "dead": "dead",
+    "retry": "retry",
     "resend": "resend",
     "pause": "pause",
     "resume": "pause",

@@ -1,58 +1,15 @@
 """`dostavka dead list|show|replay|discard`."""
 
-import functools
 import json
 import sys
-from collections.abc import Callable
-from typing import Any
 
 import click
 
 from dostavka import operations
-from dostavka.cli import render
-from dostavka.cli.common import emit_json, json_option, load_service
-from dostavka.operations import ALL, DeadLetter, DeadLetterDetail, OperationError, Repair, Selection
-
-_SELECTORS = (
-    click.argument("app"),
-    click.argument("ids", metavar="[ID]...", nargs=-1),
-    click.option("--id", "more_ids", multiple=True, help="A message id, as an argument is."),
-    click.option("--subscription", help="Only this subscription's."),
-    click.option("--outbox", is_flag=True, help="Only those that the broker will not take."),
-    click.option("--type", help="Only messages of this type."),
-    click.option("--key", help="Only messages with this key."),
-    click.option("--error", help="Only those whose error contains this text, in any case."),
-    click.option("--all", "everything", is_flag=True, help="Every dead letter."),
-    json_option,
-)
-
-
-def _selecting(function: Callable[..., None]) -> Callable[..., None]:
-    """Give a command the selectors, and call it with APP and a `Selection`, or None if none was given."""
-
-    @functools.wraps(function)
-    def command(
-        app: str, ids: tuple[str, ...], more_ids: tuple[str, ...], everything: bool, **options: Any
-    ) -> None:
-        given = {name: options.pop(name) for name in ("subscription", "outbox", "type", "key", "error")}
-        if given["error"] is not None and not given["error"].strip():  # as from an unset shell variable
-            raise OperationError(
-                "--error is empty, and would match every dead letter; give some text, or use --all"
-            )
-        selection = Selection(ids=ids + more_ids, **given)
-        function(app, selection if everything or selection != ALL else None, **options)
-
-    for option in reversed(_SELECTORS):
-        command = option(command)
-    return command
-
-
-def _required(selection: Selection | None, verb: str) -> Selection:
-    if selection is None:
-        raise OperationError(
-            f"say which dead letters to {verb}: give ids, --subscription, --type, --key, --error or --all"
-        )
-    return selection
+from dostavka.cli import render, repairing
+from dostavka.cli.common import emit_json, load_service
+from dostavka.cli.repairing import required, selecting
+from dostavka.operations import ALL, DeadLetterDetail, OperationError, Selection
 
 
 @click.group()
@@ -61,21 +18,21 @@ def dead() -> None:
 
 
 @dead.command("list")
-@_selecting
-@click.option("--limit", type=click.IntRange(1, sys.maxsize), help="List no more than this many.")
+@selecting
+@repairing.limit_option
 def list_(app: str, selection: Selection | None, as_json: bool, limit: int | None) -> None:
     """List dead letters, oldest first."""
     found = operations.dead_letters(load_service(app), selection or ALL, limit=limit)
     if as_json:
         emit_json(found)
     elif found:
-        _list(found)
+        repairing.print_table(found)
     else:
         click.echo("No dead letters match." if selection else "No dead letters.")
 
 
 @dead.command()
-@_selecting
+@selecting
 @click.option("--body", is_flag=True, help="Write only the message's exact bytes, for a file or a pipe.")
 def show(app: str, selection: Selection | None, as_json: bool, body: bool) -> None:
     """Show dead letters with their bodies, headers, attempts and tracebacks."""
@@ -100,59 +57,43 @@ def show(app: str, selection: Selection | None, as_json: bool, body: bool) -> No
 
 
 @dead.command()
-@_selecting
+@selecting
 def replay(app: str, selection: Selection | None, as_json: bool) -> None:
     """Give dead letters a fresh set of attempts."""
-    done = operations.replay(load_service(app), _required(selection, "replay"), by=render.operator())
-    _report(done, "Replayed", as_json)
+    selection = required(selection, "dead letters to replay")
+    done = operations.replay(load_service(app), selection, by=render.operator())
+    repairing.report(done, "Replayed", "dead letter", as_json)
     if done.unreadable:
         first = done.unreadable[0]
         raise OperationError(
             f"{render.plural(len(done.unreadable), 'dead letter')} still cannot be read, such as {first.id}"
             f" ({render.one_line(first.error, 200)}); deploy code that reads it, or use `dostavka dead discard`"
         )
+    if not done.changed:
+        _point_to_retrying(app, selection, "now")
 
 
 @dead.command()
-@_selecting
-@click.option("--yes", "-y", is_flag=True, help="Do not ask for confirmation.")
+@selecting
+@repairing.yes_option
 def discard(app: str, selection: Selection | None, as_json: bool, yes: bool) -> None:
     """Delete dead letters for good, and let their keys go on."""
-    service, selection = load_service(app), _required(selection, "discard")
-    shown = [] if yes or not _at_terminal() else operations.dead_letters(service, selection)
+    service, selection = load_service(app), required(selection, "dead letters to discard")
+    shown = operations.dead_letters(service, selection) if repairing.at_terminal() and not yes else []
     if shown:
-        click.confirm(f"Delete {render.plural(len(shown), 'dead letter')} for good?", abort=True, err=True)
+        repairing.confirm_discard(shown, "dead letter")
     # What was confirmed is what goes, even if more have died meanwhile.
-    _report(operations.discard(service, shown or selection, by=render.operator()), "Discarded", as_json)
+    done = operations.discard(service, shown or selection, by=render.operator())
+    repairing.report(done, "Discarded", "dead letter", as_json)
+    if not done.changed:
+        _point_to_retrying(app, selection, "discard")
 
 
-def _at_terminal() -> bool:
-    return sys.stdin.isatty()
-
-
-def _report(done: Repair, verb: str, as_json: bool) -> None:
-    if as_json:
-        emit_json(done)
-        return
-    if done.changed:
-        _list(list(done.changed))
-    click.echo(f"{verb} {render.plural(len(done.changed), 'dead letter')}.")
-
-
-def _list(letters: list[DeadLetter]) -> None:
-    rows = [
-        (
-            one.id,
-            one.subscription or "(outbox)",
-            render.one_line(one.type or None, 60),
-            render.one_line(one.key, 40),
-            one.attempts,
-            render.stamp(one.failed_at),
-            render.one_line(f"{one.reason}: {one.error}", 160),
-        )
-        for one in letters
-    ]
-    render.table([("ID", "SUBSCRIPTION", "TYPE", "KEY", "ATTEMPTS", "FAILED", "ERROR"), *rows])
+def _point_to_retrying(app: str, selection: Selection, verb: str) -> None:
+    """An operator who finds no dead letter may be looking at a message that still has attempts left."""
+    if operations.retrying(load_service(app), selection, limit=1):
+        advice = f"A message that matches is still retrying; use `dostavka retry {verb} APP` for it."
+        click.echo(render.for_app(advice, app), err=True)
 
 
 def _show(letter: DeadLetterDetail) -> None:
@@ -167,6 +108,7 @@ def _show(letter: DeadLetterDetail) -> None:
             ("attempts", letter.attempts),
             ("reason", letter.reason),
             ("error", letter.error),
+            ("raised at", letter.raised_at),
             ("headers", json.dumps(letter.headers, ensure_ascii=False)),
             ("properties", json.dumps(letter.properties, ensure_ascii=False)),
         ]

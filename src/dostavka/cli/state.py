@@ -54,20 +54,23 @@ def show(app: str, processor: str, key: str, as_json: bool) -> None:
 @click.option(
     "--after", type=click.IntRange(0, 2**62), default=0, metavar="ENTRY", help="Begin after this entry."
 )
+@click.option("--key", help="Only this key's.")
 @click.option("--clear", is_flag=True, help="Delete the events that are listed.")
 @limit_option
 @json_option
-def late(app: str, processor: str, after: int, clear: bool, limit: int, as_json: bool) -> None:
+def late(
+    app: str, processor: str, after: int, key: str | None, clear: bool, limit: int, as_json: bool
+) -> None:
     """List the events that came after their windows had closed, oldest first."""
     service = load_service(app)
-    found = processors.late_events(service, processor, after=after, limit=limit)
+    found = processors.late_events(service, processor, key=key, after=after, limit=limit)
     if as_json:
         emit_json([asdict(one) for one in found])
     else:
         for one in found:
             say(f"{one.entry}  {_text(one.key)}  {one.time.isoformat()}  {_text(one.value)}")
         if not found:
-            say(f"{processor} has no late events.")
+            say(f"{processor} has no late events{'' if key is None else ' of this key'}.")
     if clear:
         processors.forget_late(service, processor, [one.entry for one in found])
     if len(found) == limit:

@@ -68,7 +68,10 @@ def status(
 
 def _show(app: str, report: Status) -> None:
     render.line(f"{report.service} (namespace {report.namespace}) at {render.stamp(report.at)}")
-    rows = [_row(f"subscription {one.name}", one, one.queued) for one in report.subscriptions]
+    rows = [
+        _row(f"subscription {one.name}", one, "unknown" if one.queue_problem else one.queued)
+        for one in report.subscriptions
+    ]
     render.table([_HEADINGS, _row("outbox", report.outbox, None), *rows], "  ")
     for process in report.processes:
         roles = [f"relay ({process.relay})"] * bool(process.relay) + list(process.subscriptions)
@@ -79,7 +82,7 @@ def _show(app: str, report: Status) -> None:
     click.echo()
 
 
-def _row(name: str, load: Load, queued: int | None) -> tuple[object, ...]:
+def _row(name: str, load: Load, queued: int | str | None) -> tuple[object, ...]:
     oldest = None if load.oldest_age is None else span(load.oldest_age)
     rate = f"{load.rate:.{1 if load.rate >= 1 or not load.rate else 2}f}"
     return name, load.backlog, queued, oldest, rate, load.retrying, load.held_keys, load.dead, load.processes

@@ -21,7 +21,6 @@ from dostavka.errors import ConfigurationError
 Verdict = str | Response | None
 Authorize = Callable[[Request], Verdict | Awaitable[Verdict]]
 
-COOKIE = "dostavka_console"
 SESSION = 12 * 3600
 MIN_TOKEN = 16
 MAX_FORM = 100_000
@@ -86,19 +85,25 @@ class Token:
     def matches(self, offered: str) -> bool:
         return hmac.compare_digest(_digest(offered), self._key)  # digests, so the length is hidden too
 
-    def issue(self, name: str) -> str:
+    def issue(self, request: Request, name: str) -> str:
         claim = f"{int(time.time()) + SESSION}.{base64.b16encode(name.encode()).decode()}"
-        return f"{claim}.{self._sign(claim)}"
+        return f"{claim}.{self._sign(request, claim)}"
 
     def holder(self, request: Request) -> str | None:
-        claim, _, signature = request.cookies.get(COOKIE, "").rpartition(".")
-        if not hmac.compare_digest(signature.encode(), self._sign(claim).encode()):
+        claim, _, signature = request.cookies.get(cookie_name(request), "").rpartition(".")
+        if not hmac.compare_digest(signature.encode(), self._sign(request, claim).encode()):
             return None
         expires, _, name = claim.partition(".")
         return base64.b16decode(name).decode() if time.time() < int(expires) else None
 
-    def _sign(self, claim: str) -> str:
-        return hmac.new(self._key, claim.encode(), sha256).hexdigest()
+    def _sign(self, request: Request, claim: str) -> str:
+        return hmac.new(self._key, f"{cookie_name(request)}={claim}".encode(), sha256).hexdigest()
+
+
+def cookie_name(request: Request) -> str:
+    """A browser sends a host's cookies to all of its ports, so each console's address gets a name of its own."""
+    address = request.headers.get("host", "") + request.scope.get("root_path", "")
+    return f"dostavka_console_{_digest(address).hex()[:12]}"
 
 
 def _digest(secret: str) -> bytes:

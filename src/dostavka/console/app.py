@@ -9,16 +9,16 @@ from importlib.resources import files
 from anyio import CapacityLimiter, to_thread
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
-from starlette.responses import Response
+from starlette.responses import RedirectResponse, Response
 from starlette.routing import Route, Router
 from starlette.types import Receive, Scope, Send
 
-from dostavka.console import access, changes, letters, messages, processors, queues
+from dostavka.console import access, changes, letters, messages, notices, processors, queues
 from dostavka.console.fleet import Fleet
 from dostavka.console.formats import sentence
-from dostavka.console.request import PageRequest
+from dostavka.console.request import DatabaseUnavailable, PageRequest
 from dostavka.declarations.declaration import Declaration
-from dostavka.errors import ConfigurationError, DostavkaError, summary
+from dostavka.errors import ConfigurationError, DatabaseError, DostavkaError, summary
 from dostavka.operations import OperationError
 
 log = logging.getLogger("dostavka.console")
@@ -31,13 +31,19 @@ PAGES: dict[str, Page] = {
     "held": queues.held,
     "dead": letters.groups,
     "letters": letters.group,
+    "retrying": letters.retrying,
+    "confirm": changes.confirm,
     "search": messages.search,
     "message": messages.message,
+    "chain": messages.chain,
     "processors": processors.processor,
+    # Open pages ask this whether their operator is still signed in.
+    "session": lambda request: Response(status_code=204),
 }
 CHANGES: dict[str, Page] = {
-    "replay": changes.replay,
-    "discard": changes.discard,
+    "replay": partial(changes.repair, verb="replay"),
+    "retry": partial(changes.repair, verb="retry"),
+    "discard": partial(changes.repair, verb="discard"),
     "pause": changes.pause,
     "resume": changes.resume,
 }
@@ -92,39 +98,50 @@ class Console:
         try:
             response = await self._serve(request, http.path_params["page"])
         except HTTPException as error:
-            response = await self._run(request, partial(_problem, status=error.status_code, text=error.detail))
+            response = await self._run(
+                request, partial(_problem, status=error.status_code, text=error.detail)
+            )
             response.headers.update(error.headers or {})
         response.headers.update(_HEADERS)
         return response
 
     async def _serve(self, request: PageRequest, page: str) -> Response:
-        http, posted = request.http, request.http.method == "POST"
-        if page in _ASSETS and not posted:
+        http = request.http
+        is_form = http.method == "POST"
+        if page in _ASSETS and not is_form:
             return Response(self._assets[page], media_type=_ASSETS[page])
-        if posted:
+        if is_form:
             access.check_origin(http)
+
         if self._authorize is not None:
             verdict = await access.ask(self._authorize, http)
             if isinstance(verdict, Response):
                 return verdict
             request.operator = verdict
-        if posted:
+        elif self._token is not None:
+            request.operator = self._token.holder(http)
+            request.can_sign_out = True
+
+        if is_form:
             request.params = await access.read_form(http)
-        if (token := self._token) is not None:
-            if posted and page in ("signin", "signout"):
-                return await self._run(
-                    request, lambda _: _sign_in(request, token) if page == "signin" else _sign_out(request)
-                )
-            request.operator, request.can_sign_out = token.holder(http), True
+        return await self._run(request, partial(self._submit if is_form else _show, page=page))
+
+    def _submit(self, request: PageRequest, page: str) -> Response:
+        if self._token is not None and page == "signin":
+            return _sign_in(request, self._token)
+        if self._token is not None and page == "signout":
+            return _sign_out(request)
         if request.operator is None:
-            back = request.previous_page() if posted else request.same_page()
-            return await self._run(request, lambda _: request.render("signin", 401, back=back, problem=None))
-        if handler := (CHANGES if posted else PAGES).get(page):
-            return await self._run(request, handler)
-        if page in PAGES or page in CHANGES:
-            allowed = "GET" if posted else "POST"
-            raise HTTPException(405, f"This address takes only {allowed}.", {"allow": allowed})
-        raise HTTPException(404, "The console has no such page.")
+            return request.go_back(signin="expired")
+        if page in PAGES:
+            raise HTTPException(405, "This address takes only GET.", {"allow": "GET"})
+        if page not in CHANGES:
+            raise HTTPException(404, "The console has no such page.")
+        try:
+            return CHANGES[page](request)
+        except (DatabaseError, DatabaseUnavailable) as error:
+            log.warning("%r could not %s: %s", request.operator, page, summary(error))
+            return request.go_back(failed=1)
 
     async def _run(self, request: PageRequest, page: Page) -> Response:
         """Reading databases and rendering both block, so neither happens on the event loop."""
@@ -142,30 +159,38 @@ def _problem(request: PageRequest, status: int, text: str) -> Response:
     return request.render("problem", status, heading=HTTPStatus(status).phrase, text=sentence(str(text)))
 
 
+def _show(request: PageRequest, page: str) -> Response:
+    if page in (*CHANGES, "signin", "signout"):  # a form's address, from a bookmark or the browser's history
+        return RedirectResponse(request.url(), 303)
+    if request.operator is None:
+        problem = notices.SIGN_IN_PROBLEMS.get(request.params.get("signin", ""))
+        return request.render("signin", 401, back=request.same_page(), problem=problem)
+    if page not in PAGES:
+        raise HTTPException(404, "The console has no such page.")
+    return PAGES[page](request)
+
+
 def _sign_in(request: PageRequest, token: access.Token) -> Response:
     name, http = request.params.get("name", "").strip(), request.http
     if not token.matches(request.params.get("token", "")):
         log.warning("refused a wrong token from %r", access.address(http))
-        problem = "That is not this console's token."
-    elif not 0 < len(name) <= 100 or token.matches(name):
-        problem = "Give your name, in at most 100 characters. Changes are logged under it."
-    else:
-        response = request.go_back()
-        response.set_cookie(
-            access.COOKIE,
-            token.issue(name),
-            max_age=access.SESSION,
-            path=request.prefix or "/",
-            secure=http.scope["scheme"] == "https"
-            or http.headers.get("origin", "").startswith("https:"),
-            httponly=True,
-            samesite="lax",
-        )
-        return response
-    return request.render("signin", 401, back=request.previous_page(), problem=problem)
+        return request.go_back(signin="token")
+    if not 0 < len(name) <= 100 or token.matches(name):
+        return request.go_back(signin="name")
+    response = request.go_back()
+    response.set_cookie(
+        access.cookie_name(http),
+        token.issue(http, name),
+        max_age=access.SESSION,
+        path=request.prefix or "/",
+        secure=http.scope["scheme"] == "https" or http.headers.get("origin", "").startswith("https:"),
+        httponly=True,
+        samesite="lax",
+    )
+    return response
 
 
 def _sign_out(request: PageRequest) -> Response:
     response = request.go_back()
-    response.delete_cookie(access.COOKIE, path=request.prefix or "/")
+    response.delete_cookie(access.cookie_name(request.http), path=request.prefix or "/")
     return response

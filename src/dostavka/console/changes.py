@@ -3,32 +3,89 @@
 import logging
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
 
 from starlette.exceptions import HTTPException
-from starlette.responses import Response
+from starlette.responses import RedirectResponse, Response
 
 from dostavka import operations
+from dostavka.console import selection
 from dostavka.console.access import address
 from dostavka.console.formats import plural
-from dostavka.console.selection import picked
 from dostavka.console.request import PageRequest
-from dostavka.operations import DeadLetter, Repair
+from dostavka.console.selection import Reference
+from dostavka.operations import FailedMessage, Repair, RepairInterrupted
+from dostavka.operations.letters import by_wording
+from dostavka.operations.repairs import repairs_since
 
 log = logging.getLogger("dostavka.console")
 
-
-def replay(request: PageRequest) -> Response:
-    letters = picked(request, request.params.getlist("selected"))
-    if len(letters) > 1 and request.params.get("confirmed") != "replay":
-        return _confirm(request, "replay", letters)
-    return _repair(request, letters, operations.replay, "replayed")
+_WORDINGS_SHOWN = 200
 
 
-def discard(request: PageRequest) -> Response:
-    letters = picked(request, request.params.getlist("selected"))
-    if request.params.get("confirmed") != "discard":
-        return _confirm(request, "discard", letters)
-    return _repair(request, letters, operations.discard, "discarded")
+@dataclass(frozen=True)
+class Action:
+    """What one button does to one kind of message."""
+
+    operation: Callable[..., Repair[Any]]
+    verb: str
+    past: str
+    noun: str
+    notice: str
+
+
+_ACTIONS = {
+    ("replay", "dead"): Action(operations.replay, "replay", "replayed", "dead letter", "replayed"),
+    ("discard", "dead"): Action(operations.discard, "discard", "discarded", "dead letter", "discarded"),
+    ("retry", "retrying"): Action(operations.retry_now, "retry", "retried", "retrying message", "retried"),
+    ("discard", "retrying"): Action(
+        operations.discard_retrying, "discard", "discarded", "retrying message", "discarded_retrying"
+    ),
+}
+
+
+def repair(request: PageRequest, verb: str) -> Response:
+    """Replay, retry or discard what is selected, or lead to the page that asks first."""
+    if not (references := selection.references(request)):
+        return request.go_back(unselected=1)
+    action = _action(verb, references)
+    # The second click of a double click waits here, and then finds out what the first has done.
+    with request.fleet.changing(request.service(one.service) for one in references):
+        selected = selection.look_up(request, references)
+        if not selected.messages or (verb == "retry" and _were_retried(request, references)):
+            return _say_what_became_of(request, action, references)
+        needs_confirmation = verb == "discard" or len(selected.messages) > 1
+        is_confirmed = request.params.get("confirmed") == verb
+        if not selected.is_as_shown or (needs_confirmation and not is_confirmed):
+            question = request.url("confirm", verb=verb, selected=references, back=request.previous_page())
+            return RedirectResponse(question, 303)
+        return _carry_out(request, action, selected.messages)
+
+
+def confirm(request: PageRequest) -> Response:
+    """The page that asks. It changes nothing, so it is safe to reload and to come back to."""
+    if not (references := selection.references(request)):
+        return request.go_back(unselected=1)
+    action = _action(request.params.get("verb", ""), references)
+    request.read_statuses()
+    selected = selection.look_up(request, references)
+    if not (messages := selected.messages):
+        return _say_what_became_of(request, action, references)
+    wordings = by_wording(messages)
+    return request.render(
+        "confirm",
+        action=action,
+        count=len(messages),
+        has_changed=not selected.is_as_shown,
+        wordings=wordings[:_WORDINGS_SHOWN],
+        unlisted=sum(map(len, wordings[_WORDINGS_SHOWN:])),
+        references=[
+            selection.to_messages(request, reference.scope, remaining)
+            for reference, remaining in selected.remaining.items()
+            if remaining
+        ],
+    )
 
 
 def pause(request: PageRequest) -> Response:
@@ -39,20 +96,64 @@ def resume(request: PageRequest) -> Response:
     return _switch(request, operations.resume, "resumed")
 
 
-def _confirm(request: PageRequest, verb: str, letters: list[DeadLetter]) -> Response:
-    request.read_statuses()
-    example = {letter.group: letter for letter in reversed(letters)}
-    groups = [(example[group], count) for group, count in Counter(one.group for one in letters).most_common()]
-    return request.render("confirm", verb=verb, count=len(letters), groups=groups)
+def _action(verb: str, references: list[Reference]) -> Action:
+    if (verb, references[0].kind) not in _ACTIONS:
+        raise HTTPException(
+            400, "A dead letter is replayed or discarded; a retrying message, retried or discarded."
+        )
+    return _ACTIONS[verb, references[0].kind]
 
 
-def _repair(request: PageRequest, letters: list[DeadLetter], repair: Callable[..., Repair], done: str) -> Response:
+def _carry_out(request: PageRequest, action: Action, messages: list[FailedMessage]) -> Response:
     changed = unreadable = 0
-    for name in dict.fromkeys(letter.service for letter in letters):
-        result = repair(request.service(name), [one for one in letters if one.service == name], by=_who(request))
-        _record(request, name, f"{done} {plural(len(result.changed), 'dead letter')}")
-        changed, unreadable = changed + len(result.changed), unreadable + len(result.unreadable)
-    return request.go_back(**{done: changed, "unreadable": unreadable})
+    for name in dict.fromkeys(message.service for message in messages):
+        try:
+            done = action.operation(request.service(name), messages, by=_who(request))
+        except RepairInterrupted as error:  # it has been logged, with the operator's name
+            changed += len(error.changed)
+            return request.go_back(
+                **{action.notice: changed}, of=len(messages), uncertain=len(error.uncertain)
+            )
+        _record(request, name, f"{action.past} {plural(len(done.changed), action.noun)}")
+        changed += len(done.changed)
+        unreadable += len(done.unreadable)
+    # The others moved on between being looked up and being changed, or needed no hurrying.
+    why_left = {"retried": "due", "discarded_retrying": "not_retrying"}.get(action.notice, "gone")
+    counts = {
+        action.notice: changed,
+        "unreadable": unreadable,
+        why_left: len(messages) - changed - unreadable,
+    }
+    return request.go_back(**{notice: count for notice, count in counts.items() if count})
+
+
+def _repairs_since_shown(request: PageRequest, reference: Reference) -> set[str]:
+    """The journal knows, whichever process made them. The outbox has none."""
+    if reference.side == "out":
+        return set()
+    return repairs_since(request.service(reference.service), reference.seqs, reference.shown_at)
+
+
+def _were_retried(request: PageRequest, references: list[Reference]) -> bool:
+    """An attempt can fail between the two clicks of a double click, which must not spend another."""
+    return all("retried" in _repairs_since_shown(request, reference) for reference in references)
+
+
+def _say_what_became_of(request: PageRequest, action: Action, references: list[Reference]) -> Response:
+    counts: Counter[str] = Counter()
+    for reference in references:
+        counts[_fate(action, reference, _repairs_since_shown(request, reference))] += reference.count
+    return request.go_back(**counts, already=1)
+
+
+def _fate(action: Action, reference: Reference, repairs: set[str]) -> str:
+    """The name of the notice that says what has happened to messages that are no longer as they were shown."""
+    if reference.kind == "dead":
+        known = repairs & {"replayed", "discarded"}
+        return known.pop() if len(known) == 1 else "gone"
+    if "discarded" in repairs:
+        return "discarded_retrying"
+    return "retried" if "retried" in repairs and action.verb == "retry" else "not_retrying"
 
 
 def _switch(request: PageRequest, change: Callable[..., list[str]], done: str) -> Response:

@@ -2,8 +2,9 @@
 
 import threading
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import Future, wait
+from contextlib import ExitStack, contextmanager
 from typing import TypeVar
 
 from dostavka.declarations.declaration import Declaration
@@ -28,6 +29,15 @@ class Fleet:
         self._lock = threading.Lock()
         # For each service, the reads that were given up on and still run, with when that was.
         self._stuck: dict[str, dict[object, float]] = {name: {} for name in self.services}
+        self._changing = {name: threading.Lock() for name in self.services}
+
+    @contextmanager
+    def changing(self, services: Iterable[Declaration]) -> Iterator[None]:
+        """Lets one request at a time repair a service's messages. Locks go by name, so two cannot deadlock."""
+        with ExitStack() as locks:
+            for name in sorted({service.name for service in services}):
+                locks.enter_context(self._changing[name])
+            yield
 
     def read(
         self, names: Collection[str], question: Callable[[Declaration], T]

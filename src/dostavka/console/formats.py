@@ -19,7 +19,7 @@ _LEXEME = re.compile(r'"(?:[^"\\]|\\.)*"|\{\s*\}|\[\s*\]|[{}\[\],:]|[^\s{}\[\],:
 def visible(value: Any) -> Any:
     """Applied to all output, so that no message can hide or reorder text with control characters."""
     if isinstance(value, str) and not isinstance(value, Markup):
-        return value if value.isprintable() else printable(value)
+        return printable(value)
     return value
 
 
@@ -51,6 +51,11 @@ def stamp(at: datetime) -> str:
     return f"{at:%Y-%m-%d %H:%M:%S} UTC"
 
 
+def breakable(name: str) -> Markup:
+    """A long name may wrap after its dots, rather than in the middle of a word."""
+    return Markup("<wbr>").join(re.split(r"(?<=\.)", printable(name)))
+
+
 def sentence(text: str) -> str:
     return text[:1].upper() + text[1:]
 
@@ -80,5 +85,6 @@ def body_text(body: bytes) -> str:
 
 
 FILTERS = {
-    one.__name__: one for one in (number, plural, duration, relative, stamp, sentence, as_json, body_text)
+    one.__name__: one
+    for one in (number, plural, duration, relative, stamp, breakable, sentence, as_json, body_text)
 }

@@ -17,13 +17,17 @@ def processor(request: PageRequest) -> Response:
     if chosen not in every:
         raise HTTPException(404, "There is no such processor here.")
     service, name = request.service(chosen[0]), chosen[1]
-    key, after, entry = request.params.get("key", ""), bounded(request.params.get("after", "")), request.whole_number("late")
+    key, after, entry = (
+        request.params.get("key", ""),
+        bounded(request.params.get("after", "")),
+        request.whole_number("late"),
+    )
     found = request.ask_each(
         lambda one: (
             processors.key_state(one, name, key)
             if key
             else processors.key_states(one, name, after=after, limit=PAGE + 1),
-            processors.late_events(one, name, after=entry, limit=PAGE + 1),
+            processors.late_events(one, name, key=key or None, after=entry, limit=PAGE + 1),
         ),
         service,
     )

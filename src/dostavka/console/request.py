@@ -1,7 +1,8 @@
 """One request: its parameters, its links, what it has read of the services, and its page."""
 
-from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
 from urllib.parse import quote, urlencode
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -11,7 +12,7 @@ from starlette.requests import Request
 from starlette.responses import HTMLResponse, RedirectResponse, Response
 
 from dostavka import operations
-from dostavka.console import formats, states
+from dostavka.console import figures, formats, notices, states
 from dostavka.console.fleet import Fleet
 from dostavka.declarations.declaration import Declaration
 from dostavka.operations import Status
@@ -31,16 +32,21 @@ _templates = Environment(
     auto_reload=False,
 )
 _templates.filters.update(formats.FILTERS)
-_templates.globals.update(states=states, PAGE=PAGE, MAX_BODY=formats.MAX_BODY)
+_templates.globals.update(states=states, figures=figures, PAGE=PAGE, MAX_BODY=formats.MAX_BODY)
 
-# What a change reports after its redirect. A link can choose among these, but cannot add words of its own.
-_NOTICES = {
-    "replayed": ("good", "Replayed {}."),
-    "discarded": ("good", "Discarded {}."),
-    "unreadable": ("warn", "Kept {} that the service's code still cannot read."),
-    "paused": ("good", "Paused. Handlers that are running may finish, and messages still arrive."),
-    "resumed": ("good", "Resumed."),
-}
+
+@dataclass(frozen=True)
+class ListPage(Generic[T]):
+    """One page of a long list."""
+
+    items: Sequence[T]
+    offset: int
+    has_next: bool
+
+
+class DatabaseUnavailable(HTTPException):
+    def __init__(self, service: Declaration) -> None:
+        super().__init__(503, f"This page needs the database of {service.name}.")
 
 
 class PageRequest:
@@ -58,24 +64,34 @@ class PageRequest:
 
     def url(self, page: str = "", /, **values: object) -> str:
         """Ids and keys go in the query, where no character is special and no proxy tidies them."""
-        query = urlencode({name: value for name, value in values.items() if value is not None})
+        query = urlencode({name: value for name, value in values.items() if value is not None}, doseq=True)
         return f"{self.prefix}/{page}{'?' if query else ''}{query}"
 
     def same_page(self, **values: object) -> str:
-        """This page, with some parameters changed."""
-        kept = {name: value for name, value in self.http.query_params.items() if name not in _NOTICES}
-        return self.url(self.http.path_params["page"], **kept | values)
+        """This page's address, with some parameters changed."""
+        return self._rebuilt(self.http.path_params["page"], self.http.query_params, values)
 
     def previous_page(self, **values: object) -> str:
-        """The page that a form came from. It is built anew, so it cannot lead out of the console."""
-        path, _, query = self.params.get("back", "").removeprefix(f"{self.prefix}/").partition("?")
-        if not (path.isascii() and path.isalpha()):
+        """The page that a form came from. Its address is built anew, so it cannot lead out of the console."""
+        page, _, query = self.params.get("back", "").removeprefix(f"{self.prefix}/").partition("?")
+        if page and not (page.isascii() and page.isalpha()):
             return self.url("", **values)
-        kept = urlencode([*QueryParams(query).items(), *((k, v) for k, v in values.items() if v)])
-        return f"{self.prefix}/{path}{'?' if kept else ''}{kept}"
+        return self._rebuilt(page, QueryParams(query), values)
 
-    def go_back(self, **notices: int) -> Response:
-        return RedirectResponse(self.previous_page(**notices), 303)
+    def _rebuilt(self, page: str, query: QueryParams, values: dict[str, object]) -> str:
+        """Notices are left out, so that each is said once."""
+        kept = {name: query.getlist(name) for name in query if name not in notices.PARAMETERS}
+        return self.url(page, **kept | values)
+
+    def go_back(self, **outcome: int | str) -> Response:
+        """End a form: redirect to the page that it came from, which shows the outcome as a notice."""
+        return RedirectResponse(self.previous_page(**outcome), 303)
+
+    def page_of(self, items: Sequence[T]) -> ListPage[T]:
+        """The page that `offset` asks for, or the last one if repairs have made the list shorter than that."""
+        last_offset = max(0, len(items) - 1) // PAGE * PAGE
+        offset = min(self.whole_number("offset"), last_offset)
+        return ListPage(items[offset : offset + PAGE], offset, len(items) > offset + PAGE)
 
     def whole_number(self, name: str) -> int:
         text = self.params.get(name) or "0"
@@ -96,7 +112,9 @@ class PageRequest:
 
     def read_statuses(self, *, broker: bool = False) -> None:
         """Every page starts here, to learn which databases answer."""
-        self.statuses = self.ask_each(lambda one: operations.status(one, broker_timeout=2.0 if broker else None))
+        self.statuses = self.ask_each(
+            lambda one: operations.status(one, broker_timeout=2.0 if broker else None)
+        )
 
     def ask_each(self, question: Callable[[Declaration], T], only: Declaration | None = None) -> dict[str, T]:
         """The answers of the services that are up. One that fails is not asked again for this page."""
@@ -108,7 +126,7 @@ class PageRequest:
     def ask_one(self, service: Declaration, question: Callable[[Declaration], T]) -> T:
         answers = self.ask_each(question, service)
         if service.name not in answers:
-            raise HTTPException(503, f"This page needs the database of {service.name}.")
+            raise DatabaseUnavailable(service)
         return answers[service.name]
 
     @property
@@ -117,12 +135,11 @@ class PageRequest:
 
     def render(self, template: str, status: int = 200, **values: Any) -> Response:
         loads = [load for one in self.statuses.values() for load in (one.outbox, *one.subscriptions)]
-        notices = [
-            (tone, text.format(formats.plural(int(count), "dead letter")))
-            for name, (tone, text) in _NOTICES.items()
-            if (count := self.http.query_params.get(name, "")[:12]).isdecimal()
-        ]
         page = _templates.get_template(f"{template}.html").render(
-            request=self, url=self.url, loads=loads, notices=notices, **values
+            request=self,
+            url=self.url,
+            loads=loads,
+            notices=notices.of_query(self.http.query_params),
+            **values,
         )
         return HTMLResponse(page, status)

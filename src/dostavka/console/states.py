@@ -1,8 +1,10 @@
 """The few words and the colour that sum up a queue or a message."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
-from dostavka.operations import Journey, Load, OutboxStatus, Reception, SubscriptionStatus, Wait
+from dostavka.console import figures
+from dostavka.operations import Journey, Load, OutboxStatus, Reception, Status, SubscriptionStatus, Wait
 
 
 class Badge(NamedTuple):
@@ -38,32 +40,49 @@ def of_reception(reception: Reception) -> Badge:
     return of_wait(reception.wait) if reception.wait else _STATES[reception.state]
 
 
+def of_sending(journey: Journey) -> Badge:
+    if journey.wait:
+        return of_wait(journey.wait)
+    return Badge("Confirmed", "good") if journey.confirmed_at else Badge("No record here", "idle")
+
+
 def of_journey(journey: Journey) -> Badge:
     badges = [of_wait(journey.wait)] if journey.wait else []
     badges += map(of_reception, journey.receptions)
-    alone = Badge("Confirmed" if journey.confirmed_at else "Committed", "idle")
-    return min(badges, key=lambda badge: _WORST_FIRST.index(badge.tone), default=alone)
+    return worst(badges) if badges else Badge("Confirmed" if journey.confirmed_at else "Committed", "idle")
 
 
-def waiting(load: Load) -> int:
-    """In the database and at the broker."""
-    return load.backlog + (load.queued or 0 if isinstance(load, SubscriptionStatus) else 0)
+def worst(badges: Iterable[Badge]) -> Badge:
+    return min(badges, key=lambda badge: _WORST_FIRST.index(badge.tone))
 
 
-def of_load(load: Load | None) -> Badge:
-    if load is None:
-        return Badge("Unavailable", "bad")
+def of_load(load: Load, relay_problem: str | None = None) -> list[Badge]:
+    """Everything that is wrong with a queue, so that one problem never hides another."""
+    badges = []
     if isinstance(load, SubscriptionStatus):
         if load.paused_at:
-            return _STATES["paused"]
-        if load.gap_at or load.queue_problem:
-            return Badge("Gap" if load.gap_at else "Broker problem", "bad")
+            badges.append(_STATES["paused"])
+        if load.gap_at:
+            badges.append(Badge("Gap", "bad"))
+        if load.queue_problem:
+            badges.append(Badge("Broker problem", "bad"))
         if load.tripped_at:
-            return _STATES["tripped"]
+            badges.append(_STATES["tripped"])
+    if isinstance(load, OutboxStatus):
+        if relay_problem:
+            badges.append(_STATES["blocked"])
+        if load.unrouted:
+            badges.append(Badge(f"{load.unrouted:,} unrouted", "warn"))
     if load.dead:
-        return Badge(f"{load.dead:,} dead", "bad")
+        badges.append(Badge(f"{load.dead:,} dead", "bad"))
     if not load.processes:
-        return Badge("Not running", "warn" if waiting(load) else "idle")
-    if isinstance(load, OutboxStatus) and load.unrouted:
-        return Badge(f"{load.unrouted:,} unrouted", "warn")
-    return _STATES["retrying"] if load.retrying else Badge("Running", "good")
+        badges.append(Badge("Not running", "warn" if figures.waiting([load]).value else "idle"))
+    elif load.retrying:
+        badges.append(_STATES["retrying"])
+    return badges or [Badge("Running", "good")]
+
+
+def relay_problem(status: Status) -> str | None:
+    relays = [process for process in status.processes if process.live and process.relay]
+    problems = [process.problems.get(f"{status.service} relay") for process in relays]
+    return problems[0] if problems and all(problems) else None

@@ -15,10 +15,14 @@ from dostavka.operations.letters import (
     DeadLetter,
     DeadLetterDetail,
     Entry,
+    FailedMessage,
+    RetryingMessage,
     Selection,
+    Wording,
     dead_groups,
     dead_letter_details,
     dead_letters,
+    retrying,
 )
 from dostavka.operations.overview import (
     Flow,
@@ -30,7 +34,19 @@ from dostavka.operations.overview import (
     series,
     service_map,
 )
-from dostavka.operations.repairs import Repair, Resent, clear_gap, discard, pause, replay, resend, resume
+from dostavka.operations.repairs import (
+    Repair,
+    RepairInterrupted,
+    Resent,
+    clear_gap,
+    discard,
+    discard_retrying,
+    pause,
+    replay,
+    resend,
+    resume,
+    retry_now,
+)
 from dostavka.operations.tracing import has_handled, trace
 from dostavka.operations.waits import Wait
 
@@ -42,6 +58,7 @@ __all__ = [
     "DeadLetter",
     "DeadLetterDetail",
     "Entry",
+    "FailedMessage",
     "Finding",
     "Flow",
     "HeldKey",
@@ -54,7 +71,9 @@ __all__ = [
     "Process",
     "Reception",
     "Repair",
+    "RepairInterrupted",
     "Resent",
+    "RetryingMessage",
     "Selection",
     "ServiceMap",
     "Status",
@@ -62,12 +81,14 @@ __all__ = [
     "SubscriptionStatus",
     "Trace",
     "Wait",
+    "Wording",
     "clear_gap",
     "content",
     "dead_groups",
     "dead_letter_details",
     "dead_letters",
     "discard",
+    "discard_retrying",
     "doctor",
     "has_handled",
     "held_keys",
@@ -75,6 +96,8 @@ __all__ = [
     "replay",
     "resend",
     "resume",
+    "retry_now",
+    "retrying",
     "series",
     "service_map",
     "status",

@@ -21,6 +21,9 @@ from dostavka.store.sql import Sql
 P = ParamSpec("P")
 T = TypeVar("T")
 
+# A character that `printable` has spelt out.
+_ESCAPE = re.compile(r"\\(?:[nrt]|x[0-9a-f]{2}|u[0-9a-f]{4}|U000[0-9a-f]{5})")
+
 
 class OperationError(DostavkaError):
     """An operator's request names something that does not exist, or is not precise enough."""
@@ -89,6 +92,14 @@ def split_key(stored: str | None) -> tuple[str | None, str | None]:
         return stored, None
     value, _, space = stored.rpartition(SEPARATOR)
     return value, space
+
+
+def spellings(term: str) -> list[str]:
+    """What an id or key may really be that was copied from a page or a terminal, the likeliest first."""
+    trimmed = term.strip()
+    unescaped = _ESCAPE.sub(lambda found: found[0].encode().decode("unicode_escape"), trimmed)
+    # Browsers copy a no-break space as a plain one.
+    return list(dict.fromkeys([term, trimmed, unescaped, trimmed.replace(" ", "\u00a0")]))
 
 
 def command(verb: str, *arguments: str) -> str:

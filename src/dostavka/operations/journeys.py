@@ -33,7 +33,7 @@ class Caused:
 class Step:
     at: datetime
     event: str
-    """committed, confirmed, received, attempt, replayed, released, discarded, handled or caused."""
+    """committed, confirmed, received, attempt, replayed, released, retried, discarded, handled or caused."""
     place: str
     """A service's name for what its outbox did; otherwise a subscription's."""
     text: str
@@ -60,6 +60,11 @@ class Journey:
     receptions: tuple[Reception, ...]
     caused: tuple[Caused, ...]
     timeline: tuple[Step, ...]
+
+    @property
+    def waits(self) -> list[Wait]:
+        """Why it waits, in each place where it does. Empty once it is finished."""
+        return [wait for wait in (self.wait, *(one.wait for one in self.receptions)) if wait]
 
     def handled_by(self, subscription: str) -> bool:
         return any(one.subscription == subscription and one.state == "handled" for one in self.receptions)

@@ -1,36 +1,46 @@
-"""Finding and reading dead letters, of the outbox and of every subscription."""
+"""Finding and reading failed messages, dead or retrying, of the outbox and of every subscription."""
 
 import base64
 import hashlib
-import re
-from collections import Counter
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from datetime import datetime
 from itertools import islice
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic_core import from_json
 
 from dostavka.contracts import bounded
 from dostavka.declarations.declaration import Declaration
-from dostavka.operations.common import lines, moment, run, split_key, subscription_name
+from dostavka.operations import causes
+from dostavka.operations.common import lines, maybe_moment, moment, run, split_key, subscription_name
 from dostavka.operations.contents import written_headers
-from dostavka.store.records import Reason
+from dostavka.store.holds import Line
+from dostavka.store.records import Reason, State
 from dostavka.store.reports import letters
+from dostavka.store.reports.letters import Pending
 from dostavka.store.sql import Sql
 
-# What differs from message to message in one fault's error: quoted values, and words with a digit.
-_PARTICULARS = re.compile(r"""(?<!\w)'[^']*'|"[^"]*"|(?<![\w-])(?=[\w-]*\d)[\w-]+""")
+_EVERY_NUMBER = range(2**62)
+_WORDINGS_IN_A_GROUP = 3
+
+
+def digest(*values: object) -> str:
+    """A hash of some plain values, in hexadecimal. It is the same in every process."""
+    return hashlib.sha256(ascii(values).encode()).hexdigest()
 
 
 @dataclass(frozen=True)
-class DeadLetter:
+class FailedMessage:
+    """A message whose latest attempt failed: a `DeadLetter` or a `RetryingMessage`."""
+
     id: str
     service: str
     subscription: str | None
-    """None for a message in the outbox that the broker will not take."""
+    """None for a message in the outbox that the broker did not take."""
     seq: int
+    """Its number in the inbox or the outbox."""
     source: str
     type: str
     key: str | None
@@ -41,27 +51,44 @@ class DeadLetter:
     failed_at: datetime
 
     @property
+    def fingerprint(self) -> int:
+        """Tells this message from every other."""
+        return int(digest(self.service, self.subscription, self.seq, self.id)[:32], 16)
+
+
+@dataclass(frozen=True)
+class RetryingMessage(FailedMessage):
+    """A message that will be tried again by itself. Its key's later messages wait meanwhile."""
+
+    due_at: datetime | None
+    """When its next attempt is due. None once that time has come."""
+
+
+@dataclass(frozen=True)
+class DeadLetter(FailedMessage):
+    """A message that will not be tried again until it is replayed."""
+
+    raised_at: str | None
+    """The file, line and function that raised its error. None if it has no traceback."""
+
+    @property
     def group(self) -> str:
-        """Equal for letters of one place, type and reason whose errors differ only in their values."""
-        kind, colon, rest = self.error.partition(":")
-        pattern = (
-            kind + _PARTICULARS.sub("*", rest)
-            if colon and " " not in kind
-            else _PARTICULARS.sub("*", self.error)
-        )
-        fault = (self.service, self.subscription, self.type, self.reason, pattern)
-        return hashlib.sha256(ascii(fault).encode()).hexdigest()[:12]
+        """Equal for letters of one queue and type whose errors are of one type, raised at one place."""
+        cause = causes.cause(self.reason, self.error, self.raised_at)
+        return digest(self.service, self.subscription, self.type, self.reason, cause)[:12]
 
     @property
     def fingerprint(self) -> int:
         """Names this death of this message: it changes if the message is replayed and dies again."""
-        death = (self.service, self.subscription, self.seq, self.id, self.failed_at.timestamp(), self.error)
-        return int.from_bytes(hashlib.sha256(ascii(death).encode()).digest()[:16])
+        return int(digest(super().fingerprint, self.failed_at.timestamp(), self.error)[:32], 16)
+
+
+Failed = TypeVar("Failed", bound=FailedMessage)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Selection:
-    """Dead letters that meet every condition given. With none given, all of them."""
+    """The failed messages that meet every condition given. With none given, all of them."""
 
     ids: tuple[str, ...] = ()
     subscription: str | None = None
@@ -71,20 +98,22 @@ class Selection:
     error: str | None = None
     """Text within the error or its reason, in any case."""
     group: str | None = None
-    seq: int | None = None
+    """A `DeadGroup.group`. Only dead letters are in groups."""
+    seqs: range = _EVERY_NUMBER
+    """The numbers, in the inbox or the outbox, to look among."""
 
     def __post_init__(self) -> None:
         ids = [self.ids] if isinstance(self.ids, str) else self.ids
         object.__setattr__(self, "ids", tuple(map(bounded, ids)))
 
-    def matches(self, letter: DeadLetter) -> bool:
+    def matches(self, letter: FailedMessage) -> bool:
         return (
             (not self.ids or letter.id in self.ids)
-            and self.seq in (None, letter.seq)
+            and letter.seq in self.seqs
             and self.type in (None, letter.type)
             and (self.key is None or bounded(self.key) == letter.key)
             and (self.error is None or self.error.casefold() in f"{letter.reason}: {letter.error}".casefold())
-            and (self.group is None or self.group == letter.group)
+            and (self.group is None or (isinstance(letter, DeadLetter) and self.group == letter.group))
         )
 
 
@@ -93,7 +122,7 @@ ALL = Selection()
 
 @dataclass(frozen=True)
 class Entry:
-    """A failed attempt, whose `event` is its reason, or a replay, release or discard."""
+    """A failed attempt, whose `event` is its reason, or a replay, release, early retry or discard."""
 
     at: datetime
     attempt: int
@@ -103,7 +132,7 @@ class Entry:
 
     def __str__(self) -> str:
         if self.error is None:
-            return self.event
+            return "retried early" if self.event == "retried" else self.event
         if self.event in (Reason.CONTRACT, Reason.PROBE):  # these spend no attempt
             return f"{'probe failed' if self.event == Reason.PROBE else 'refused'}: {self.error}"
         outcome = "timed out" if self.event == Reason.TIMEOUT else self.event
@@ -124,7 +153,17 @@ class DeadLetterDetail(DeadLetter):
 
 
 @dataclass(frozen=True)
+class Wording:
+    """One exact text of an error, and how many messages have it."""
+
+    error: str
+    count: int
+
+
+@dataclass(frozen=True)
 class DeadGroup:
+    """Dead letters with one cause. Their errors may still be worded differently, as "HTTP 404" and "HTTP 503"."""
+
     group: str
     """Selects these letters, as `Selection(group=...)`."""
     count: int
@@ -132,32 +171,74 @@ class DeadGroup:
     last_failed_at: datetime
     fingerprint: int
     """The sum of its letters' fingerprints, which tells later whether they are still the same ones."""
+    last_seq: int
+    wordings: tuple[Wording, ...]
+    """The three commonest, or as many as there are."""
+    other_wordings: int
+    """How many more there are."""
 
 
-def select(sql: Sql, service: Declaration, selection: Selection) -> Iterator[DeadLetter]:
-    places = lines(sql, service)
-    if selection.subscription is not None or selection.outbox:
-        wanted: list[str | None] = [None] if selection.outbox else []
-        if selection.subscription is not None:
-            wanted.append(subscription_name(sql, service, selection.subscription))
-        places = {name: places[name] for name in wanted}
-    for name, line in places.items():
-        for row in letters.dead(sql, line):
-            letter = DeadLetter(
-                row.id,
-                service.name,
-                name,
-                row.seq,
-                service.name if row.source is None else row.source,
-                row.type,
-                *split_key(row.key),
-                row.attempts,
-                row.reason or "",
-                row.error or "",
-                moment(row.failed_at or row.entered_at),
-            )
-            if selection.matches(letter):
+def select_dead(sql: Sql, service: Declaration, selection: Selection) -> Iterator[DeadLetter]:
+    for subscription, line in _selected_queues(sql, service, selection).items():
+        for row, traceback in letters.dead(sql, line, selection.seqs):
+            if selection.matches(letter := _dead_letter(service, subscription, row, traceback)):
                 yield letter
+
+
+def select_retrying(sql: Sql, service: Declaration, selection: Selection) -> Iterator[RetryingMessage]:
+    for subscription, line in _selected_queues(sql, service, selection).items():
+        for row in letters.retrying(sql, line, selection.seqs):
+            if selection.matches(message := _retrying_message(service, subscription, row)):
+                yield message
+
+
+def as_failed(
+    sql: Sql, service: Declaration, subscription: str | None, line: Line, row: Pending
+) -> DeadLetter | RetryingMessage | None:
+    """A row of an outbox or an inbox as what an operator can repair. None if it has not failed."""
+    if row.state != State.DEAD:
+        return None if row.error is None else _retrying_message(service, subscription, row)
+    for dead_row, traceback in letters.dead(sql, line, range(row.seq, row.seq + 1)):
+        return _dead_letter(service, subscription, dead_row, traceback)
+    return None
+
+
+def _selected_queues(sql: Sql, service: Declaration, selection: Selection) -> dict[str | None, Line]:
+    queues = lines(sql, service)
+    wanted: list[str | None] = [None] if selection.outbox else []
+    if selection.subscription is not None:
+        wanted.append(subscription_name(sql, service, selection.subscription))
+    return {name: queues[name] for name in wanted or queues}
+
+
+def _dead_letter(
+    service: Declaration, subscription: str | None, row: Pending, traceback: str | None
+) -> DeadLetter:
+    return DeadLetter(
+        **vars(_failed_message(service, subscription, row)), raised_at=causes.raised_at(traceback)
+    )
+
+
+def _retrying_message(service: Declaration, subscription: str | None, row: Pending) -> RetryingMessage:
+    return RetryingMessage(
+        **vars(_failed_message(service, subscription, row)), due_at=maybe_moment(row.due_at)
+    )
+
+
+def _failed_message(service: Declaration, subscription: str | None, row: Pending) -> FailedMessage:
+    return FailedMessage(
+        row.id,
+        service.name,
+        subscription,
+        row.seq,
+        service.name if row.source is None else row.source,
+        row.type,
+        *split_key(row.key),
+        row.attempts,
+        row.reason or "",
+        row.error or "",
+        moment(row.failed_at or row.entered_at),
+    )
 
 
 def dead_letters(
@@ -165,7 +246,15 @@ def dead_letters(
 ) -> list[DeadLetter]:
     """The outbox's, then each subscription's, in the order in which they arrived."""
     end = None if limit is None else offset + limit
-    return run(service, lambda sql: list(islice(select(sql, service, selection), offset, end)))
+    return run(service, lambda sql: list(islice(select_dead(sql, service, selection), offset, end)))
+
+
+def retrying(
+    service: Declaration, selection: Selection = ALL, *, limit: int | None = None, offset: int = 0
+) -> list[RetryingMessage]:
+    """The messages that have failed and will be tried again, in the same order as `dead_letters`."""
+    end = None if limit is None else offset + limit
+    return run(service, lambda sql: list(islice(select_retrying(sql, service, selection), offset, end)))
 
 
 def dead_letter_details(
@@ -175,7 +264,7 @@ def dead_letter_details(
 
     def read(sql: Sql) -> list[DeadLetterDetail]:
         places, found = lines(sql, service), []
-        for letter in islice(select(sql, service, selection), limit):
+        for letter in islice(select_dead(sql, service, selection), limit):
             if (content := letters.content(sql, places[letter.subscription], letter.seq)) is None:
                 continue  # replayed or discarded meanwhile
             body, stored = content
@@ -201,22 +290,43 @@ def history(sql: Sql, seq: int) -> tuple[Entry, ...]:
 
 
 def dead_groups(service: Declaration, selection: Selection = ALL) -> list[DeadGroup]:
-    """Dead letters by their fault, the commonest first."""
+    """Dead letters by their cause, the commonest first."""
 
     def read(sql: Sql) -> list[DeadGroup]:
-        sizes: Counter[str] = Counter()
-        sums: Counter[str] = Counter()
+        # Only totals are kept, since there may be more letters than fit in memory.
+        errors: defaultdict[str, Counter[str]] = defaultdict(Counter)
+        fingerprints: Counter[str] = Counter()
         first: dict[str, DeadLetter] = {}
-        last: dict[str, datetime] = {}
-        for letter in select(sql, service, selection):
+        last_seq: dict[str, int] = {}
+        last_failed_at: dict[str, datetime] = {}
+        for letter in select_dead(sql, service, selection):
             group = letter.group
-            sizes[group] += 1
-            sums[group] += letter.fingerprint
+            errors[group][letter.error] += 1
+            fingerprints[group] += letter.fingerprint
             first.setdefault(group, letter)
-            last[group] = max(letter.failed_at, last.get(group, letter.failed_at))
-        return [
-            DeadGroup(group, size, first[group], last[group], sums[group])
-            for group, size in sizes.most_common()
+            last_seq[group] = letter.seq
+            last_failed_at[group] = max(letter.failed_at, last_failed_at.get(group, letter.failed_at))
+        groups = [
+            DeadGroup(
+                group=group,
+                count=counts.total(),
+                first=first[group],
+                last_failed_at=last_failed_at[group],
+                fingerprint=fingerprints[group],
+                last_seq=last_seq[group],
+                wordings=tuple(Wording(*pair) for pair in counts.most_common(_WORDINGS_IN_A_GROUP)),
+                other_wordings=max(0, len(counts) - _WORDINGS_IN_A_GROUP),
+            )
+            for group, counts in errors.items()
         ]
+        return sorted(groups, key=lambda group: -group.count)
 
     return run(service, read)
+
+
+def by_wording(messages: Iterable[Failed]) -> list[list[Failed]]:
+    """The messages of each queue, type and exact error together, the commonest first."""
+    alike: defaultdict[object, list[Failed]] = defaultdict(list)
+    for message in messages:
+        alike[message.service, message.subscription, message.type, message.error].append(message)
+    return sorted(alike.values(), key=len, reverse=True)

@@ -7,11 +7,13 @@ from datetime import datetime
 from dostavka.contracts import spec_of
 from dostavka.declarations.declaration import Declaration
 from dostavka.operations.common import OperationError, lines, moment, run, split_key, subscription_name
+from dostavka.operations.letters import DeadLetter, RetryingMessage, as_failed
 from dostavka.operations.waits import Scene, Wait
 from dostavka.store.reports import counts, letters
 from dostavka.store.sql import Sql
 
 _SAMPLE = 5000
+_ALL_ROWS = 2**62
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,8 @@ class HeldKey:
     since: datetime
     behind: int
     wait: Wait
+    message: DeadLetter | RetryingMessage | None
+    """The message that holds it, if that one has failed and has not been replayed since."""
 
 
 def service_map(*services: Declaration, offline: Collection[Declaration] = ()) -> ServiceMap:
@@ -126,16 +130,30 @@ def series(
 
 
 def held_keys(
-    service: Declaration, subscription: str | None = None, *, limit: int = 100, offset: int = 0
+    service: Declaration,
+    subscription: str | None = None,
+    *,
+    containing: str = "",
+    limit: int = 100,
+    offset: int = 0,
 ) -> list[HeldKey]:
-    """The keys that wait for a message: one subscription's, or the outbox's and then every subscription's."""
+    """The keys that wait for a message: one subscription's, or the outbox's and then every subscription's.
+
+    With `containing`, only the keys that have this text in them, in any case.
+    """
+    text = containing.casefold()
 
     def read(sql: Sql) -> list[HeldKey]:
         scene, end = Scene(sql, service), offset + limit
         names = list(scene.lines) if subscription is None else [subscription_name(sql, service, subscription)]
-        page = [(name, key, seq) for name in names for key, seq in counts.holds(sql, scene.lines[name], end)][
-            offset:end
+        # Filtered here, because each database has its own idea of case.
+        matches = [
+            (name, key, seq)
+            for name in names
+            for key, seq in counts.holds(sql, scene.lines[name], _ALL_ROWS if text else end)
+            if text in (split_key(key)[0] or "").casefold()
         ]
+        page = matches[offset:end]
         found = []
         for name in names:
             if not (seqs := {key: seq for place, key, seq in page if place == name}):
@@ -145,9 +163,18 @@ def held_keys(
             for key, seq in seqs.items():
                 if head := heads.get(seq):  # otherwise it is done, and its hold about to be lifted
                     since, wait = moment(head.entered_at), scene.pending(sql, name, head)
+                    message = as_failed(sql, service, name, scene.lines[name], head)
                     found.append(
                         HeldKey(
-                            service.name, name, *split_key(key), head.id, head.type, since, behind[key], wait
+                            service.name,
+                            name,
+                            *split_key(key),
+                            head.id,
+                            head.type,
+                            since,
+                            behind[key],
+                            wait,
+                            message,
                         )
                     )
         return found

@@ -1,7 +1,9 @@
 """Reads what processors remember, as plain JSON values: state, timers, open windows and late events."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
+from itertools import islice
 from typing import Any
 
 from pydantic_core import from_json
@@ -13,6 +15,8 @@ from dostavka.errors import ConfigurationError
 from dostavka.store import processors
 from dostavka.store.records import SEPARATOR
 from dostavka.store.sql import Row
+
+_PAGE = 1000
 
 
 @dataclass(frozen=True)
@@ -69,14 +73,23 @@ def key_state(service: Declaration, processor: str, key: object) -> list[KeyStat
     return [_key_state(row) for row in rows]
 
 
-def late_events(service: Declaration, processor: str, *, after: int = 0, limit: int = 100) -> list[LateEvent]:
-    found = []
-    name = _find(service, processor).queue_name
-    for entry, at, text in service.database.link().run(processors.late, name, after, limit):
-        record = from_json(text)
-        time = datetime.fromisoformat(record["time"])
-        found.append(LateEvent(entry, datetime.fromtimestamp(at, UTC), record["key"], time, record["value"]))
-    return found
+def late_events(
+    service: Declaration, processor: str, *, key: object = None, after: int = 0, limit: int = 100
+) -> list[LateEvent]:
+    """The first events after the entry `after` that came when their windows had closed: all, or one key's."""
+    events = _all_late_events(service, _find(service, processor).queue_name, after)
+    if key is not None:
+        events = (event for event in events if event.key == stored_key(key))
+    return list(islice(events, limit))
+
+
+def _all_late_events(service: Declaration, queue: str, after: int) -> Iterator[LateEvent]:
+    while rows := service.database.link().run(processors.late, queue, after, _PAGE):
+        for entry, at, text in rows:
+            record = from_json(text)
+            time = datetime.fromisoformat(record["time"])
+            yield LateEvent(entry, datetime.fromtimestamp(at, UTC), record["key"], time, record["value"])
+        after = rows[-1][0]
 
 
 def forget_late(service: Declaration, processor: str, entries: list[int]) -> int:

@@ -1,14 +1,24 @@
 """Everything by which an operator changes something. Each change is logged, with who asked for it."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from datetime import datetime
+from typing import Generic
 
 from dostavka.declarations.declaration import Declaration
+from dostavka.errors import DatabaseError, summary
 from dostavka.handling import recovery
 from dostavka.operations.common import OperationError, lines, run, short_name, subscription_name
-from dostavka.operations.letters import DeadLetter, Selection, select
+from dostavka.operations.letters import (
+    DeadLetter,
+    Failed,
+    FailedMessage,
+    RetryingMessage,
+    Selection,
+    select_dead,
+    select_retrying,
+)
 from dostavka.store import history, holds, inbox, registry
 from dostavka.store.holds import Line
 from dostavka.store.records import Reason
@@ -22,10 +32,26 @@ _END_OF_TIME = 1e12
 
 
 @dataclass(frozen=True)
-class Repair:
-    changed: tuple[DeadLetter, ...]
-    unreadable: tuple[DeadLetter, ...] = ()
+class Repair(Generic[Failed]):
+    """What a replay, an early retry or a discard has done."""
+
+    changed: tuple[Failed, ...]
+    unreadable: tuple[Failed, ...] = ()
     """Left as they were by a replay, because the service's code still cannot tell what they are."""
+
+
+class RepairInterrupted(DatabaseError):
+    """The database failed during a repair. What was done stays done, and repeating the repair does the rest.
+
+    `changed` holds the messages that were repaired. `uncertain` holds those whose commit got no answer.
+    """
+
+    def __init__(
+        self, text: str, changed: tuple[FailedMessage, ...] = (), uncertain: tuple[FailedMessage, ...] = ()
+    ) -> None:
+        super().__init__(text)
+        self.changed = changed
+        self.uncertain = uncertain
 
 
 @dataclass(frozen=True)
@@ -38,11 +64,13 @@ class Resent:
     first_fill: bool
 
 
-Letters = Selection | Sequence[DeadLetter]
+def replay(
+    service: Declaration, which: Selection | Sequence[DeadLetter], *, by: str = "the application"
+) -> Repair[DeadLetter]:
+    """Give dead letters a fresh set of attempts, each in its old place in its key. Twice is harmless.
 
-
-def replay(service: Declaration, which: Letters, *, by: str = "the application") -> Repair:
-    """Give dead letters a fresh set of attempts, each in its old place in its key. Twice is harmless."""
+    `by` names who asked, for the log. Raises `RepairInterrupted` if the database fails midway.
+    """
     unreadable = []
 
     def revive(sql: Sql, line: Line, letter: DeadLetter) -> bool:
@@ -57,48 +85,131 @@ def replay(service: Declaration, which: Letters, *, by: str = "the application")
             unreadable.append(letter)
         return False
 
-    return Repair(run(service, _change, service, which, revive, "replayed", by), tuple(unreadable))
+    chosen = _choose(service, which, select_dead, "dead")
+    return Repair(_repair(service, chosen, revive, "replayed", "dead letter", by), tuple(unreadable))
 
 
-def discard(service: Declaration, which: Letters, *, by: str = "the application") -> Repair:
-    """Delete dead letters for good, and let their keys go on."""
+def discard(
+    service: Declaration, which: Selection | Sequence[DeadLetter], *, by: str = "the application"
+) -> Repair[DeadLetter]:
+    """Delete dead letters for good, and let their keys go on. The arguments are as for `replay`."""
 
     def remove(sql: Sql, line: Line, letter: DeadLetter) -> bool:
         if letter.subscription is None:
             return letters.remove_outgoing(sql, line.name, letter.seq)
         return inbox.remove_dead(sql, line.name, letter.seq, "discarded")
 
-    return Repair(run(service, _change, service, which, remove, "discarded", by))
+    chosen = _choose(service, which, select_dead, "dead")
+    return Repair(_repair(service, chosen, remove, "discarded", "dead letter", by))
 
 
-def _change(
-    sql: Sql,
+def retry_now(
+    service: Declaration, which: Selection | Sequence[RetryingMessage], *, by: str = "the application"
+) -> Repair[RetryingMessage]:
+    """Make the next attempt of retrying messages due at once. The arguments are as for `replay`.
+
+    That attempt counts like any other. A message that is due already is left as it is.
+    """
+
+    def make_due(sql: Sql, line: Line, message: RetryingMessage) -> bool:
+        if changed := letters.make_due(sql, line, message.seq):
+            _note(sql, line, message, "retried")
+        return changed
+
+    chosen = _choose(service, which, select_retrying, "retry")
+    return Repair(_repair(service, chosen, make_due, "retried", "retrying message", by))
+
+
+def discard_retrying(
+    service: Declaration, which: Selection | Sequence[RetryingMessage], *, by: str = "the application"
+) -> Repair[RetryingMessage]:
+    """Delete retrying messages for good, and let their keys go on. The arguments are as for `replay`.
+
+    An attempt that is running meanwhile is rolled back, though its calls to other systems stay made.
+    """
+
+    def remove(sql: Sql, line: Line, message: RetryingMessage) -> bool:
+        if changed := letters.remove_retrying(sql, line, message.seq):
+            _note(sql, line, message, "discarded")
+        return changed
+
+    chosen = _choose(service, which, select_retrying, "retry")
+    return Repair(_repair(service, chosen, remove, "discarded", "retrying message", by))
+
+
+def repairs_since(service: Declaration, seqs: range, since: datetime) -> set[str]:
+    """Which of "replayed", "released", "retried" and "discarded" have happened to these inbox messages."""
+    return run(service, letters.repairs_since, seqs, since.timestamp())
+
+
+def _note(sql: Sql, line: Line, message: FailedMessage, event: str) -> None:
+    if message.subscription is not None:  # the outbox has no journal
+        inbox.note(sql, line.name, message.seq, 0, event)
+
+
+def _choose(
     service: Declaration,
-    which: Letters,
-    change: Callable[[Sql, Line, DeadLetter], bool],
+    which: Selection | Sequence[Failed],
+    select: Callable[[Sql, Declaration, Selection], Iterable[Failed]],
+    command: str,
+) -> list[Failed]:
+    """All are chosen before any is changed, so that one which fails again at once is not taken twice."""
+    if not isinstance(which, Selection):
+        return [message for message in which if message.service == service.name]
+    chosen = run(service, lambda sql: list(select(sql, service, which)))
+    for message_id in set(which.ids) - {message.id for message in chosen}:
+        if not run(service, letters.was_seen, message_id):
+            raise OperationError(
+                f"{service.name} knows no message {message_id!r}; `dostavka {command} list APP` shows the ids"
+            )
+    return chosen
+
+
+def _repair(
+    service: Declaration,
+    chosen: list[Failed],
+    change: Callable[[Sql, Line, Failed], bool],
     verb: str,
+    noun: str,
     by: str,
-) -> tuple[DeadLetter, ...]:
-    # Chosen before any is changed, so that one which dies again at once is not taken a second time.
-    chosen = list(select(sql, service, which) if isinstance(which, Selection) else which)
-    if isinstance(which, Selection):
-        for message_id in set(which.ids) - {letter.id for letter in chosen}:
-            if not letters.was_seen(sql, message_id):
-                raise OperationError(
-                    f"{service.name} knows no message {message_id!r}; `dostavka dead list APP` shows the ids"
-                )
-    changed: list[DeadLetter] = []
-    for name, line in lines(sql, service).items():
-        here = [letter for letter in chosen if (letter.service, letter.subscription) == (service.name, name)]
-        for start in range(0, len(here), _AT_ONCE):
-            with sql.transaction():
-                done = [letter for letter in here[start : start + _AT_ONCE] if change(sql, line, letter)]
-            for letter in done:
-                log.info("%s: %s %s the dead letter %r %r", line.name, by, verb, letter.type, letter.id)
-            changed += done
-        if here:
-            holds.release(sql, line)
-            service.wakeups.signal(service.database, service.relay_signal if name is None else line.name)
+) -> tuple[Failed, ...]:
+    """Change the messages in small transactions, so that no lock is held for long. Returns those changed."""
+    changed: list[Failed] = []
+    committing: list[Failed] = []
+
+    def change_batch(sql: Sql, line: Line, batch: list[Failed]) -> None:
+        with sql.transaction():
+            done = [message for message in batch if change(sql, line, message)]
+            committing.extend(done)
+        changed.extend(done)
+        committing.clear()
+        for message in done:
+            log.info("%s: %s %s the %s %r %r", line.name, by, verb, noun, message.type, message.id)
+
+    def change_all(sql: Sql) -> None:
+        for subscription, line in lines(sql, service).items():
+            here = [message for message in chosen if message.subscription == subscription]
+            for start in range(0, len(here), _AT_ONCE):
+                change_batch(sql, line, here[start : start + _AT_ONCE])
+            if here:
+                holds.release(sql, line)
+                signal = service.relay_signal if subscription is None else line.name
+                service.wakeups.signal(service.database, signal)
+
+    try:
+        run(service, change_all)
+    except (DatabaseError, KeyboardInterrupt) as error:
+        # The holds of the messages that are gone are lifted by the next periodic sweep.
+        progress = f"{verb} {len(changed):,} of {len(chosen):,} {noun}s"
+        if committing:
+            progress += f" ({len(committing):,} more may or may not have been)"
+        log.warning("%s: %s %s, and was stopped by: %s", service.full_name, by, progress, summary(error))
+        if isinstance(error, KeyboardInterrupt):
+            raise
+        text = (
+            f"{progress.capitalize()}, and then the database failed: {summary(error)}; repeat it for the rest"
+        )
+        raise RepairInterrupted(text, tuple(changed), tuple(committing)) from error
     return tuple(changed)
 
 

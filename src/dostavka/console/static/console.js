@@ -28,17 +28,36 @@ addEventListener("pointermove", (event) => {
 });
 const inUse = () =>
   !getSelection().isCollapsed ||
-  document.querySelector("#page :focus-visible") ||
+  document.querySelector("#page :focus-visible, #page select:focus") ||
   (Date.now() - pointerMoved < REFRESH && document.querySelector("#page button:hover"));
+
+function clearPage() {
+  const notice = document.getElementById("signed-out");
+  if (!notice) return;
+  document.title = "Signed out · Dostavka";
+  delete document.body.dataset.session;
+  document.body.replaceChildren(notice.content);
+}
+
+// An operator who signs out in another tab must not leave messages on show in this one.
+async function checkSession() {
+  const address = document.body.dataset.session;
+  if (!address || document.hidden) return;
+  try {
+    const response = await fetch(address, { redirect: "manual", signal: AbortSignal.timeout(REFRESH) });
+    const isServerTrouble = response.status >= 500 || response.status === 429;
+    if (response.status !== 204 && !isServerTrouble) clearPage();
+  } catch {} // the console cannot be reached, which says nothing of the session
+}
 
 async function refresh() {
   const live = document.getElementById("live");
+  if (!live) return; // the page has been cleared
   const say = (text, state) => Object.assign(live, { textContent: text, className: `live ${state}` });
   if (inUse()) say("Not updating", "resting");
   else if (!document.hidden) {
     try {
       const response = await fetch(location.href, { signal: AbortSignal.timeout(60000) });
-      if (response.status === 401) return location.reload();
       const fresh = new DOMParser().parseFromString(await response.text(), "text/html");
       if (!fresh.getElementById("sections")) throw new Error(response.statusText);
       if (!inUse()) {
@@ -69,6 +88,15 @@ document.addEventListener("click", (event) => {
 document.addEventListener("change", (event) => {
   if (event.target.id === "select-all") for (const box of all("input[name=selected]")) box.checked = event.target.checked;
   enableButtons();
+  event.target.closest("[data-submit-on-change]")?.requestSubmit();
+});
+
+// A browser may copy a no-break space as a plain one, and a key that is pasted must be the very same key.
+document.addEventListener("copy", (event) => {
+  const text = getSelection().toString();
+  if (!text.includes("\u00a0")) return;
+  event.clipboardData.setData("text/plain", text);
+  event.preventDefault();
 });
 
 document.addEventListener("keydown", (event) => {
@@ -77,7 +105,12 @@ document.addEventListener("keydown", (event) => {
   document.querySelector("input[name=q]")?.focus();
 });
 
-addEventListener("pageshow", enableButtons);
+addEventListener("pageshow", (event) => {
+  enableButtons();
+  if (event.persisted) checkSession();
+});
+document.addEventListener("visibilitychange", checkSession);
+setInterval(checkSession, REFRESH);
 
 document.addEventListener("DOMContentLoaded", () => {
   const notices = document.getElementById("notices");

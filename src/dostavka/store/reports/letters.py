@@ -1,14 +1,22 @@
-"""Rows that are still in an outbox or an inbox: reading them, and repairing the outbox's dead letters."""
+"""Rows that are still in an outbox or an inbox: reading them, and an operator's repairs."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from dostavka.store.holds import Line
+from dostavka.store.records import State
 from dostavka.store.reports.counts import entered, is_outbox
 from dostavka.store.sql import Row, Sql
 
-_PAGE = 2000
+_PAGE = 1000
+
+# The key of a queue table has the state before the number, so a lookup by number must name the states.
+_ANY_STATE = f"state IN ({', '.join(f'{state:d}' for state in State)})"
+_DEAD = f"state = {State.DEAD:d}"
+_WAITING = f"state = {State.WAITING:d}"
+# A retry that has fallen due is ready again, and keeps its error until that attempt has ended.
+_RETRYING = f"state IN ({State.READY:d}, {State.WAITING:d}) AND error IS NOT NULL"
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,40 +35,65 @@ class Pending:
     error: str | None
 
 
-def _select(line: Line) -> str:
-    return (
-        f"SELECT seq, state, id, source, type, message_key, attempts, {entered(line)}, failed_at, due_at,"
-        f" reason, error FROM {line.table} WHERE {line.rows}"
-    )
+def _columns(line: Line) -> str:
+    return f"seq, state, id, source, type, message_key, attempts, {entered(line)}, failed_at, due_at, reason, error"
 
 
 def pending(sql: Sql, line: Line, seqs: list[int]) -> dict[int, Pending]:
     """Those of these rows that are still there, in whatever state."""
-    if not seqs:
-        return {}
-    rows = sql.rows(
-        f"{_select(line)} AND state IN (0, 1, 2, 3, 4) AND seq IN :seqs", name=line.name, seqs=seqs
+    return _by_number(sql, line, _ANY_STATE, seqs)
+
+
+def _by_number(sql: Sql, line: Line, condition: str, seqs: list[int]) -> dict[int, Pending]:
+    statement = (
+        f"SELECT {_columns(line)} FROM {line.table} WHERE {line.rows} AND {condition} AND seq IN :seqs"
     )
-    return {row[0]: Pending(*row) for row in rows}
+    return {
+        row[0]: Pending(*row)
+        for start in range(0, len(seqs), _PAGE)
+        for row in sql.rows(statement, name=line.name, seqs=seqs[start : start + _PAGE])
+    }
 
 
-def dead(sql: Sql, line: Line) -> Iterator[Pending]:
-    """A line's dead letters in order, read a page at a time."""
-    after = -1
+def dead(sql: Sql, line: Line, seqs: range) -> Iterator[tuple[Pending, str | None]]:
+    """The dead letters with these numbers in order, each with its last traceback, read a page at a time."""
+    traceback = "(SELECT j.detail FROM {journal} j WHERE j.seq = m.seq ORDER BY j.entry + 0 DESC LIMIT 1)"
+    start = seqs.start
     while rows := sql.rows(
-        f"{_select(line)} AND state = 2 AND seq > :after ORDER BY seq {sql.dialect.first(_PAGE)}",
+        f"SELECT {_columns(line)}, {'NULL' if is_outbox(line) else traceback} FROM {line.table} m"
+        f" WHERE {line.rows} AND {_DEAD} AND seq >= :start AND seq < :stop ORDER BY seq {sql.dialect.first(_PAGE)}",
         name=line.name,
-        after=after,
+        start=start,
+        stop=seqs.stop,
     ):
-        yield from (Pending(*row) for row in rows)
-        after = rows[-1][0]
+        yield from ((Pending(*row[:-1]), row[-1]) for row in rows)
+        start = rows[-1][0] + 1
+
+
+def retrying(sql: Sql, line: Line, seqs: range) -> list[Pending]:
+    """The rows with these numbers that have failed and will be tried again, in order.
+
+    Those that are due lie among the whole backlog, so they are found through the holds on their keys.
+    """
+    within = "seq >= :start AND seq < :stop"
+    bounds = {"start": seqs.start, "stop": seqs.stop}
+    waiting = sql.column(
+        f"SELECT seq FROM {line.table} WHERE {line.rows} AND {_WAITING} AND {within}",
+        name=line.name,
+        **bounds,
+    )
+    holding = sql.column(
+        f"SELECT seq FROM {{holds}} WHERE owner = :owner AND {within}", owner=line.owner, **bounds
+    )
+    found = _by_number(sql, line, _RETRYING, sorted({*waiting, *holding}))
+    return [found[seq] for seq in sorted(found)]
 
 
 def content(sql: Sql, line: Line, seq: int) -> tuple[bytes, Any] | None:
     """A row's body, with the JSON of its headers (outbox) or its properties (inbox)."""
     row = sql.row(
         f"SELECT body, {'headers' if is_outbox(line) else 'properties'} FROM {line.table}"
-        f" WHERE {line.rows} AND state IN (0, 1, 2, 3, 4) AND seq = :seq",
+        f" WHERE {line.rows} AND {_ANY_STATE} AND seq = :seq",
         name=line.name,
         seq=seq,
     )
@@ -80,6 +113,17 @@ def journal(sql: Sql, seq: int, limit: int = 200) -> list[Row]:
     )[::-1]
 
 
+def repairs_since(sql: Sql, seqs: range, since: float) -> set[str]:
+    """The journal's events other than failures, for the inbox messages with these numbers."""
+    events = sql.column(
+        "SELECT DISTINCT event FROM {journal} WHERE seq >= :start AND seq < :stop AND at >= :since AND error IS NULL",
+        start=seqs.start,
+        stop=seqs.stop,
+        since=since,
+    )
+    return set(events)
+
+
 def was_seen(sql: Sql, message_id: str) -> bool:
     """Whether a message with this id has been received or sent here, or waits to be sent again."""
     return any(
@@ -92,8 +136,8 @@ def revive_outgoing(sql: Sql, service: str, seq: int) -> bool:
     """It keeps its number and its hold, so its key's later messages still follow it."""
     return bool(
         sql.run(
-            "UPDATE {outbox} SET state = 0, attempts = 0, due_at = NULL, reason = NULL, error = NULL"
-            " WHERE service = :service AND state = 2 AND seq = :seq",
+            f"UPDATE {{outbox}} SET state = {State.READY:d}, attempts = 0, due_at = NULL, reason = NULL, error = NULL"
+            f" WHERE service = :service AND {_DEAD} AND seq = :seq",
             service=service,
             seq=seq,
         )
@@ -104,8 +148,26 @@ def remove_outgoing(sql: Sql, service: str, seq: int) -> bool:
     """Then call `holds.release`."""
     return bool(
         sql.run(
-            "DELETE FROM {outbox} WHERE service = :service AND state = 2 AND seq = :seq",
+            f"DELETE FROM {{outbox}} WHERE service = :service AND {_DEAD} AND seq = :seq",
             service=service,
             seq=seq,
         )
     )
+
+
+def make_due(sql: Sql, line: Line, seq: int) -> bool:
+    """End a retry's pause. It keeps its hold, so its key's later messages still follow it."""
+    return bool(
+        sql.run(
+            f"UPDATE {line.table} SET state = {State.READY:d}, due_at = NULL"
+            f" WHERE {line.rows} AND {_WAITING} AND seq = :seq",
+            name=line.name,
+            seq=seq,
+        )
+    )
+
+
+def remove_retrying(sql: Sql, line: Line, seq: int) -> bool:
+    """An attempt that is running cannot commit once the row is gone. Then call `holds.release`."""
+    statement = f"DELETE FROM {line.table} WHERE {line.rows} AND {_RETRYING} AND seq = :seq"
+    return bool(sql.run(statement, name=line.name, seq=seq))
