@@ -3,10 +3,11 @@
 from collections.abc import Callable, Iterable
 from typing import Any, Generic, TypeVar
 
-from pydantic import PydanticUserError, TypeAdapter, ValidationError
+from pydantic import BaseModel, PydanticUserError, TypeAdapter, ValidationError
 from pydantic_core import PydanticSerializationError, from_json, to_json
 
 from dostavka.contracts import Message, spec_of
+from dostavka.contracts.writer import _same
 from dostavka.errors import ConfigurationError, DostavkaError
 
 S = TypeVar("S")
@@ -30,10 +31,14 @@ class Codec(Generic[S]):
         self._validator, self._serializer = adapter.validator, adapter.serializer
 
     def dump(self, value: S) -> str:
-        """Reads back what it writes, so the message that spoils a value fails, and not the next one."""
+        """The value as JSON.
+
+        It is read back and compared at once. So a value that JSON would change or spoil fails the message
+        that made it, and the key's next message never sees it.
+        """
         try:
             text = self._write(value)
-            self._read(text)
+            copy = self._read(text)
         except ValidationError as error:
             raise StateError(
                 f"this {self.name} could not be read back ({_causes(error)}); correct it"
@@ -42,7 +47,20 @@ class Codec(Generic[S]):
             raise StateError(
                 f"a {type(value).__name__} cannot be stored as {self.name}; give it values of the declared types"
             ) from None
+        if not _same(value, copy):
+            raise StateError(
+                f"{self._changed_part(value, copy)} would be read back as a different value; declare the types"
+                " inside it, as in dict[int, datetime], and store no infinity, NaN, secret or subclass"
+            )
         return text
+
+    def _changed_part(self, value: object, copy: object) -> str:
+        """Names a model's field. A dict's keys are the user's data, so they stay out of the error."""
+        if isinstance(copy, BaseModel) and type(value) is type(copy):
+            for field in type(copy).model_fields:
+                if not _same(getattr(value, field), getattr(copy, field)):
+                    return f"{self.name}.{field}"
+        return f"this {self.name}"
 
     def load(self, text: str) -> S:
         try:
