@@ -5,7 +5,7 @@ import threading
 import pytest
 
 from dostavka import Reject, Retry
-from dostavka.processors import Tumbling, clock, slot
+from dostavka.processors import Tumbling, clock, key_state
 from dostavka.store import processors, registry
 from tests.processors.support import (
     attach,
@@ -189,8 +189,8 @@ def test_a_backlog_that_the_relay_sends_key_by_key_gives_the_files_windows(new_w
 
 
 def test_a_long_backlog_closes_windows_without_idle_time(world, monkeypatch):
-    monkeypatch.setattr(slot, "REACH", 5)
-    monkeypatch.setattr(slot, "_MARK_NUMBERS", 1)
+    monkeypatch.setattr(key_state, "REACH", 5)
+    monkeypatch.setattr(key_state, "_MARK_NUMBERS", 1)
     service = counting(world)
     service.subscriptions["p"].tasks.clear()
     world.start(service)

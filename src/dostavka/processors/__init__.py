@@ -1,4 +1,14 @@
-"""Processors: source, filter, transform, state, windows, sink. Each is a subscription of a service."""
+"""Processors turn a stream of events into the result that one reader needs.
+
+A processor is a chain that begins with `source` and ends with `Stream.to`. Attached to a service it is a
+subscription, and its state, timers and table rows commit with the receipts of the messages that it read.
+
+Example:
+    ```python
+    per_hour = source("per_hour", OrderPacked).window(Tumbling(3600)).count().to(Append(counts))
+    per_hour.attach(service)
+    ```
+"""
 
 from dostavka.processors.codec import StateError
 from dostavka.processors.files import Output, Pipe

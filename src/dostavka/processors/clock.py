@@ -41,6 +41,8 @@ class _Reading(NamedTuple):
 
 
 class Clock:
+    """One processor's idle clock, in microseconds."""
+
     def __init__(self, plan: Plan, service: Declaration, subscription: Subscription) -> None:
         self._plan = plan
         self._service = service
@@ -71,6 +73,7 @@ class Clock:
         return reading.idle + reading.stretch
 
     def step(self, link: Link) -> float:
+        """Move the clock if anything is pending, and wake the keys that are due. Returns the seconds to sleep."""
         if (due := link.run(processors.next_due, self._name)) is None:
             return PERIOD
         idle, checked_at, now, stretch, offset = link.run(self._look)
@@ -90,6 +93,7 @@ class Clock:
         return 0 if woken >= _AT_ONCE else PERIOD
 
     def _caught_up(self, link: Link) -> bool:
+        """Whether nothing that this processor will read is stuck in an outbox, the broker or its inbox."""
         # Checked in the direction of travel, so that a backlog cannot slip between two looks.
         service, subscription = self._service, self._subscription
         if link.run(processors.is_unsent, service.namespace, sorted(subscription.reader.types), LAG):

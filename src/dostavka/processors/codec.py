@@ -14,10 +14,16 @@ S = TypeVar("S")
 
 
 class StateError(DostavkaError):
-    """A value cannot be stored, or what is stored no longer fits its model."""
+    """A value cannot be stored unchanged, or what is stored no longer fits its model.
+
+    The message's changes are undone and it is retried. It then becomes a dead letter, which holds only its
+    own key. Correct the value or give the step an `upgrade=` function, and replay it.
+    """
 
 
 class Codec(Generic[S]):
+    """Writes values of one type as JSON, and reads them back."""
+
     def __init__(self, model: type[S], upgrade: Callable[[Any], object] | None = None) -> None:
         self.model = model
         self.name = getattr(model, "__name__", str(model))
@@ -63,6 +69,7 @@ class Codec(Generic[S]):
         return f"this {self.name}"
 
     def load(self, text: str) -> S:
+        """The value that `dump` wrote. If the model has changed since, the upgrade function converts it."""
         try:
             return self._read(text)
         except ValidationError as error:
@@ -87,8 +94,8 @@ class Codec(Generic[S]):
         return value
 
 
-class Carrier:
-    """Takes values through the outbox, to their new key."""
+class ForwardCodec:
+    """Writes the values that `key_by` forwards to their new key, which may be of several types."""
 
     def __init__(self, types: Iterable[type]) -> None:
         self._names = {kind: _name(kind) for kind in types}
@@ -97,6 +104,7 @@ class Carrier:
             raise ConfigurationError("two of the types that key_by carries have one name; rename one")
 
     def pack(self, value: object) -> tuple[str, str]:
+        """The name of the value's type, which is empty for plain JSON, and the value as JSON."""
         if (name := self._names.get(type(value))) is not None:
             return name, self._codecs[name].dump(value)
         text = to_json(value, serialize_unknown=True).decode()
@@ -108,12 +116,14 @@ class Carrier:
         return "", text
 
     def unpack(self, name: str, text: str) -> Any:
+        """The value that `pack` wrote, perhaps in an earlier version of the processor."""
         if name and name not in self._codecs:
             raise StateError(f"a {name} is on its way to a new key; keep it in key_by's carries=[...]")
         return self._codecs[name].load(text) if name else from_json(text)
 
 
 def _name(kind: type) -> str:
+    """A contract goes by its type and version, so that renaming its class strands nothing on the way."""
     is_contract = issubclass(kind, Message) and kind.__dostavka_spec__ is not None
     return str(spec_of(kind)) if is_contract else kind.__name__
 

@@ -7,9 +7,9 @@ from typing import Any
 
 from dostavka.contracts import Decoded, Message
 from dostavka.errors import Reject
-from dostavka.processors.codec import Carrier
+from dostavka.processors.codec import ForwardCodec
+from dostavka.processors.key_state import StatefulStep
 from dostavka.processors.sinks import Sink
-from dostavka.processors.slot import Keeper
 from dostavka.processors.times import instant
 
 Step = Callable[[Any], Iterable[Any]]
@@ -17,21 +17,31 @@ Step = Callable[[Any], Iterable[Any]]
 
 @dataclass(frozen=True)
 class Stage:
-    """What happens under one key. Every stage but the first begins with a `key_by`."""
+    """What happens under one key: stateless steps, at most one stateful step, and more stateless steps.
+
+    Every stage but the first begins with a `key_by`, which gives it its `key` and `codec`.
+    """
 
     key: Callable[[Any], object] | None = None
-    carrier: Carrier | None = None
+    codec: ForwardCodec | None = None
     before: tuple[Step, ...] = ()
-    keeper: Keeper | None = None
+    stateful: StatefulStep | None = None
     after: tuple[Step, ...] = ()
 
     @property
+    def keeper(self) -> StatefulStep | None:
+        """The name under which `live` reads `stateful`."""
+        return self.stateful
+
+    @property
     def timed(self) -> bool:
-        return self.keeper is not None and self.keeper.timed
+        return self.stateful is not None and self.stateful.timed
 
 
 @dataclass(frozen=True)
 class Plan:
+    """A whole processor: what it reads, its stages, and where its results go."""
+
     name: str
     contracts: tuple[type[Message], ...]
     time: Callable[[Any], datetime] | None
@@ -48,6 +58,7 @@ class Plan:
         return len(self.stages) > 1 and self.stages[1].timed
 
     def time_of(self, decoded: Decoded) -> int | None:
+        """A message's event time. It may have none only if no step needs one."""
         if self.time is not None:
             return instant("what time= returns", self.time(decoded.message))
         if decoded.time is None and self.timed:
@@ -58,6 +69,7 @@ class Plan:
 
 
 def through(steps: tuple[Step, ...], value: Any) -> Iterable[Any]:
+    """What comes out when one value goes through stateless steps."""
     values: Iterable[Any] = (value,)
     for step in steps:
         values = [result for one in values for result in step(one)]

@@ -19,7 +19,12 @@ S = TypeVar("S")
 
 
 class Processor:
-    """Needs no service or server until it is attached."""
+    """A finished chain, as `Stream.to` returns it. It needs no service or server until it is attached.
+
+    Attributes:
+        name: The name that was given to `source`.
+        service: The service that it was last attached to, or None.
+    """
 
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
@@ -38,7 +43,26 @@ class Processor:
         timeout: float = TIMEOUT,
         concurrency: int | None = None,
     ) -> Self:
-        """Run as the service's subscription of this processor's name."""
+        """Make this a subscription of the service, under the processor's name.
+
+        Call it where handlers are declared, before `setup`. It does no I/O.
+
+        A batch of messages commits in one transaction with its state, timers, rows and outgoing messages.
+        A batch that fails is undone and run again in halves, until the failing message stands alone.
+
+        Args:
+            service: The service whose database keeps the state, and whose processes run it.
+            retry: How a failing message or timer is retried before it becomes a dead letter.
+            group: The most messages in one batch.
+            timeout: The seconds that one batch may take.
+            concurrency: The most batches that one process runs at once. By default, the service's.
+
+        Returns:
+            This processor.
+
+        Raises:
+            ConfigurationError: The service has a subscription of this name already.
+        """
         plan, subscription = self.plan, service.subscription(self.name, concurrency=concurrency)
         if subscription.handlers:
             raise ConfigurationError(
@@ -67,14 +91,26 @@ class Processor:
         return self
 
     def state(self, model: type[S], key: Any) -> S | None:
-        """A key's committed state, in the service that this was last attached to."""
+        """Read a key's committed state, from the service that this was last attached to. It blocks.
+
+        Args:
+            model: The type that was given to `Stream.stateful`. It picks the first step with that type.
+            key: The key, as a message's field or `key_by` gives it.
+
+        Returns:
+            A copy of the state, or None if the key has none. Changing the copy stores nothing.
+
+        Raises:
+            ConfigurationError: The processor is not attached, or keeps no such model.
+            StateError: What is stored no longer fits the model.
+        """
         if self.service is None:
             raise ConfigurationError(f"{self.name} has no database yet; call {self.name}.attach(service)")
         for index, stage in enumerate(self.plan.stages):
-            if isinstance(stage.keeper, Stateful) and stage.keeper.codec.model == model:
+            if isinstance(stage.stateful, Stateful) and stage.stateful.codec.model == model:
                 stored = stored_key(key, None if index else spec_of(self.plan.contracts[0]).key_space)
                 name = self.service.subscription(self.name).queue_name
                 found = self.service.database.link().run(processors.load, name, index, [stored], False)
                 text = found.get(stored, processors.NOTHING).state
-                return None if text is None else stage.keeper.codec.load(text)
+                return None if text is None else stage.stateful.codec.load(text)
         raise ConfigurationError(f"{self.name} keeps no {model.__name__}; name the model given to stateful()")

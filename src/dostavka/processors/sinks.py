@@ -20,25 +20,49 @@ Of = type | tuple[type, ...]
 
 
 class Sink(ABC, Generic[T]):
-    """Takes the results that are instances of `of`."""
+    """Where a processor's results go. Subclass it, with `write`, for a destination of your own.
+
+    Args:
+        of: The type or types of the results that it takes.
+    """
 
     transactional = True
-    """If not, it is written last, when little can still undo the batch."""
+    """Whether its writes roll back with the batch. Other sinks are written last, so they seldom repeat."""
 
     def __init__(self, of: Of = object) -> None:
         self.of = of
 
     def prepare(self, result: T) -> Any:
-        """A copy to write later. The result itself may be state that the key's next event changes."""
+        """Capture a result at the moment when it is produced. By default, as a deep copy.
+
+        The result itself may be state that the key's next event changes before `write` is called.
+
+        Args:
+            result: One result of the processor.
+
+        Returns:
+            What `write` gets for it.
+        """
         return copy.deepcopy(result)
 
     @abstractmethod
     def write(self, prepared: Sequence[tuple[Any, Context]]) -> None:
-        """Write a batch's results in order. Each comes with the context of the message that led to it."""
+        """Write a batch's results, before its transaction commits. An exception undoes the batch.
+
+        Args:
+            prepared: What `prepare` returned for each result, in order, with the context of the message
+                that led to it.
+        """
 
 
 class Publish(Sink[Any]):
-    """Publishes events and sends commands, through the outbox."""
+    """Publishes each result that is an event, and sends each that is a command.
+
+    They go through the outbox in the batch's transaction, so a crash neither loses nor repeats one.
+
+    Args:
+        of: The type or types of the results that it takes. By default, every event and command.
+    """
 
     def __init__(self, *, of: Of = Message) -> None:
         super().__init__(of)
@@ -48,7 +72,16 @@ class Publish(Sink[Any]):
 
 
 class Call(Sink[T]):
-    """Calls `function(result, ctx)`. Only what it does through `ctx` commits with the receipt."""
+    """Calls your function with each result.
+
+    After a crash or a failed batch it may be called again with the same result. What it wrote through
+    `ctx` was rolled back, so that is not repeated. For any other effect pass on `ctx.idempotency_key`,
+    with something that tells one message's results apart.
+
+    Args:
+        function: A plain function of the result and the `Context` of the message that led to it.
+        of: The type or types of the results that it takes.
+    """
 
     transactional = False
 
@@ -62,7 +95,15 @@ class Call(Sink[T]):
 
 
 class JsonLines(Sink[Any]):
-    """Appends a line for each result. Lines are on disk before the receipt commits, so they can repeat."""
+    """Appends each result to a file, as a line of JSON.
+
+    Lines are on disk before the batch commits, so none is lost. After a crash or a failed commit the
+    batch's lines can repeat, and a crash can leave one torn line.
+
+    Args:
+        path: The file, which is created if it is missing. Its folder must exist.
+        of: The type or types of the results that it takes.
+    """
 
     transactional = False
 
@@ -86,6 +127,7 @@ class JsonLines(Sink[Any]):
 
 
 def json_line(result: object) -> bytes:
+    """A result as one line of JSON. Infinity and NaN become strings, and bytes base64."""
     return to_json(result, inf_nan_mode="strings", bytes_mode="base64") + b"\n"
 
 
@@ -106,6 +148,7 @@ F = TypeVar("F")
 
 
 def plain(step: str, function: F) -> F:
+    """The function, once it is known to be callable and not async. `step` names it in the error."""
     if not callable(function):
         raise ConfigurationError(f"{step} takes a function, not {type(function).__name__}")
     if inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function):

@@ -9,21 +9,36 @@ from pydantic import BaseModel
 from dostavka.contracts import Command, Event
 from dostavka.errors import ConfigurationError
 from dostavka.processors.codec import Codec
-from dostavka.processors.slot import Effects, Emit, Keeper, Slot, other_step
+from dostavka.processors.key_state import Effects, Emit, KeyState, StatefulStep, other_step
 from dostavka.processors.times import Duration, instant, moment, span
 
 S = TypeVar("S")
 
 
 class Keyed(Generic[S]):
-    """One key, while one of its events or timers is handled. All that it does commits with the receipt."""
+    """One key, while one of its events or timers is handled: the `ctx` of a `Stream.stateful` function.
 
-    __slots__ = ("_effects", "_firing", "_has_timers", "_slot", "_time")
+    Its state, timers and messages commit with the event's receipt. After an exception or a crash none of
+    them is kept, and the function is called again with the state as it was.
+
+    Example:
+        ```python
+        def watch(event: Offered | Answered, ctx: Keyed[str]) -> None:
+            if isinstance(event, Offered):
+                ctx.state = event.courier
+                ctx.set_timer("remind", after=600)
+            else:
+                ctx.state = None
+                ctx.cancel_timer("remind")
+        ```
+    """
+
+    __slots__ = ("_effects", "_firing", "_has_timers", "_key_state", "_time")
 
     def __init__(
-        self, slot: Slot, time: int | None, effects: Effects, has_timers: bool, firing: bool
+        self, key_state: KeyState, time: int | None, effects: Effects, has_timers: bool, firing: bool
     ) -> None:
-        self._slot = slot
+        self._key_state = key_state
         self._time = time
         self._effects = effects
         self._has_timers = has_timers
@@ -31,27 +46,48 @@ class Keyed(Generic[S]):
 
     @property
     def key(self) -> str:
-        return self._slot.key
+        """The key, as text: order 42 is `"42"`."""
+        return self._key_state.key
 
     @property
     def state(self) -> S | None:
-        """Change it in place or assign to it. None means that the key has no state."""
-        state: S | None = self._slot.state
+        """The key's state, or None if it has none. Change it in place or assign to it; None deletes it.
+
+        It is stored as JSON. A value that would not read back equal fails the event with `StateError`.
+        A model's private attributes are not stored.
+        """
+        state: S | None = self._key_state.state
         return state
 
     @state.setter
     def state(self, value: S | None) -> None:
-        self._slot.state = value
+        self._key_state.state = value
 
     @property
     def time(self) -> datetime:
-        """When the event happened, or when the timer was due."""
+        """When the event happened, or when the timer was due, in UTC.
+
+        Raises:
+            ConfigurationError: The message states no time, and `source` was given no `time=`.
+        """
         if self._time is None:
             raise ConfigurationError("this message states no time; give source() a time= function")
         return moment(self._time)
 
     def set_timer(self, name: str, *, after: Duration | None = None, at: datetime | None = None) -> None:
-        """Set the key's timer of that name, or replace it. `after` counts from `time`."""
+        """Set a timer for this key, replacing any of the same name.
+
+        It is stored with the state, so it outlasts restarts. It fires once, in the key's order, by calling
+        the step's `on_timer`. Give either `after` or `at`.
+
+        Args:
+            name: Tells the key's timers apart, and is passed to `on_timer`.
+            after: Seconds or a `timedelta`, counted from `time` and not from the present.
+            at: The event time at which it is due, with a time zone.
+
+        Raises:
+            ConfigurationError: The step has no `on_timer`, or a firing timer sets one that is not later.
+        """
         if not self._has_timers or self._time is None:
             raise ConfigurationError("nothing would handle this timer; give stateful() an on_timer= function")
         if not isinstance(name, str):
@@ -65,82 +101,110 @@ class Keyed(Generic[S]):
         if self._firing and due <= self._time:
             raise ConfigurationError("a timer that sets a timer must set it later, or they would never end")
         moment(due)  # one past the year 9999 fails now, and not when it is due
-        self._slot.timers[name] = due
+        self._key_state.timers[name] = due
 
     def cancel_timer(self, name: str) -> bool:
-        """False if it has fired, or was never set."""
-        return self._slot.timers.pop(name, None) is not None
+        """Remove one of this key's timers.
+
+        Args:
+            name: The name that was given to `set_timer`.
+
+        Returns:
+            False if it has fired already, or was never set.
+        """
+        return self._key_state.timers.pop(name, None) is not None
 
     def publish(self, event: Event, *, id: str | None = None) -> None:
+        """Publish an event through the outbox. It exists only if this change of state commits.
+
+        Args:
+            event: The event. It is copied, so later changes to the state do not reach it.
+            id: Your own id for it, in place of a new UUID. A subscription handles equal ids once.
+        """
         self._effects.write(event, False, id)
 
     def send(self, command: Command, *, id: str | None = None) -> None:
+        """Send a command to its owner through the outbox. It exists only if this change of state commits.
+
+        Args:
+            command: The command. It is copied, so later changes to the state do not reach it.
+            id: Your own id for it, in place of a new UUID. The owner handles equal ids once.
+        """
         self._effects.write(command, True, id)
 
 
 Handle = Callable[[Any, Keyed[Any]], Iterable[Any] | None]
 
 
-class Stateful(Keeper):
-    sorts = True
+class Stateful(StatefulStep):
+    """The step that `Stream.stateful` adds. It calls the user's functions, and expires state."""
+
+    needs_order = True
 
     def __init__(
         self, codec: Codec[Any], on_event: Handle, on_timer: Handle | None, expire: int | None, grace: int
     ) -> None:
         self.codec = codec
         self.grace = grace
-        self.fires = on_timer is not None
-        self.timed = self.fires or expire is not None
+        self.emits_on_time = on_timer is not None
+        self.timed = self.emits_on_time or expire is not None
         self._on_event = on_event
         self._on_timer = on_timer
         self._expire = expire
 
-    def accept(self, slot: Slot, value: Any, time: int | None, emit: Emit, effects: Effects) -> None:
+    def accept(self, key_state: KeyState, value: Any, time: int | None, emit: Emit, effects: Effects) -> None:
         if self.timed and time is not None:
-            # With no grace: idle time might have fired these already, and both ways must give one order.
-            self.advance(slot, time, emit, effects)
-        self._call(self._on_event, value, Keyed(slot, time, effects, self.fires, False), emit)
+            # Timers due before this event fire first, with no grace. Had the key been quiet, idle time
+            # might have fired them already, and a backlog must give the same order as a live stream.
+            self.advance(key_state, time, emit, effects)
+        keyed: Keyed[Any] = Keyed(key_state, time, effects, has_timers=self.emits_on_time, firing=False)
+        self._call(self._on_event, value, keyed, emit)
 
-    def advance(self, slot: Slot, time: int, emit: Emit, effects: Effects) -> None:
-        while (due := self.next_due(slot)) is not None and due <= time:
-            name = min((name for name, at in slot.timers.items() if at == due), default=None)
-            if name is None or self._on_timer is None:
-                slot.state = slot.expires = None
+    def advance(self, key_state: KeyState, time: int, emit: Emit, effects: Effects) -> None:
+        while (due := self.next_due(key_state)) is not None and due <= time:
+            name = min((name for name, at in key_state.timers.items() if at == due), default=None)
+            if name is None or self._on_timer is None:  # no timer is due, so the expiry is
+                key_state.state = key_state.expires = None
             else:
-                del slot.timers[name]
-                self._call(self._on_timer, name, Keyed(slot, due, effects, True, True), emit)
+                del key_state.timers[name]
+                keyed: Keyed[Any] = Keyed(key_state, due, effects, has_timers=True, firing=True)
+                self._call(self._on_timer, name, keyed, emit)
 
     def _call(self, function: Handle, argument: Any, keyed: Keyed[Any], emit: Emit) -> None:
-        slot, time = keyed._slot, keyed._time
+        key_state, time = keyed._key_state, keyed._time
         if (results := function(argument, keyed)) is not None:
-            for result in several(function, results):
+            for result in as_results(function, results):
                 emit(result, time)
-        if slot.state is None or self._expire is None or time is None:
-            slot.expires = None
-        elif slot.expires is None or not keyed._firing:
-            slot.expires = max(time + self._expire, slot.expires or time)
+        if key_state.state is None or self._expire is None or time is None:
+            key_state.expires = None
+        elif key_state.expires is None or not keyed._firing:
+            # An event puts the expiry off. A timer does not, or a repeating one would keep state for ever.
+            key_state.expires = max(time + self._expire, key_state.expires or time)
 
-    def next_due(self, slot: Slot) -> int | None:
-        if slot.expires is None:
-            return min(slot.timers.values(), default=None)
-        return min([slot.expires, *slot.timers.values()])
+    def next_due(self, key_state: KeyState) -> int | None:
+        if key_state.expires is None:
+            return min(key_state.timers.values(), default=None)
+        return min([key_state.expires, *key_state.timers.values()])
 
-    def _restore(self, slot: Slot, state: str | None) -> None:
-        if slot.windows or (slot.timers and not self.fires):
-            raise other_step("windows" if slot.windows else "timers")
+    def _restore(self, key_state: KeyState, state: str | None) -> None:
+        if key_state.windows or (key_state.timers and not self.emits_on_time):
+            raise other_step("windows" if key_state.windows else "timers")
         if self._expire is None:
-            slot.expires = None
-        slot.state = None if state is None else self.codec.load(state)
+            key_state.expires = None
+        key_state.state = None if state is None else self.codec.load(state)
 
-    def _store(self, slot: Slot) -> tuple[str | None, dict[str, Any]]:
-        pending: dict[str, Any] = {"timers": slot.timers} if slot.timers else {}
-        if slot.expires is not None:
-            pending["expires"] = slot.expires
-        return None if slot.state is None else self.codec.dump(slot.state), pending
+    def _store(self, key_state: KeyState) -> tuple[str | None, dict[str, Any]]:
+        pending: dict[str, Any] = {"timers": key_state.timers} if key_state.timers else {}
+        if key_state.expires is not None:
+            pending["expires"] = key_state.expires
+        return None if key_state.state is None else self.codec.dump(key_state.state), pending
 
 
-def several(function: object, results: Iterable[Any]) -> Iterable[Any]:
-    """Models, mappings and text can be iterated, and that would take one result apart."""
+def as_results(function: object, results: Iterable[Any]) -> Iterable[Any]:
+    """What a user's function returned, checked to be several results and not one.
+
+    Models, mappings and text can be iterated too, and that would silently take one result apart.
+    """
     if type(results) is not list and (
         isinstance(results, BaseModel | Mapping | str | bytes) or not isinstance(results, Iterable)
     ):

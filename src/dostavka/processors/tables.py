@@ -32,7 +32,7 @@ class _TableSink(Sink[Any]):
 
     def _row(self, result: object) -> Values:
         row = _fields(result)
-        # SQLAlchemy would leave these out in silence.
+        # SQLAlchemy ignores a field that has no column, so a misspelt name would lose its value.
         if unknown := row.keys() - self._columns:
             raise ConfigurationError(
                 f"the table {self.table.name} has no column {min(unknown)!r}; add it, or map the result first"
@@ -49,7 +49,15 @@ class _TableSink(Sink[Any]):
 
 
 class Append(_TableSink):
-    """Inserts a row for each result: a feed."""
+    """Inserts a row for each result, which makes a feed.
+
+    Rows commit with the batch, so a crash neither loses nor repeats one. A result is a dict, a pydantic
+    model or a dataclass whose fields are column names. Its times are written in UTC.
+
+    Args:
+        table: A SQLAlchemy `Table` or mapped class in the service's database. Your migrations create it.
+        of: The type or types of the results that it takes.
+    """
 
     def __init__(self, table: Table | type, *, of: Of = object) -> None:
         super().__init__(table, of)
@@ -64,7 +72,16 @@ class Append(_TableSink):
 
 
 class Upsert(_TableSink):
-    """Keeps one row for each primary key: a current list. A result of the type `delete` removes its row."""
+    """Keeps one row for each primary key, which makes a current list.
+
+    Results have the same shape as for `Append`, and commit with the batch too. Each must hold the primary
+    key. A column that a result leaves out keeps its value.
+
+    Args:
+        table: A SQLAlchemy `Table` or mapped class with a primary key. Your migrations create it.
+        of: The type or types of the results that insert or update their row.
+        delete: The type or types of the results that delete their row.
+    """
 
     def __init__(self, table: Table | type, *, of: Of = object, delete: Of = ()) -> None:
         super().__init__(table, (of, delete))  # type: ignore[arg-type]
@@ -96,7 +113,7 @@ class Upsert(_TableSink):
             else:
                 kept[key] = kept.get(key, {}) | row
         ctx = prepared[0][1]
-        # In one order, so that workers who share rows seldom deadlock.
+        # Every worker locks rows in the same sorted order, so that two who share rows seldom deadlock.
         if deleted:
             self._execute(ctx, self._delete, [deleted[key] for key in sorted(deleted, key=repr)])
         for columns, rows in groupby((kept[key] for key in sorted(kept, key=repr)), tuple):
@@ -129,7 +146,7 @@ def _fields(result: object) -> Values:
             f"a {type(result).__name__} cannot be a row; map it to a model, a dataclass or a dict"
         )
     for name, value in row.items():
-        # SQLite and MySQL drop the offset.
+        # SQLite and MySQL store a time without its offset, so it must be in UTC to mean the same.
         if isinstance(value, datetime) and value.tzinfo is not None:
             row[name] = value.astimezone(UTC)
     return row

@@ -8,7 +8,7 @@ from typing import Any, Generic, TypeVar
 
 from dostavka.errors import ConfigurationError
 from dostavka.processors.codec import Codec
-from dostavka.processors.slot import Effects, Emit, Keeper, Slot, other_step
+from dostavka.processors.key_state import Effects, Emit, KeyState, StatefulStep, other_step
 from dostavka.processors.times import FOR_EVER, Duration, moment, span
 
 A = TypeVar("A", covariant=True)
@@ -18,7 +18,14 @@ MOST_OVERLAPS = 1000
 
 @dataclass(frozen=True)
 class Window(Generic[A]):
-    """A closed window. It holds the events from `start` up to, and not including, `end`."""
+    """The result of one closed window of one key. A window with no events gives none.
+
+    Attributes:
+        key: The key, as text.
+        start: The first instant in the window, in UTC.
+        end: The first instant after the window, in UTC.
+        value: The count, or what `Windows.aggregate` computed.
+    """
 
     key: str
     start: datetime
@@ -28,7 +35,13 @@ class Window(Generic[A]):
 
 @dataclass(frozen=True)
 class Late(Generic[A]):
-    """An event that came after a window of its own had closed."""
+    """An event that came after a window that it belongs to had closed. It goes to the `late=` sink.
+
+    Attributes:
+        key: The key, as text.
+        time: The event's time, in UTC.
+        value: The value as it reached the window step.
+    """
 
     key: str
     time: datetime
@@ -36,7 +49,14 @@ class Late(Generic[A]):
 
 
 class Hopping:
-    """Windows of one size that start at every multiple of `every` since 1970, in UTC."""
+    """Overlapping windows of one size. An event counts in each window that holds its time.
+
+    `Hopping(3600, every=600)` gives the last hour, every ten minutes.
+
+    Args:
+        size: Each window's length, in seconds or as a `timedelta`. From 1 to 1,000 times `every`.
+        every: A window starts at each multiple of this since 1970, in UTC.
+    """
 
     def __init__(self, size: Duration, *, every: Duration) -> None:
         self.size, self.every = span("a window's size", size, 0.001), span("every=", every, 0.001)
@@ -48,22 +68,34 @@ class Hopping:
 
 
 class Tumbling(Hopping):
-    """Windows of one size, end to end."""
+    """Windows of one size, end to end, so that each event is in exactly one.
+
+    Args:
+        size: Each window's length, in seconds or as a `timedelta`. They are counted from 1970 in UTC,
+            so a day's window starts at midnight UTC.
+    """
 
     def __init__(self, size: Duration) -> None:
         super().__init__(size, every=size)
 
 
 class Sessions:
-    """A window for each run of events that are less than `gap` apart. It ends `gap` after the last."""
+    """A window for each burst of a key's events. One event can join two sessions into one.
+
+    Args:
+        gap: Events less than this far apart share a session, which ends this long after its last.
+            Seconds or a `timedelta`.
+    """
 
     def __init__(self, gap: Duration) -> None:
         self.gap = span("a session's gap", gap, 0.001)
 
 
-class Windowing(Keeper):
-    timed = fires = True
-    sorts = False
+class Windowing(StatefulStep):
+    """The step that `Windows.aggregate` adds. An open window is a list of its start, end and value."""
+
+    timed = emits_on_time = True
+    needs_order = False
 
     def __init__(
         self,
@@ -89,39 +121,48 @@ class Windowing(Keeper):
         self._add = add
         self._merge: Any = merge
 
-    def accept(self, slot: Slot, value: Any, time: int | None, emit: Emit, effects: Effects) -> None:
+    def accept(self, key_state: KeyState, value: Any, time: int | None, emit: Emit, effects: Effects) -> None:
         assert time is not None
-        passed = -FOR_EVER if slot.newest is None else slot.newest - self.grace
-        self.advance(slot, passed, emit, effects)
+        # No more events are expected before the watermark, so windows that end by then close.
+        watermark = -FOR_EVER if key_state.newest is None else key_state.newest - self.grace
+        self.advance(key_state, watermark, emit, effects)
         if isinstance(self._shape, Sessions):
-            in_time = self._join(slot, value, time, passed, self._shape.gap)
+            in_time = self._add_to_session(key_state, value, time, watermark, self._shape.gap)
         else:
-            in_time = self._spread(slot, value, time, passed, self._shape)
+            in_time = self._add_to_windows(key_state, value, time, watermark, self._shape)
         if not in_time:
-            effects.late(Late(slot.key, moment(time), value), self._late)
+            effects.late(Late(key_state.key, moment(time), value), self._late)
 
-    def _spread(self, slot: Slot, value: Any, time: int, passed: int, shape: Hopping) -> bool:
-        if slot.closed is not None:
-            passed = max(passed, slot.closed)
-        known = {(window[0], window[1]): window for window in slot.windows}
+    def _add_to_windows(
+        self, key_state: KeyState, value: Any, time: int, watermark: int, shape: Hopping
+    ) -> bool:
+        """Add a value to each window that holds its time, newest first. False if one has closed."""
+        if key_state.closed is not None:
+            watermark = max(watermark, key_state.closed)
+        known = {(window[0], window[1]): window for window in key_state.windows}
         for start in range(time - time % shape.every, time - shape.size, -shape.every):
             end = start + shape.size
-            if end <= passed:
+            if end <= watermark:
                 return False
             window = known.get((start, end))
             if window is None:
-                slot.windows.append(window := _opened(start, end, self._codec.model()))
+                key_state.windows.append(window := _opened(start, end, self._codec.model()))
             window[2] = self._added(window[2], value)
         return True
 
-    def _join(self, slot: Slot, value: Any, time: int, passed: int, gap: int) -> bool:
-        joined = sorted((one for one in slot.windows if one[0] - gap < time < one[1]), key=_edges)
-        if (slot.closed is not None and time < slot.closed) or (not joined and time + gap <= passed):
+    def _add_to_session(self, key_state: KeyState, value: Any, time: int, watermark: int, gap: int) -> bool:
+        """Add a value to its session, merging those that it connects. False if it is too late."""
+        joined = [one for one in key_state.windows if one[0] - gap < time < one[1]]
+        joined.sort(key=_closing_order)
+        in_closed_session = key_state.closed is not None and time < key_state.closed
+        too_old_to_open = not joined and time + gap <= watermark
+        if in_closed_session or too_old_to_open:
             return False
         total = reduce(self._merge, [one[2] for one in joined]) if joined else self._codec.model()
-        start, end = min([time, *(one[0] for one in joined)]), max([time + gap, *(one[1] for one in joined)])
-        slot.windows = [one for one in slot.windows if not start <= one[0] < end]
-        slot.windows.append(_opened(start, end, self._added(total, value)))
+        start = min([time, *(one[0] for one in joined)])
+        end = max([time + gap, *(one[1] for one in joined)])
+        key_state.windows = [one for one in key_state.windows if not start <= one[0] < end]
+        key_state.windows.append(_opened(start, end, self._added(total, value)))
         return True
 
     def _added(self, total: Any, value: Any) -> Any:
@@ -129,26 +170,26 @@ class Windowing(Keeper):
             raise ConfigurationError("aggregate()'s function returned None; return the window's new value")
         return total
 
-    def advance(self, slot: Slot, time: int, emit: Emit, effects: Effects) -> None:
-        if closing := [window for window in slot.windows if window[1] <= time]:
-            slot.windows = [window for window in slot.windows if window[1] > time]
-            for start, end, value in sorted(closing, key=_edges):
-                slot.closed = end if slot.closed is None else max(end, slot.closed)
-                emit(Window(slot.key, moment(start), moment(end), value), end)
+    def advance(self, key_state: KeyState, time: int, emit: Emit, effects: Effects) -> None:
+        if closing := [window for window in key_state.windows if window[1] <= time]:
+            key_state.windows = [window for window in key_state.windows if window[1] > time]
+            for start, end, value in sorted(closing, key=_closing_order):
+                key_state.closed = end if key_state.closed is None else max(end, key_state.closed)
+                emit(Window(key_state.key, moment(start), moment(end), value), end)
 
-    def next_due(self, slot: Slot) -> int | None:
-        return min((window[1] for window in slot.windows), default=None)
+    def next_due(self, key_state: KeyState) -> int | None:
+        return min((window[1] for window in key_state.windows), default=None)
 
-    def _restore(self, slot: Slot, state: str | None) -> None:
-        if state is not None or slot.timers:
+    def _restore(self, key_state: KeyState, state: str | None) -> None:
+        if state is not None or key_state.timers:
             raise other_step("state or timers")
-        for window in slot.windows:
+        for window in key_state.windows:
             window[2] = self._codec.load(window[2])
 
-    def _store(self, slot: Slot) -> tuple[str | None, dict[str, Any]]:
+    def _store(self, key_state: KeyState) -> tuple[str | None, dict[str, Any]]:
         # `closed` outlives the windows. Without it, a late event would open one again and emit it twice.
-        windows = [[start, end, self._codec.dump(value)] for start, end, value in slot.windows]
-        return None, {"windows": windows, "closed": slot.closed}
+        windows = [[start, end, self._codec.dump(value)] for start, end, value in key_state.windows]
+        return None, {"windows": windows, "closed": key_state.closed}
 
 
 def _opened(start: int, end: int, value: Any) -> list[Any]:
@@ -156,5 +197,5 @@ def _opened(start: int, end: int, value: Any) -> list[Any]:
     return [start, end, value]
 
 
-def _edges(window: list[Any]) -> tuple[int, int]:
+def _closing_order(window: list[Any]) -> tuple[int, int]:
     return window[1], window[0]
