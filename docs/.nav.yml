@@ -36,9 +36,9 @@ nav:
       - faults.md
       - chaos.md
   - Reference:
+      - reference/command-line.md
       - reference/dostavka.md
       - reference/*.md
-      - reference/command-line.md
       - glossary.md
   - More:
       - "*"
