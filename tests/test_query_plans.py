@@ -49,7 +49,7 @@ def pages_read(node):
 
 
 def relay_round(sql):
-    messages, _ = outbox.ready(sql, NAME, "shop", 10)
+    messages = outbox.claim(sql, NAME, "shop", 10).messages
     assert len(messages) == 10
     outbox.archive(sql, NAME, [message.seq for message in messages])
 

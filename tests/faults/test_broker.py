@@ -15,7 +15,7 @@ from tests.faults.checks import blamed, drained, problems
 from tests.faults.processes import ROOT
 from tests.transports.test_own_broker import KINDS, memory_alarm
 from tests.waiting import until
-from tests.world import Step, record, steps
+from tests.world import Other, Step, record, steps
 
 LIMIT = 100_000
 
@@ -127,6 +127,22 @@ def test_a_consumer_that_restarts_25_times_loses_nothing(world, monkeypatch):
     world.start(catalog)
 
     world.expect(catalog, expected)
+
+
+def test_a_topic_permission_sets_aside_only_the_messages_that_it_refuses(server, world):
+    server.ctl("add_user", "narrow", "secret")
+    server.ctl("set_permissions", "narrow", ".*", ".*", ".*")
+    server.ctl("set_topic_permissions", "narrow", world.namespace, "^test.step$", ".*")
+    shop = world.service("shop", broker=f"amqp://narrow:secret@127.0.0.1:{server.port}")
+    catalog = world.subscriber("catalog", Step, Other)
+    world.start(catalog, shop)
+
+    events, expected = steps(keys=5, each=4)
+    world.publish(shop, Other(key="x", n=0), *events, Other(key="y", n=0))
+
+    world.expect(catalog, expected, timeout=15)
+    world.wait_dead(shop, 2, table="outbox")
+    assert all("access to topic 'test.other'" in letter.error for letter in operations.dead_letters(shop))
 
 
 def test_messages_travel_over_tls(server, new_world):

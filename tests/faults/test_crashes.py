@@ -6,7 +6,7 @@ import pytest
 
 from dostavka.declarations import subscription
 from dostavka.handling import presence
-from dostavka.relay import relay
+from dostavka.relay import lease
 from dostavka.store.records import State
 from tests.faults.checks import age_the_dead, blamed, drained
 from tests.waiting import until
@@ -60,7 +60,7 @@ def test_a_kill_at_any_point_leaves_one_effect(world, app, point):
 @pytest.mark.parametrize("point", ["after_the_confirm", "before_the_handlers_commit"])
 def test_a_dead_processes_work_is_taken_over_within_seconds(world, app, point):
     # Each is the silence that counts as death, and the time between two looks at it.
-    assert relay.LEASE + 0.55 < 5
+    assert lease.LEASE + 0.55 < 5
     assert presence.SILENT + 1 < 5
     victim, catalog, expected = kill_at(world, app, point)
     died = time.monotonic()

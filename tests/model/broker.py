@@ -64,6 +64,7 @@ def cut_point():
 
 class Publisher:
     keeps_order = False
+    is_lost = False
     problem = None
 
     def __init__(self, broker):

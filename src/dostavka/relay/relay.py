@@ -3,78 +3,76 @@
 A key's next message is sent only after the one before it is confirmed. So even two relays that send
 the same rows can only repeat a message, never swap two, and the receipts absorb the repeats. The lease
 that lets one relay of a service work at a time is there to save that waste.
+
+Messages that no queue takes are the matter of `unrouted.py`, and those that a queue nacks of `retries.py`.
 """
 
-import logging
 import time
+from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field
 
 from dostavka.declarations.declaration import Declaration
-from dostavka.declarations.retry import Retry
-from dostavka.errors import BrokerUnavailable, clean
+from dostavka.errors import BrokerUnavailable
+from dostavka.relay.lease import RENEW, Lease
+from dostavka.relay.retries import FIRST_RETRY, Retries
+from dostavka.relay.rounds import Round, waves
 from dostavka.relay.screening import screen
-from dostavka.store import holds, outbox, registry
+from dostavka.relay.unrouted import UnroutedRoutes
+from dostavka.store import holds, outbox
 from dostavka.store.database import Link
-from dostavka.store.records import Failure, Outgoing, Reason
+from dostavka.store.records import Outgoing
 from dostavka.store.sql import Sql
 from dostavka.transports.port import Fate, Outcome, Publisher
 from dostavka.wakeups import Poll
 
-log = logging.getLogger("dostavka")
-
 CLAIM = 1000
-LEASE = 3.5
-_RENEW = 0.9
+"""The most messages that one round reads."""
 _ROUND = 0.25
+"""Seconds after which a round leaves the rest of its claim to the next one."""
+_MOST_WAVES = 250
+"""A round ends after this many waves too, if more messages wait beyond its claim."""
+_CROWDING = 1 / 16
+"""A key with this share of a claim may be keeping other keys out of it."""
+_MOST_CLAIMS = 10
 _CHORES = 0.25
-_PROBE = 1.0
-_SWEEP = 10.0
-_NACKED = Retry(delay=0.1, max_delay=5)
-
-
-@dataclass
-class Round:
-    confirmed: list[Outgoing] = field(default_factory=list)
-    unrouted: list[Outgoing] = field(default_factory=list)
-    failed: list[Failure] = field(default_factory=list)
-    wrong: list[Outgoing] = field(default_factory=list)
+_RELEASE_HOLDS = 10.0
 
 
 class Relay:
     def __init__(
         self, service: Declaration, process: str, link: Link, connect: Callable[[], Publisher]
     ) -> None:
+        self.publisher: Publisher | None = None
+        self.moved = 0
+        """How many messages it has sent."""
         self._service = service
         self._name = service.full_name
         self._line = holds.outbox_line(self._name)
-        self._process = process
         self._link = link
         self._connect = connect
         self._poll = Poll(service.wakeups)
-        self._renewed: float | None = None
-        self._unrouted: set[str] = set()
-        self._routed: set[str] = set()
-        self.publisher: Publisher | None = None
-        self.moved = 0
-        self.hurry()
+        self._lease = Lease(service, process, time.monotonic)
+        self._unrouted = UnroutedRoutes(service, link, self._offer, time.monotonic)
+        self._retries = Retries(self._name)
+        self._chores_at = 0.0
+        self._release_holds_at = 0.0
 
     @property
     def leading(self) -> bool:
-        return self._renewed is not None
+        return self._lease.is_held
 
     def hurry(self) -> None:
         """Do every periodic duty in the next step."""
-        self._chores_at = self._probe_at = self._sweep_at = 0.0
-        self._has_unrouted = True
+        self._chores_at = 0.0
+        self._release_holds_at = 0.0
+        self._unrouted.forget()
 
     def step(self) -> float:
         """Send one claim. Return the seconds to wait before the next step."""
         try:
             return self._step()
         except Exception:
-            self._service.wakeups.served.discard(self._service.relay_signal)
-            self._renewed = None  # the lease runs out, and a relay in better health takes it
+            self._lease.drop()  # it runs out, and a relay in better health takes it
             raise
 
     def _step(self) -> float:
@@ -82,104 +80,83 @@ class Relay:
         if not self._lead():
             time.sleep(0.05)  # a standby is woken by every commit too
             return 0.5
-        messages, more = self._link.run(outbox.ready, self._name, self._service.name, CLAIM)
-        if time.monotonic() - (self._renewed or 0.0) >= LEASE - _RENEW and not self._still_leading():
+
+        # 1. Read the oldest messages. If that took so long that the lease may have lapsed, another
+        #    relay may have set messages aside, which these would overtake.
+        claim = self._claim()
+        if self._lease.may_have_lapsed and not self._link.run(self._lease.renew):
             return 0
-        messages, wrong = screen(messages)
-        done = Round(failed=[_failure(message, Outcome(Fate.REFUSED, fault)) for message, fault in wrong])
-        done.wrong = [message for message, _ in wrong]
+
+        this_round = Round(has_more=claim.has_more)
         try:
-            if self._has_unrouted:
-                sendable = self._behind_unrouted(messages, done)
-                more = more or len(sendable) + len(done.unrouted) < len(messages) or not self._probe_at
-                messages = sendable
-            more = self._send(messages, done) or more
+            # 2. Set aside the rows that are malformed, and those that queue behind unrouted ones.
+            messages = screen(claim.messages, this_round)
+            messages = self._unrouted.screen(messages, this_round)
+            # 3. Send the rest, and wait for the confirms.
+            self._send(messages, this_round, claim.is_full)
         finally:
-            # What is confirmed is recorded even if the connection is lost later in the round.
-            more = self._link.run(self._record, done) or more
-        due = self._link.run(self._chores) if time.monotonic() >= self._chores_at else None
-        if more or due == 0:
-            return 0
-        return min(self._poll.after(len(messages)), _RENEW, due or _RENEW)
+            # 4. Only now take them out of the outbox, even if the connection was lost later in the round.
+            self._link.run(self._record, this_round)
+
+        wait = min(self._poll.after(len(messages)), FIRST_RETRY if this_round.failed else RENEW)
+        if time.monotonic() >= self._chores_at:
+            wait = min(wait, self._link.run(self._chores))
+        return 0 if this_round.has_more else wait
 
     def _connected(self) -> Publisher:
-        problem = self.publisher.problem if self.publisher else None
-        if problem and not problem.startswith("blocked"):
+        publisher = self.publisher
+        if publisher is None or publisher.is_lost:
             self.disconnect()
-        if self.publisher is None:
-            self.publisher = self._connect()
-        return self.publisher
+            self.publisher = publisher = self._connect()
+        return publisher
 
     def _lead(self) -> bool:
-        now = time.monotonic()
-        if self._renewed is not None and now - self._renewed < _RENEW:
+        if self._lease.is_fresh:
             return True
-        if self._renewed is None or not self._link.run(
-            registry.renew_relay, self._name, self._process, LEASE
-        ):
-            self._renewed = None
-            self._service.wakeups.served.discard(self._service.relay_signal)
-            if not self._link.run(registry.take_relay, self._name, self._process, LEASE):
-                return False
-            self._service.wakeups.served.add(self._service.relay_signal)
-            self.hurry()  # another relay may have left anything behind
-        self._renewed = now
+        if self._lease.is_held and self._link.run(self._lease.renew):
+            return True
+        if not self._link.run(self._lease.take):
+            return False
+        self.hurry()  # another relay may have left anything behind
         return True
 
-    def _still_leading(self) -> bool:
-        """Whether no other relay has led since the last renewal, and so set messages aside unseen."""
-        if not self._link.run(registry.renew_relay, self._name, self._process, LEASE):
-            self._renewed = None
-        return self.leading
-
-    def _behind_unrouted(self, messages: list[Outgoing], done: Round) -> list[Outgoing]:
-        """Offer each unrouted route's oldest message again, in turn. Return what may be sent meanwhile."""
-        # A route not yet seen to be open may have opened just now, together with an unrouted one.
-        if time.monotonic() < self._probe_at and all(message.route in self._routed for message in messages):
-            return messages
-        heads = self._link.run(outbox.unrouted_heads, self._name, self._service.name)
-        self._has_unrouted, self._unrouted = bool(heads), set[str]()
-        for head in heads:
-            if messages and messages[0].seq < head.seq:
-                # Older messages go first. They may be a new subscriber's, which this route may be too.
-                messages = [message for message in messages if message.seq < head.seq]
-                self._probe_at = 0.0
-                break
-            if (fate := self._offer([head])[0].fate) is not Fate.UNROUTED:
-                self._link.run(outbox.reopen_route, self._name, head.route)
-                done.confirmed += [head] if fate is Fate.CONFIRMED else []
-                self._probe_at = 0.0
-                return []
-            self._unrouted.add(head.route)
-            self._routed.discard(head.route)
-        else:
-            self._probe_at = time.monotonic() + _PROBE
-        # These were committed before their route was found closed, so they too precede any subscriber.
-        done.unrouted += [message for message in messages if message.route in self._unrouted]
-        return [message for message in messages if message.route not in self._unrouted]
-
-    def _send(self, messages: list[Outgoing], done: Round) -> bool:
-        """Send in waves that hold one message of each key. True if some were left for the next claim."""
-        waves = [messages] if self._connected().keeps_order else _waves(messages)
-        stopped: set[str | None] = set()
-        closed: set[str] = set()
+    def _claim(self) -> outbox.Claim:
         deadline = time.monotonic() + _ROUND
-        for wave in waves:
-            if time.monotonic() > deadline:
-                return True
-            if stopped or closed:
-                done.unrouted += [m for m in wave if m.route in closed and m.key not in stopped]
-                wave = [m for m in wave if m.route not in closed and m.key not in stopped]
+        for _ in range(_MOST_CLAIMS):
+            claim = self._link.run(outbox.claim, self._name, self._service.name, CLAIM)
+            # Reading parks the rows that wait behind a hold. If they filled the claim, other keys'
+            # messages may lie beyond them.
+            is_worth_repeating = claim.is_full and claim.blocked > CLAIM // 2
+            if not is_worth_repeating or time.monotonic() > deadline:
+                break
+        return claim
+
+    def _send(self, messages: list[Outgoing], this_round: Round, is_claim_full: bool) -> None:
+        """Send in waves that hold one message of each key."""
+        all_waves = [messages] if self._connected().keeps_order else waves(messages)
+        failed_keys: set[str] = set()
+        closed_routes: set[str] = set()
+        deadline = time.monotonic() + _ROUND
+        for number, wave in enumerate(all_waves):
+            if failed_keys or closed_routes:
+                wave = [message for message in wave if message.key not in failed_keys]
+                this_round.unrouted += [message for message in wave if message.route in closed_routes]
+                wave = [message for message in wave if message.route not in closed_routes]
+            if time.monotonic() > deadline or (is_claim_full and number == _MOST_WAVES):
+                this_round.has_more = True
+                if is_claim_full:
+                    this_round.crowding = _crowding(wave, messages)
+                return
             for message, outcome in zip(wave, self._offer(wave), strict=True):
                 if outcome.fate is Fate.CONFIRMED:
-                    done.confirmed.append(message)
+                    this_round.confirmed.append(message)
                 elif outcome.fate is Fate.UNROUTED:
-                    closed.add(message.route)
-                    done.unrouted.append(message)
+                    this_round.unrouted.append(message)
+                    closed_routes.add(message.route)
                 else:
-                    stopped.add(message.key)
-                    done.failed.append(_failure(message, outcome))
-        return False
+                    this_round.failed.append((message, outcome))
+                    if message.key is not None:
+                        failed_keys.add(message.key)
 
     def _offer(self, messages: list[Outgoing]) -> list[Outcome]:
         if not messages:
@@ -194,43 +171,51 @@ class Relay:
             self._service.observer.sent(messages, outcomes, time.perf_counter() - started)
         return outcomes
 
-    def _record(self, sql: Sql, done: Round) -> bool:
-        """Write down what became of a round. True if that has made other messages ready."""
-        resent = [m.seq for m in done.confirmed if m.is_resent]
-        if first := [m.seq for m in done.confirmed if not m.is_resent]:
-            outbox.archive(sql, self._name, first)
-        if resent:
-            outbox.forget(sql, self._name, resent)
-        self.moved += len(done.confirmed)
-        self._routed.update(message.route for message in done.confirmed)
-        self._routed.difference_update(message.route for message in done.unrouted)
-        if done.unrouted or done.failed:
+    def _record(self, sql: Sql, this_round: Round) -> None:
+        """Write down what became of a round."""
+        if originals := [message.seq for message in this_round.confirmed if not message.is_resent]:
+            outbox.archive(sql, self._name, originals)
+        if copies := [message.seq for message in this_round.confirmed if message.is_resent]:
+            outbox.forget(sql, self._name, copies)
+        self.moved += len(this_round.confirmed)
+        self._unrouted.learn(this_round)
+        if self._retries.learn(this_round):
+            self._chores_at = 0.0
+
+        if this_round.unrouted or this_round.failed or this_round.crowding:
             with sql.transaction():
                 # Only the leader sets messages aside, so its memory of the unrouted ones is complete.
-                if not self.leading or not registry.renew_relay(sql, self._name, self._process, LEASE):
-                    self._renewed = None
-                    return True
-                if done.unrouted:
-                    self._has_unrouted = True
-                    self._unrouted.update(message.route for message in done.unrouted)
-                    outbox.set_unrouted(sql, self._name, [message.seq for message in done.unrouted])
-                outbox.rename(sql, self._name, done.wrong)
-                for failure in done.failed:
-                    outbox.fail(sql, self._name, failure)
-            self._chores_at = 0.0
-        keys = [m.key for m in (*done.confirmed, *done.unrouted) if m.hold is not None and m.key]
-        return bool(keys and holds.release(sql, self._line, keys))
+                if not self._lease.is_held or not self._lease.renew(sql):
+                    this_round.has_more = True
+                    return
+                self._set_aside(sql, this_round)
 
-    def _chores(self, sql: Sql) -> float | None:
-        """Return the seconds until a delayed message or a retry falls due."""
+        settled = (*this_round.confirmed, *this_round.unrouted)
+        held_keys = {message.key for message in settled if message.key and message.hold is not None}
+        if held_keys and holds.release(sql, self._line, list(held_keys)):
+            this_round.has_more = True
+
+    def _set_aside(self, sql: Sql, this_round: Round) -> None:
+        if this_round.unrouted:
+            outbox.set_unrouted(sql, self._name, [message.seq for message in this_round.unrouted])
+        outbox.rename(sql, self._name, this_round.malformed)
+        self._retries.record(sql, this_round.failed)
+        # A hold on a crowding key's next message parks the key's later ones, which clears the way.
+        for message in this_round.crowding:
+            holds.hold(sql, self._line, message.key, message.seq)
+
+    def _chores(self, sql: Sql) -> float:
+        """Make delayed messages and retries ready when they are due. Return the seconds to wait."""
         now = time.monotonic()
-        waits = [outbox.admit_due(sql, self._name), holds.wake_due(sql, self._line)]
-        if now >= self._sweep_at:
-            self._sweep_at = now + _SWEEP
-            waits.append(0.0 if holds.release(sql, self._line) else None)
-        due = min((wait for wait in waits if wait is not None), default=None)
-        self._chores_at = now + min(_CHORES, _CHORES if due is None else due)
-        return due
+        waits = [RENEW, outbox.admit_due(sql, self._name), self._retries.wake_due(sql)]
+        if now >= self._release_holds_at:
+            # An operator may have discarded a dead letter and died before lifting its hold.
+            self._release_holds_at = now + _RELEASE_HOLDS
+            if holds.release(sql, self._line):
+                waits.append(0.0)
+        wait = min(wait for wait in waits if wait is not None)
+        self._chores_at = now + min(wait, _CHORES)
+        return wait
 
     def disconnect(self) -> None:
         """Thread-safe; it interrupts a send."""
@@ -240,27 +225,10 @@ class Relay:
 
     def close(self) -> None:
         self.disconnect()
-        self._link.run(registry.leave_relay, self._name, self._process)
+        self._link.run(self._lease.give_up)
 
 
-def _waves(messages: list[Outgoing]) -> list[list[Outgoing]]:
-    waves: list[list[Outgoing]] = [[]]
-    depths: dict[str, int] = {}
-    for message in messages:
-        depth = 0
-        if message.key is not None:
-            depth = depths[message.key] = depths.get(message.key, -1) + 1
-        if depth == len(waves):
-            waves.append([])
-        waves[depth].append(message)
-    return waves
-
-
-def _failure(message: Outgoing, outcome: Outcome) -> Failure:
-    attempts, error = message.attempts + 1, clean(outcome.reason or "the broker did not take it")
-    if outcome.fate is Fate.NACKED:
-        return Failure(
-            message.seq, message.key, attempts, Reason.NACKED, error, delay=_NACKED.pause(attempts)
-        )
-    log.error("%r %r is a dead letter in the outbox: %s", message.type, message.id, error)
-    return Failure(message.seq, message.key, attempts, Reason.REFUSED, error)
+def _crowding(next_wave: list[Outgoing], claimed: list[Outgoing]) -> list[Outgoing]:
+    """The next message of each key that takes up much of the claim."""
+    counts = Counter(message.key for message in claimed)
+    return [message for message in next_wave if message.key and counts[message.key] > CLAIM * _CROWDING]

@@ -1,8 +1,10 @@
 """The outbox: messages written by the application and not yet confirmed by the broker."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from functools import cache
-from typing import Any
+from itertools import groupby
+from typing import Any, NamedTuple
 
 from dostavka.store import holds
 from dostavka.store.holds import among, outbox_line
@@ -16,17 +18,51 @@ WRITTEN = (
     " body, command"
 )
 _VALUES = ", ".join(f":{column}" for column in WRITTEN.split(", "))
-_READY = "service = :service AND state = 0"
+_READY = f"service = :service AND state = {State.READY:d}"
+_WAITING = f"service = :service AND state = {State.WAITING:d}"
+_UNROUTED = f"service = :service AND state = {State.UNROUTED:d}"
 _CLAIM_BYTES = 16 << 20
+_ADMITTED_AT_ONCE = 1000
+_NEAR = 5000
+
+
+class Claim(NamedTuple):
+    """The oldest messages that can be sent."""
+
+    messages: list[Outgoing]
+    is_full: bool
+    """Whether it reached its limit in rows or bytes, so that more may be ready."""
+    blocked: int
+    """How many of the rows that it read wait behind a hold."""
+
+    @property
+    def has_more(self) -> bool:
+        return self.is_full or self.blocked > 0
+
+
+class Place(NamedTuple):
+    """Where a message stands in the order of its key and of its route."""
+
+    seq: int
+    key: str | None
+    route: str
+
+
+class Waiting(NamedTuple):
+    seq: int
+    route: str
+    due_in: float
+
+
+_PLACE = "seq, message_key, coalesce(route, type)"
 
 
 def add(sql: Sql, rows: Sequence[dict[str, Any]]) -> None:
     """Each row has the `WRITTEN` columns."""
     # Most columns of most messages are empty, and each value costs the application's transaction time.
     if len(rows) == 1:
-        sql.run(
-            _insert(tuple([name for name, value in rows[0].items() if value or name == "body"])), **rows[0]
-        )
+        filled = tuple([name for name, value in rows[0].items() if value or name == "body"])
+        sql.run(_insert(filled), **rows[0])
     else:
         sql.many(_insert(tuple(WRITTEN.split(", "))), rows)
 
@@ -61,7 +97,10 @@ def cancel(sql: Sql, service: str, message_id: str) -> bool:
 
 
 def admit_due(sql: Sql, service: str) -> float | None:
-    """Move scheduled messages that are due to the end of the outbox. Returns as `holds.wake_due` does."""
+    """Move scheduled messages that are due to the end of the outbox.
+
+    Return the seconds until the next is due: 0 if any were moved, None if none is scheduled.
+    """
     seconds = sql.value(
         "SELECT min(due_at) - {now} FROM {scheduled} WHERE service = :service", service=service
     )
@@ -71,7 +110,8 @@ def admit_due(sql: Sql, service: str) -> float | None:
     with sql.transaction():
         # The lock settles a race with `cancel`: a message is either cancelled or sent.
         rows = sql.rows(
-            f"SELECT seq, due_at FROM {{scheduled}} WHERE {due} ORDER BY due_at, seq LIMIT 1000 {{skip_locked}}",
+            f"SELECT seq, due_at FROM {{scheduled}} WHERE {due}"
+            f" ORDER BY due_at, seq {sql.dialect.first(_ADMITTED_AT_ONCE)} {{skip_locked}}",
             service=service,
         )
         if not rows:
@@ -87,9 +127,9 @@ def admit_due(sql: Sql, service: str) -> float | None:
     return 0.0
 
 
-def _columns(hold: str, body: str) -> str:
+def _columns(body: str) -> str:
     return (
-        f"seq, message_key, {hold}, attempts, length(body), {body} AS body, id, source, type,"
+        f"seq, message_key, {holds.EARLIEST}, attempts, length(body), {body} AS body, id, source, type,"
         " coalesce(route, type), content_type, correlation_id, headers"
     )
 
@@ -102,10 +142,10 @@ def _outgoing(rows: list[Row], source: str) -> list[Outgoing]:
     return messages
 
 
-def ready(sql: Sql, service: str, source: str, limit: int) -> tuple[list[Outgoing], bool]:
-    """The oldest messages that can be sent, and whether there may be more."""
+def claim(sql: Sql, service: str, source: str, limit: int) -> Claim:
+    """Read the oldest ready messages, and park those that wait behind a hold. It locks none of the others."""
     line = outbox_line(service)
-    columns = _columns(holds.EARLIEST, f"CASE WHEN length(body) <= {INLINE_BYTES} THEN {{body}} END")
+    columns = _columns(f"CASE WHEN length(body) <= {INLINE_BYTES} THEN {{body}} END")
     # No cursor is kept between claims: a transaction that commits late has a lower number.
     rows = sql.rows(
         f"{sql.dialect.claiming(sql)}SELECT {columns} FROM {{outbox}} m WHERE {_READY}"
@@ -114,22 +154,43 @@ def ready(sql: Sql, service: str, source: str, limit: int) -> tuple[list[Outgoin
         owner=line.owner,
     )
     messages = holds.unblocked(sql, line, _outgoing(rows, source))
+    blocked = len(rows) - len(messages)
+    messages = _within_bytes(messages)
+    if not _load_large_bodies(sql, service, messages):
+        return Claim([], True, 0)  # another relay has moved on, so what was read is stale
+    return Claim(messages, len(rows) == limit or len(messages) + blocked < len(rows), blocked)
+
+
+def _within_bytes(messages: list[Outgoing]) -> list[Outgoing]:
     total = 0
     for count, message in enumerate(messages):
         total += message.size
         if total > _CLAIM_BYTES and count:
-            del messages[count:]
-            break
-    if large := {message.seq: message for message in messages if message.size > INLINE_BYTES}:
-        these, values = among(sql, list(large))
-        found = sql.rows(
-            f"SELECT seq, {{body}} FROM {{outbox}} WHERE {_READY} AND {these}", service=service, **values
-        )
-        if len(found) < len(large):
-            return [], True  # another relay has moved on, so this snapshot is stale
-        for seq, body in found:
-            large[seq].body = body
-    return messages, len(rows) == limit or len(messages) < len(rows)
+            return messages[:count]
+    return messages
+
+
+def _load_large_bodies(sql: Sql, service: str, messages: list[Outgoing]) -> bool:
+    """False if some of them are no longer ready."""
+    large = {message.seq: message for message in messages if message.size > INLINE_BYTES}
+    if not large:
+        return True
+    these, values = among(sql, list(large))
+    found = sql.rows(
+        f"SELECT seq, {{body}} FROM {{outbox}} WHERE {_READY} AND {these}", service=service, **values
+    )
+    for seq, body in found:
+        large[seq].body = body
+    return len(found) == len(large)
+
+
+def ready_before(sql: Sql, service: str, seq: int, limit: int) -> list[Place]:
+    rows = sql.rows(
+        f"SELECT {_PLACE} FROM {{outbox}} WHERE {_READY} AND seq < :seq ORDER BY seq {sql.dialect.first(limit)}",
+        service=service,
+        seq=seq,
+    )
+    return [Place(*row) for row in rows]
 
 
 def archive(sql: Sql, service: str, seqs: list[int]) -> None:
@@ -152,19 +213,65 @@ def forget(sql: Sql, service: str, seqs: list[int]) -> None:
     sql.run(f"DELETE FROM {{outbox}} WHERE {_READY} AND {these}", service=service, **values)
 
 
-def fail(sql: Sql, service: str, failure: Failure) -> None:
-    if sql.run(
-        "UPDATE {outbox} SET state = :state, attempts = :attempts, due_at = {now} + :delay, failed_at = {now},"
-        f" reason = :reason, error = :error WHERE {_READY} AND seq = :seq",
-        state=int(State.DEAD if failure.delay is None else State.WAITING),
-        attempts=failure.attempts,
-        delay=failure.delay,
-        reason=str(failure.reason),
-        error=failure.error,
+def fail(sql: Sql, service: str, *failures: Failure) -> None:
+    """Record failed attempts, and hold their messages' keys."""
+    alike = defaultdict(list)
+    for failure in failures:
+        alike[failure.attempts, failure.reason, failure.error, failure.delay].append(failure.seq)
+    with sql.transaction():
+        for (attempt, reason, error, delay), seqs in alike.items():
+            _fail(sql, service, seqs, attempt, reason, error, delay)
+
+
+def _fail(
+    sql: Sql, service: str, seqs: list[int], attempt: int, reason: str, error: str, delay: float | None
+) -> None:
+    these, values = among(sql, seqs)
+    sql.run(
+        "INSERT INTO {holds} (owner, message_key, seq) SELECT :owner, message_key, seq FROM {outbox}"
+        f" WHERE {_READY} AND message_key IS NOT NULL AND {these} "
+        + sql.dialect.upsert(["owner", "message_key", "seq"]),
+        owner=outbox_line(service).owner,
         service=service,
-        seq=failure.seq,
-    ):
-        holds.hold(sql, outbox_line(service), failure.key, failure.seq)
+        **values,
+    )
+    sql.run(
+        "UPDATE {outbox} SET state = :state, attempts = :attempt, due_at = {now} + :delay, failed_at = {now},"
+        f" reason = :reason, error = :error WHERE {_READY} AND {these}",
+        state=int(State.DEAD if delay is None else State.WAITING),
+        attempt=attempt,
+        delay=delay,
+        reason=str(reason),
+        error=error,
+        service=service,
+        **values,
+    )
+
+
+def waiting(sql: Sql, service: str, after: int, limit: int) -> list[Waiting]:
+    """A page of the messages that wait for another attempt."""
+    rows = sql.rows(
+        f"SELECT seq, coalesce(route, type), coalesce(due_at - {{now}}, 0) FROM {{outbox}} WHERE {_WAITING}"
+        f" AND seq > :after ORDER BY seq {sql.dialect.first(limit)}",
+        service=service,
+        after=after,
+    )
+    return [Waiting(*row) for row in rows]
+
+
+def wake(sql: Sql, service: str, seqs: list[int]) -> None:
+    for these, values in _among_near(sql, seqs):
+        sql.run(
+            f"UPDATE {{outbox}} SET state = {State.READY:d}, due_at = NULL WHERE {_WAITING} AND {these}",
+            service=service,
+            **values,
+        )
+
+
+def _among_near(sql: Sql, seqs: list[int]) -> Iterator[tuple[str, dict[str, object]]]:
+    """As `among`, in groups of close numbers: a statement may read all that lies between its first and last."""
+    for _, near in groupby(sorted(seqs), lambda seq: seq // _NEAR):
+        yield among(sql, list(near))
 
 
 def rename(sql: Sql, service: str, messages: list[Outgoing]) -> None:
@@ -182,29 +289,62 @@ def rename(sql: Sql, service: str, messages: list[Outgoing]) -> None:
 def set_unrouted(sql: Sql, service: str, seqs: list[int]) -> None:
     these, values = among(sql, seqs)
     sql.run(
-        f"UPDATE {{outbox}} SET state = 4, route = coalesce(route, type) WHERE {_READY} AND {these}",
+        f"UPDATE {{outbox}} SET state = {State.UNROUTED:d}, route = coalesce(route, type)"
+        f" WHERE {_READY} AND {these}",
         service=service,
         **values,
     )
 
 
-def unrouted_heads(sql: Sql, service: str, source: str) -> list[Outgoing]:
+def unrouted_heads(sql: Sql, service: str) -> list[Place]:
     """The oldest unrouted message of each route, oldest first."""
-    rows: list[Row] = []
-    while row := sql.row(
-        f"SELECT {_columns('NULL', '{body}')} FROM {{outbox}} WHERE service = :service AND state = 4"
-        f" AND route > :after ORDER BY route, state, seq {sql.dialect.first(1)}",
-        service=service,
-        after=rows[-1][9] if rows else "",
-    ):
-        rows.append(row)
-    return _outgoing(sorted(rows), source)
+    heads: list[Place] = []
+    # One step through the index for each route. A GROUP BY would read every message.
+    with sql.transaction(None, *sql.dialect.by_index):
+        while row := sql.row(
+            f"SELECT {_PLACE} FROM {{outbox}} WHERE {_UNROUTED} AND route > :after"
+            f" ORDER BY route, state, seq {sql.dialect.first(1)}",
+            service=service,
+            after=heads[-1].route if heads else "",
+        ):
+            heads.append(Place(*row))
+    return sorted(heads)
 
 
-def reopen_route(sql: Sql, service: str, route: str) -> None:
-    """Make a route's unrouted messages ready. They keep their numbers, so they go ahead of newer ones."""
-    sql.run(
-        "UPDATE {outbox} SET state = 0 WHERE service = :service AND state = 4 AND route = :route",
+def oldest_unrouted(sql: Sql, service: str, limit: int) -> list[Place]:
+    rows = sql.rows(
+        f"SELECT {_PLACE} FROM {{outbox}} WHERE {_UNROUTED} ORDER BY seq {sql.dialect.first(limit)}",
         service=service,
-        route=route,
     )
+    return [Place(*row) for row in rows]
+
+
+def unrouted(sql: Sql, service: str, source: str, seqs: list[int]) -> list[Outgoing]:
+    """Those of these messages that are still unrouted, oldest first."""
+    rows = []
+    for these, values in _among_near(sql, seqs):
+        rows += sql.rows(
+            f"SELECT {_columns('{body}')} FROM {{outbox}} m WHERE {_UNROUTED} AND {these} ORDER BY seq",
+            service=service,
+            owner=outbox_line(service).owner,
+            **values,
+        )
+    return _outgoing(rows, source)
+
+
+def reopen_route(sql: Sql, service: str, route: str, limit: int) -> None:
+    """Make a route's oldest unrouted messages ready. They keep their numbers, so they go ahead of newer ones."""
+    with sql.transaction(None, *sql.dialect.by_index):
+        # With `route = :route` the primary key would give this order too, by reading every route.
+        seqs = sql.column(
+            f"SELECT seq FROM {{outbox}} WHERE {_UNROUTED} AND route BETWEEN :route AND :route"
+            f" ORDER BY route, state, seq {sql.dialect.first(limit)}",
+            service=service,
+            route=route,
+        )
+        for these, values in _among_near(sql, seqs):
+            sql.run(
+                f"UPDATE {{outbox}} SET state = {State.READY:d} WHERE {_UNROUTED} AND {these}",
+                service=service,
+                **values,
+            )

@@ -96,6 +96,7 @@ class Outlet:
     """A relay's publisher. It confirms what nobody takes too, since a test has only some of the services."""
 
     keeps_order = True
+    is_lost = False
     problem = None
 
     def __init__(self, exchange: Exchange, sender: Stepper) -> None:

@@ -15,6 +15,7 @@ from dostavka.transports.resent import admit_resent, matches
 
 class DatabasePublisher:
     keeps_order = True
+    is_lost = False
     problem = None
 
     def __init__(self, link: Link, namespace: str, stored: Callable[[str], None]) -> None:

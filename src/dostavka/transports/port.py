@@ -77,6 +77,10 @@ class Publisher(Protocol):
     """True if a later message of one `send` can never be stored without an earlier one of its route."""
 
     @property
+    def is_lost(self) -> bool:
+        """Whether its connection has ended. One that an alarm blocks is not lost."""
+
+    @property
     def problem(self) -> str | None:
         """Why it cannot send just now (an alarm, a lost connection), or None. Thread-safe."""
 

@@ -15,7 +15,7 @@ from dostavka.transports.rabbitmq.link import (
     ChannelError,
     Link,
 )
-from dostavka.transports.rabbitmq.topology import Topology
+from dostavka.transports.rabbitmq.topology import Topology, is_about_a_topic
 
 NACKED = Outcome(Fate.NACKED, "the broker did not take it: a queue is full or unavailable")
 WRITE_BYTES = 65_536
@@ -36,6 +36,10 @@ class Publisher:
         link.on_read = self._settle
         self._topology.declare_exchange(namespace)
         self._open_channel()
+
+    @property
+    def is_lost(self) -> bool:
+        return self._link.failure is not None
 
     @property
     def problem(self) -> str | None:
@@ -154,7 +158,8 @@ class Publisher:
         exchange, _ = split_route(message.route)
         if error.code == PRECONDITION_FAILED:
             return Outcome(Fate.REFUSED, str(error))
-        if error.code == FORBIDDEN and exchange is not None:  # our own would refuse every message alike
+        # Being forbidden our own exchange would refuse every message alike, so that is an outage instead.
+        if error.code == FORBIDDEN and (exchange is not None or is_about_a_topic(error)):
             self._suspects.add(message.route)
             return Outcome(Fate.REFUSED, str(error))
         if error.code == NOT_FOUND and exchange not in (None, self._namespace):

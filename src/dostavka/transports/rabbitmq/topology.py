@@ -32,6 +32,11 @@ def is_missing(error: ChannelError, kind: str) -> bool:
     return error.code == NOT_FOUND and error.text.startswith(f"NOT_FOUND - no {kind} ")
 
 
+def is_about_a_topic(error: ChannelError) -> bool:
+    """Whether a refusal comes from a topic permission, and so concerns one routing key."""
+    return "access to topic " in error.text
+
+
 def objection(link: Link, error: ChannelError, kind: str, name: str) -> DostavkaError:
     if error.code == FORBIDDEN:
         return TopologyError(
