@@ -12,7 +12,7 @@ from tests.faults.checks import age_the_dead, blamed, drained
 from tests.waiting import until
 from tests.world import Step, steps
 
-SEND = "dostavka.transports.rabbitmq.publisher:Publisher.send"
+SEND = "dostavka.transports.rabbitmq.publisher:RabbitPublisher.send"
 ARCHIVE = "dostavka.store:outbox.archive"
 RECEIVE = "dostavka.store:inbox.receive"
 ACK = "dostavka.transports.rabbitmq.consumer:Consumer.ack"

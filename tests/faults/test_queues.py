@@ -7,14 +7,15 @@ import threading
 
 import pytest
 
-from dostavka import Reject, operations
+from dostavka import Reject, operations, topology
+from dostavka.errors import TopologyError
 from dostavka.intake import feed
 from dostavka.store.records import State
-from dostavka.transports.rabbitmq import consumer
+from dostavka.transports.port import QueueState
 from tests.faults.checks import drained
 from tests.transports.amqp import RawProperties, with_header
 from tests.waiting import until
-from tests.world import Step, record, steps
+from tests.world import Other, Step, record, steps
 
 
 def test_a_nacked_message_is_not_overtaken(world, channel):
@@ -140,6 +141,74 @@ def test_a_deleted_exchange_gets_its_bindings_back(world, channel, monkeypatch):
     world.expect(catalog, {"a": [0, 1]})
 
 
+def test_a_deleted_exchange_is_reported_as_a_gap_though_it_was_declared_again(world, channel):
+    catalog, audit = world.subscriber(), world.subscriber("audit")
+    catalog.setup()
+    audit.setup()
+    channel.exchange_delete(world.namespace)
+
+    for service in (audit, catalog):
+        service.setup()
+        assert "dostavka resend" in operations.status(service).subscriptions[0].gap_advice
+        operations.clear_gap(service)
+        service.setup()
+        assert not operations.status(service).subscriptions[0].gap_advice
+
+
+def test_a_queue_that_the_first_release_declared_has_no_gap(world, channel):
+    catalog = world.subscriber()
+    catalog.setup()
+    world.query(catalog, "UPDATE dostavka_subscriptions SET declared = 1")
+    for marker in ("watch", "owner"):
+        channel.exchange_delete(f"{catalog.full_name}.dostavka-{marker}")
+
+    catalog.setup()
+
+    assert not operations.status(catalog).subscriptions[0].gap_advice
+
+
+def test_a_second_service_with_the_same_subscription_name_is_refused(world):
+    shop, catalog, search = world.service("shop"), world.subscriber(), world.service("search")
+    world.on(search, Other, subscription="catalog")(record)
+    world.start(catalog, shop)
+
+    refusal = f"belongs to the service {catalog.full_name}, and .*search"
+    with pytest.raises(TopologyError, match=refusal):
+        search.setup()
+    with pytest.raises(TopologyError, match=refusal):
+        search.start().stop()
+
+    world.publish(shop, Other(key="a", n=0))
+    until(lambda: world.count(shop, "outbox", State.UNROUTED) == 1)
+
+
+def test_a_queue_belongs_to_one_database_or_its_copy_until_another_takes_it_over(world, new_database):
+    shop, catalog = world.service("shop"), world.subscriber()
+    empty, restored = (world.subscriber(database=new_database("sqlite")) for _ in range(2))
+    with world.start(catalog):
+        until(lambda: catalog.broker.inspect(catalog.full_name).consumers)
+        for service in (empty, restored):
+            with pytest.raises(TopologyError, match=r"catalog on another database.*--take-over"):
+                service.setup()
+        with pytest.raises(TopologyError, match="stop its processes"):
+            topology.setup(empty, take_over=True)
+    [(created_at,)] = world.query(catalog, "SELECT created_at FROM dostavka_subscriptions")
+    restored.database.link().run(
+        lambda sql: sql.run("UPDATE {subscriptions} SET created_at = :at", at=created_at)
+    )
+    restored.setup()
+    world.start(shop)
+    world.publish(shop, Step(key="a", n=0))
+    until(lambda: catalog.broker.inspect(catalog.full_name) == QueueState(1, 0))
+
+    topology.setup(empty, take_over=True)
+
+    empty.setup()
+    assert catalog.broker.inspect(catalog.full_name).messages == 1
+    with pytest.raises(TopologyError, match="another database"):
+        catalog.start().stop()
+
+
 def test_the_command_in_the_report_of_a_deleted_queue_fills_the_gap(world, app, channel):
     shop, catalog, audit = world.service("shop"), world.subscriber(), world.subscriber("audit")
     with world.start(audit, shop, catalog):
@@ -159,9 +228,9 @@ def test_the_command_in_the_report_of_a_deleted_queue_fills_the_gap(world, app, 
     assert world.effects(audit) == {"a": [0, 1, 2]}
 
 
-def test_a_slow_subscriber_leaves_its_backlog_at_the_broker(world, monkeypatch):
-    monkeypatch.setattr(consumer, "PREFETCH", 100)
-    shop, catalog, release = world.service("shop"), world.service("catalog", backlog=50), threading.Event()
+def test_a_slow_subscriber_leaves_its_backlog_at_the_broker(world):
+    shop, release = world.service("shop"), threading.Event()
+    catalog = world.service("catalog", backlog=50, broker=f"{world.broker}?prefetch=100")
     world.cleanup.callback(release.set)
 
     @world.on(catalog, Step)

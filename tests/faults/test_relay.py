@@ -2,6 +2,7 @@
 
 import json
 from datetime import UTC, datetime
+from itertools import islice
 
 import pytest
 
@@ -41,13 +42,9 @@ def depth(channel, queue):
 
 
 def read(channel, queue, count):
-    bodies = []
-    for method, _, body in channel.consume(queue, auto_ack=True, inactivity_timeout=30):
-        assert method, f"only {len(bodies)} of {count} arrived"
-        bodies.append(json.loads(body))
-        if len(bodies) == count:
-            break
-    return bodies
+    for method, _, body in islice(channel.consume(queue, auto_ack=True, inactivity_timeout=30), count):
+        assert method, "too few arrived"
+        yield json.loads(body)
 
 
 @pytest.fixture
@@ -78,7 +75,7 @@ def test_the_backlog_of_a_few_keys_does_not_keep_other_keys_waiting(world, chann
         assert world.count(shop, "outbox") > 10_000
         until(lambda: depth(channel, queue) > 500 * hot_keys)
 
-    numbers = read(channel, queue, 500 * hot_keys)
+    numbers = list(read(channel, queue, 500 * hot_keys))
     for key in range(hot_keys):
         own = [n for n in numbers if n % hot_keys == key]
         assert own == list(range(key, own[-1] + 1, hot_keys))
@@ -102,7 +99,7 @@ def test_a_full_queue_is_probed_and_not_flooded_and_later_gets_everything_in_ord
 
     channel.queue_delete(full)
     drained(world, shop, "outbox")
-    numbers = read(channel, healthy, depth(channel, healthy))
+    numbers = list(read(channel, healthy, depth(channel, healthy)))
     assert set(numbers) == set(range(600))
     last_copy = {n: place for place, n in enumerate(numbers)}
     assert all(last_copy[n] < numbers.index(n + 300) for n in range(300))

@@ -17,7 +17,7 @@ class Broker:
         self.mishaps = []
         """What happens to the next messages that are published. None lets one pass."""
 
-    def declare(self, *queues):
+    def declare(self, *queues, take_over=False):
         for queue in queues:
             point()
             self.queues.setdefault(queue.name, [])

@@ -14,7 +14,7 @@ from tests.waiting import until
 def test_only_what_was_taken_is_acknowledged(broker, queue, publisher, closing):
     publisher.send(numbered(1500))
     first = closing(broker.consumer(queue))
-    until(lambda: len(first._link.reader.messages) == 1500)
+    until(lambda: len(first._connection.reader.messages) == 1500)
     assert len(first.take(5)) == 1000
     first.ack()
     first.ack()
@@ -56,7 +56,7 @@ def test_memory_is_bounded_while_nobody_takes(broker, queue, publisher, closing)
     try:
         consumer = closing(broker.consumer(queue))
         until(lambda: consumer._paused)
-        assert not consumer._link.wait(lambda: len(consumer._link.reader.messages) > 20, 1)
+        assert not consumer._connection.wait(lambda: len(consumer._connection.reader.messages) > 20, 1)
         seen = 0
         while seen < 80:
             sizes = [len(each.body) for each in consumer.take(20)]

@@ -78,7 +78,7 @@ def test_a_paused_consumer_outlives_its_heartbeat(rabbitmq, namespace, queue, pu
     publisher.send(numbered(40, size=2**20))
     consumer = closing(RabbitMQ([rabbitmq + "?heartbeat=1"], namespace).consumer(queue))
     until(lambda: consumer._paused)
-    assert not consumer._link.wait(lambda: False, 14)  # pika would give up after 12 s of silence.
+    assert not consumer._connection.wait(lambda: False, 14)  # pika would give up after 12 s of silence.
     assert [int(each.body) for each in receive(consumer, 40)] == list(range(40))
 
 

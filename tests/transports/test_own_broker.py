@@ -86,13 +86,14 @@ def test_a_user_who_may_only_publish(server, namespace, queue, closing):
 
 def test_tls_carries_a_backlog_larger_than_the_buffer(server, namespace, queue, closing):
     identity = f"certfile={server.folder}/server.pem&keyfile={server.folder}/server.key"
+    identity += "&verify=verify_peer&channel_max=16"  # as in RabbitMQ's own examples
     broker = RabbitMQ([f"{server.tls_url}?cacertfile={server.ca_file}&{identity}"], namespace)
     sent = numbered(60, size=500_000)
     assert fates(closing(broker.publisher()).send(sent)) == ["confirmed"] * 60
     consumer = closing(broker.consumer(queue))
     assert "CN=localhost" in server.ctl("list_connections", "peer_cert_subject")
     until(lambda: consumer._paused)
-    assert not consumer._link.wait(lambda: len(consumer._link.reader.messages) > 40, 0.3)
+    assert not consumer._connection.wait(lambda: len(consumer._connection.reader.messages) > 40, 0.3)
     assert [each.body for each in receive(consumer, 60)] == [each.body for each in sent]
 
 

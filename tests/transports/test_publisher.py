@@ -46,7 +46,7 @@ def test_a_full_queue_nacks_only_its_own_messages(namespace, queue, publisher, o
             "nacked",
             "confirmed",
         ]
-    until(lambda: len(publisher._link.stream._channels) <= 2, message="replaced channels stay open")
+    until(lambda: len(publisher._connection.stream._channels) <= 2, message="replaced channels stay open")
 
 
 @pytest.mark.parametrize(

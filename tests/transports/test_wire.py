@@ -60,6 +60,8 @@ def test_a_url_sets_the_login_and_the_heartbeat():
         ("amqp://u:[s3cret@host", "percent-encoding"),
         ("amqp://u:s3cret@one,two", "one URL for each node"),
         ("amqp://u:s3cret@host?heartbeat=soon", "whole number"),
+        ("amqp://u:s3cret@host?prefetch=0", "from 1 to 65535 for prefetch"),
+        ("amqps://u:s3cret@host?verify=verify_none", "always verified"),
         ("amqp://u:s3cret@host?hartbeat=1", "unknown option 'hartbeat'"),
         ("amqp://u:s3cret@host?cacertfile=ca.pem", "amqps://"),
         ("amqps://u:s3cret@host?keyfile=k.pem", "certfile"),

@@ -13,8 +13,9 @@ from dostavka.store import migrations
 @click.option(
     "--from-version", default=0, type=click.IntRange(0), help="With --sql: the version that the tables have."
 )
+@click.option("--take-over", is_flag=True, help="Take the queues from the database that this one replaces.")
 @json_option
-def setup(app: str, as_sql: bool, from_version: int, as_json: bool) -> None:
+def setup(app: str, as_sql: bool, from_version: int, take_over: bool, as_json: bool) -> None:
     """Create or upgrade the tables, and declare the topology."""
     service = load_service(app)
     if as_sql:
@@ -24,7 +25,7 @@ def setup(app: str, as_sql: bool, from_version: int, as_json: bool) -> None:
         else:
             say("".join(f"{statement};\n" for statement in statements))
         return
-    before, version = topology.setup(service), len(migrations.STEPS)
+    before, version = topology.setup(service, take_over), len(migrations.STEPS)
     queues = {one.queue.name: one.types for one in service.handled}
     if as_json:
         emit_json(

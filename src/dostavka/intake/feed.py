@@ -15,7 +15,8 @@ from dostavka import topology
 from dostavka.backoff import Backoff
 from dostavka.declarations.declaration import Declaration
 from dostavka.declarations.subscription import Subscription
-from dostavka.intake.arrivals import identify
+from dostavka.intake import storing
+from dostavka.intake.arrivals import unpack
 from dostavka.intake.connector import Connector, discard
 from dostavka.store import inbox, registry
 from dostavka.store.database import Link
@@ -129,7 +130,7 @@ class Feed:
 
     def _store(self) -> None:
         arrivals = [arrival for delivery in self._unstored for arrival in self._arrivals(delivery)]
-        self._room -= self._link.run(inbox.receive, self._name, arrivals)
+        self._room -= storing.store(self._link, self._name, arrivals)
         count = len(self._unstored)
         self._unstored = []
         self._owes_ack = True
@@ -139,15 +140,16 @@ class Feed:
 
     def _arrivals(self, delivery: Incoming) -> list[Arrival]:
         """The inbox rows that one delivery gives."""
-        arrival = identify(self._subscription, delivery.body, delivery.properties)
-        if arrival.reason:
-            log.error("%s: a message is set aside as %s: %s", self._name, arrival.id, arrival.error)
+        arrivals, _ = unpack(self._subscription, delivery.body, delivery.properties)
+        for arrival in arrivals:
+            if arrival.reason:
+                log.error("%s: a message is set aside as %s: %s", self._name, arrival.id, arrival.error)
         headers = delivery.properties.get("headers")
         if not headers:
-            return [arrival]
+            return arrivals
+        namespace = self._subscription.namespace
         oldest = self._service.database.dialect.time() - self._service.retention.receipts
-        admitted = admit_resent(arrival, headers, self._subscription.namespace, self._routes, oldest)
-        return [admitted] if admitted else []
+        return [one for one in arrivals if admit_resent(one, headers, namespace, self._routes, oldest)]
 
     def _has_room(self) -> bool:
         if self._room <= 0:

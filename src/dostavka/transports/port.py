@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from enum import Enum
+from enum import Enum, IntEnum
 from typing import Any, Protocol
 
 from dostavka.errors import TopologyError
@@ -45,6 +45,23 @@ class Binding:
     routing_key: str
 
 
+class Declared(IntEnum):
+    """What has been declared for a queue before, and so must still exist. The numbers are stored."""
+
+    NOTHING = 0
+    QUEUE = 1  # by release 0.1
+    WATCHED = 2  # the queue, and a watch on its exchange
+
+
+@dataclass(frozen=True, slots=True)
+class Owner:
+    """Whose inbox a queue fills. Two inboxes on one queue would each get only some of its messages."""
+
+    service: str
+    database: int
+    """Tells databases apart, and stays the same in one that is restored from a backup."""
+
+
 @dataclass(frozen=True, slots=True)
 class Queue:
     """A subscription's queue. One that is not `owned` is another system's: never declared or bound."""
@@ -52,16 +69,16 @@ class Queue:
     name: str
     bindings: tuple[Binding, ...] = ()
     owned: bool = True
-    was_declared: bool = False
-    """It has been declared before, so if it is missing now, messages may be missing too."""
+    declared: Declared = Declared.NOTHING
+    owner: Owner | None = None
 
 
 class TopologyLost(TopologyError):
-    """Something that was declared before has been deleted. `lost` says what, for each queue that it fed."""
+    """These queues, or the exchange that fed them, have been deleted since they were declared."""
 
-    def __init__(self, lost: dict[str, str]) -> None:
-        super().__init__(", ".join(f"the {what} of {queue} has been deleted" for queue, what in lost.items()))
-        self.lost = lost
+    def __init__(self, queues: set[str]) -> None:
+        super().__init__(f"{', '.join(sorted(queues))}: the queue or its exchange has been deleted")
+        self.queues = queues
 
 
 @dataclass(frozen=True, slots=True)
@@ -125,10 +142,11 @@ class Broker(Protocol):
         `wake` is called, from any thread, when `take` has something new to return or raise.
         """
 
-    def declare(self, *queues: Queue) -> None:
+    def declare(self, *queues: Queue, take_over: bool = False) -> None:
         """Declare the exchange, the queues and their bindings.
 
-        Declaring would hide that a queue had been deleted, so that raises `TopologyLost` instead.
+        Declaring would hide that a queue or the exchange had been deleted, so that raises `TopologyLost` instead.
+        A queue of another owner is refused, unless it has no consumer and `take_over` is set.
         """
 
     def verify(self, queue: Queue | None = None) -> None:

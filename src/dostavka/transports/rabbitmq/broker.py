@@ -7,13 +7,13 @@ from functools import partial
 from typing import TypeVar
 
 from dostavka.errors import BrokerUnavailable, ConfigurationError
-from dostavka.transports.port import Binding, Queue, QueueState, TopologyLost
+from dostavka.transports.port import Binding, Declared, Queue, QueueState, TopologyLost
 from dostavka.transports.rabbitmq import frames
-from dostavka.transports.rabbitmq.consumer import Consumer
+from dostavka.transports.rabbitmq.connection import Connection
+from dostavka.transports.rabbitmq.consumer import RabbitConsumer
 from dostavka.transports.rabbitmq.io_thread import SharedIOThread
-from dostavka.transports.rabbitmq.link import Link
 from dostavka.transports.rabbitmq.nodes import parse_url
-from dostavka.transports.rabbitmq.publisher import Publisher
+from dostavka.transports.rabbitmq.publisher import RabbitPublisher
 from dostavka.transports.rabbitmq.topology import Topology, missing_queue
 
 T = TypeVar("T")
@@ -50,69 +50,85 @@ class RabbitMQ:
     def __repr__(self) -> str:
         return f"<RabbitMQ {self}>"
 
-    def publisher(self) -> Publisher:
-        return self._start("publisher", lambda link: Publisher(link, self._namespace, self._confirm_timeout))
+    def publisher(self) -> RabbitPublisher:
+        def publish(connection: Connection) -> RabbitPublisher:
+            return RabbitPublisher(connection, self._namespace, self._confirm_timeout)
 
-    def consumer(self, queue: Queue, wake: Callable[[], None] = lambda: None) -> Consumer:
-        return self._start(f"consumer of {queue.name}", lambda link: Consumer(link, queue, wake))
+        return self._start("publisher", publish)
 
-    def declare(self, *queues: Queue) -> None:
-        with self._connect("setup") as link:
-            topology = Topology(link)
-            missing = [queue for queue in queues if topology.inspect(queue.name) is None]
-            if lost := {queue.name: "queue" for queue in missing if queue.was_declared}:
-                raise TopologyLost(lost)
-            topology.declare_exchange(self._namespace)
+    def consumer(self, queue: Queue, wake: Callable[[], None] = lambda: None) -> RabbitConsumer:
+        def consume(connection: Connection) -> RabbitConsumer:
+            if not queue.owned:  # our own queues feed one consumer at a time by themselves
+                Topology(connection).lock_for_reading(self._namespace, queue.name)
+            return RabbitConsumer(connection, queue, wake)
+
+        return self._start(f"consumer of {queue.name}", consume)
+
+    def declare(self, *queues: Queue, take_over: bool = False) -> None:
+        with self._connect("setup") as connection:
+            topology = Topology(connection)
             owned = [queue for queue in queues if queue.owned]
+            states = {queue.name: topology.inspect(queue.name) for queue in queues}
+
+            # 1. Look for what has been deleted, before declaring it again hides that.
+            if lost := {queue.name for queue in owned if _is_lost(topology, queue, states[queue.name])}:
+                raise TopologyLost(lost)
+
+            # 2. Declare. A queue's owner is settled first, so that a stranger changes nothing.
+            topology.declare_exchange(self._namespace)
             for queue in owned:
+                if queue.owner is not None:
+                    topology.claim(queue.name, queue.owner, states[queue.name], take_over)
                 topology.declare_queue(queue.name)
-            if any(queue.owned for queue in missing):
+                topology.watch_exchange(self._namespace, queue.name)
+            if any(states[queue.name] is None for queue in owned):
                 time.sleep(SETTLE)
-            # Ours first, so that a missing foreign exchange or queue costs none of our own messages.
+
+            # 3. Bind. Ours first, so that a missing foreign exchange or queue costs none of our own messages.
             bindings = [(queue.name, binding) for queue in owned for binding in queue.bindings]
             for name, binding in sorted(bindings, key=lambda each: each[1].exchange != self._namespace):
                 topology.bind(name, binding)
-            for queue in missing:
-                if not queue.owned:
+            for queue in queues:
+                if not queue.owned and states[queue.name] is None:
                     raise missing_queue(queue.name, owned=False)
 
     def verify(self, queue: Queue | None = None) -> None:
-        with self._connect("status") as link:
-            Topology(link).verify(self._namespace, queue)
+        with self._connect("status") as connection:
+            Topology(connection).verify(self._namespace, queue)
 
     def unbind(self, queue: str, bindings: Sequence[Binding]) -> None:
         if bindings:
-            with self._connect("setup") as link:
-                Topology(link).unbind(queue, bindings)
+            with self._connect("setup") as connection:
+                Topology(connection).unbind(queue, bindings)
 
     def inspect(self, queue: str) -> QueueState | None:
-        with self._connect("status") as link:
-            return Topology(link).inspect(queue)
+        with self._connect("status") as connection:
+            return Topology(connection).inspect(queue)
 
     def alarm(self) -> str | None:
-        with self._connect("status") as link:
+        with self._connect("status") as connection:
             # The broker tells only those who publish. It then either says so or answers the next request.
-            channel = link.channel()
+            channel = connection.channel()
             channel.write(frames.unfinished_publish(channel.number))
-            answered = link.open_channel()
-            link.expect(lambda: link.blocked or answered, "new channel")
-            return link.blocked
+            answered = connection.open_channel()
+            connection.expect(lambda: connection.blocked or answered, "new channel")
+            return connection.blocked
 
-    def _start(self, purpose: str, build: Callable[[Link], T]) -> T:
-        link = self._connect(purpose)
+    def _start(self, purpose: str, build: Callable[[Connection], T]) -> T:
+        connection = self._connect(purpose)
         try:
-            return build(link)
+            return build(connection)
         except BaseException:
-            link.close()
+            connection.close()
             raise
 
-    def _connect(self, purpose: str) -> Link:
+    def _connect(self, purpose: str) -> Connection:
         first, failures = self._first, []
         for step in range(len(self._nodes)):
             index = (first + step) % len(self._nodes)
             try:
                 name = f"{self._name}: {purpose}"
-                return Link(self._nodes[index], name, self._io, partial(self._pass_over, index))
+                return Connection(self._nodes[index], name, self._io, partial(self._pass_over, index))
             except BrokerUnavailable as error:
                 failures.append(str(error))
         raise BrokerUnavailable(". ".join(failures))
@@ -121,3 +137,11 @@ class RabbitMQ:
         """A node that fails, even after it has accepted a connection, is the last to be tried next time."""
         if self._first == index:
             self._first = (index + 1) % len(self._nodes)
+
+
+def _is_lost(topology: Topology, queue: Queue, state: QueueState | None) -> bool:
+    if queue.declared is Declared.NOTHING:
+        return False
+    if state is None:
+        return True
+    return queue.declared is Declared.WATCHED and not topology.is_watching(queue.name)

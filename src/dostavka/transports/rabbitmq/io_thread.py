@@ -4,7 +4,7 @@ import logging
 import threading
 from collections.abc import Callable
 
-from dostavka.transports.rabbitmq.stream import pika
+from dostavka.transports.rabbitmq.compat import pika
 
 OnCrash = Callable[[Exception], None]
 

@@ -7,8 +7,22 @@ from urllib.parse import parse_qsl, quote, unquote, urlsplit
 from dostavka.errors import ConfigurationError
 
 PORTS = {"amqp": 5672, "amqps": 5671}
-RANGES = {"heartbeat": (0, 65_535), "connection_timeout": (1, 600_000), "frame_max": (8192, 131_072)}
-TLS_OPTIONS = ("cacertfile", "certfile", "keyfile", "password", "server_name_indication", "auth_mechanism")
+RANGES = {
+    "heartbeat": (0, 65_535),
+    "connection_timeout": (1, 600_000),
+    "frame_max": (8192, 131_072),
+    "channel_max": (0, 65_535),
+    "prefetch": (1, 65_535),
+}
+TLS_OPTIONS = (
+    "cacertfile",
+    "certfile",
+    "keyfile",
+    "password",
+    "server_name_indication",
+    "auth_mechanism",
+    "verify",
+)
 SHAPE = "write it as amqp://user:password@host:5672/vhost, percent-encoding any @ : / ? # [ ] in the password"
 
 
@@ -24,6 +38,8 @@ class Node:
     heartbeat: int = 10  # seconds
     connection_timeout: int = 10_000  # milliseconds, as in RabbitMQ's own URLs
     frame_max: int = 131_072
+    channel_max: int = 0
+    prefetch: int = 2000
 
     def __str__(self) -> str:
         host = f"[{self.host}]" if ":" in self.host else self.host
@@ -68,6 +84,11 @@ def parse_url(url: str, which: str = "The broker URL") -> Node:
             tls[name] = value
     if tls.get("auth_mechanism", "plain") not in ("plain", "external"):
         raise ConfigurationError(f"{which} needs plain or external for auth_mechanism")
+    if tls.get("verify", "verify_peer") != "verify_peer":
+        raise ConfigurationError(
+            f"{which} needs verify_peer for verify: the broker's certificate is always verified;"
+            " name a private CA with cacertfile=PATH"
+        )
     if "certfile" not in tls and ("keyfile" in tls or tls.get("auth_mechanism") == "external"):
         raise ConfigurationError(f"{which} lacks the client certificate; add certfile=PATH")
 

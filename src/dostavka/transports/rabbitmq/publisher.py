@@ -7,13 +7,13 @@ from dostavka.errors import BrokerUnavailable
 from dostavka.store.records import Outgoing, split_route
 from dostavka.transports.port import CONFIRMED, UNROUTED, Fate, Outcome
 from dostavka.transports.rabbitmq import frames, properties
-from dostavka.transports.rabbitmq.link import (
+from dostavka.transports.rabbitmq.connection import (
     FORBIDDEN,
     NOT_FOUND,
     PRECONDITION_FAILED,
     Channel,
     ChannelError,
-    Link,
+    Connection,
 )
 from dostavka.transports.rabbitmq.topology import Topology, is_about_a_topic
 
@@ -21,33 +21,33 @@ NACKED = Outcome(Fate.NACKED, "the broker did not take it: a queue is full or un
 WRITE_BYTES = 65_536
 
 
-class Publisher:
+class RabbitPublisher:
     keeps_order = False
 
-    def __init__(self, link: Link, namespace: str, confirm_timeout: float) -> None:
-        self._link = link
+    def __init__(self, connection: Connection, namespace: str, confirm_timeout: float) -> None:
+        self._connection = connection
         self._namespace = namespace
         self._confirm_timeout = confirm_timeout
-        self._topology = Topology(link)
+        self._topology = Topology(connection)
         # Routes that last closed a channel. Their messages go alone, so that they harm no others again.
         self._suspects: set[str] = set()
         self._pending: dict[int, int] = {}  # a publish's tag -> its place in `_outcomes`
         self._outcomes: dict[int, Outcome] = {}
-        link.on_read = self._settle
+        connection.on_read = self._settle
         self._topology.declare_exchange(namespace)
         self._open_channel()
 
     @property
     def is_lost(self) -> bool:
-        return self._link.failure is not None
+        return self._connection.failure is not None
 
     @property
     def problem(self) -> str | None:
-        blocked = self._link.blocked
-        return self._link.failure or (f"blocked: {blocked}" if blocked else None)
+        blocked = self._connection.blocked
+        return self._connection.failure or (f"blocked: {blocked}" if blocked else None)
 
     def send(self, messages: Sequence[Outgoing]) -> list[Outcome]:
-        self._link.check()
+        self._connection.check()
         wave = dict(enumerate(messages))
         if self._suspects:
             wave = {place: message for place, message in wave.items() if message.route not in self._suspects}
@@ -63,10 +63,10 @@ class Publisher:
         return [outcomes[place] for place in range(len(messages))]
 
     def close(self) -> None:
-        self._link.close()
+        self._connection.close()
 
     def _open_channel(self) -> None:
-        self._channel: Channel = self._link.channel()
+        self._channel: Channel = self._connection.channel()
         self._tag = self._settled_up_to = 0
         self._nacked = False
         try:
@@ -80,8 +80,8 @@ class Publisher:
             # A channel that first meets a queue during its election goes on nacking after it (seen on 3.10).
             self._channel.close()
             self._open_channel()
-        link, channel, namespace = self._link, self._channel, self._namespace
-        number, frame_max, publish = channel.number, link.stream.params.frame_max, frames.publish
+        connection, channel, namespace = self._connection, self._channel, self._namespace
+        number, frame_max, publish = channel.number, connection.stream.params.frame_max, frames.publish
         self._pending = pending = {}
         self._outcomes = outcomes = {}
         batch, size = [], 0
@@ -100,14 +100,14 @@ class Publisher:
                 batch, size = [], 0
         if batch:
             channel.write(b"".join(batch))
-        link.expect(lambda: not pending or channel.error, "confirm", self._confirm_timeout)
-        if link.reader.messages:
+        connection.expect(lambda: not pending or channel.error, "confirm", self._confirm_timeout)
+        if connection.reader.messages:
             self._mark_returned(wave, outcomes)
         return outcomes
 
     def _settle(self) -> None:
         """On the I/O thread. Confirms come in any order, and one may cover all tags up to its own."""
-        confirms = self._link.reader.confirms
+        confirms = self._connection.reader.confirms
         for kind, tag, flags in confirms:
             outcome = CONFIRMED if kind == frames.ACK else NACKED
             self._nacked |= outcome is NACKED
@@ -121,16 +121,16 @@ class Publisher:
                     self._outcomes[place] = outcome
         if confirms:
             confirms.clear()
-            self._link.progress_at = time.monotonic()
+            self._connection.progress_at = time.monotonic()
 
     def _mark_returned(self, wave: dict[int, Outgoing], outcomes: dict[int, Outcome]) -> None:
         """A return precedes its confirm but has no tag. Of exact twins, all count as returned."""
         returned = set()
-        for method, raw, body in self._link.reader.messages:
+        for method, raw, body in self._connection.reader.messages:
             address = frames.returned_from(method)
             found = properties.decode(address, raw)
             returned.add((address, found.get("app_id"), found.get("message_id"), body))
-        self._link.reader.messages.clear()
+        self._connection.reader.messages.clear()
         unmatched = set(returned)
         for place, message in wave.items():
             if place in outcomes and outcomes[place].fate is Fate.REFUSED:
@@ -146,8 +146,8 @@ class Publisher:
                 if place in outcomes:
                     outcomes[place] = UNROUTED
         if unmatched:  # Its confirm would pass for a delivery.
-            self._link.fail("it returned a message that differs from all that were sent")
-            self._link.check()
+            self._connection.fail("it returned a message that differs from all that were sent")
+            self._connection.check()
 
     def _send_alone(self, message: Outgoing, redeclared: bool = False) -> Outcome:
         self._suspects.discard(message.route)
@@ -171,5 +171,5 @@ class Publisher:
         raise self._give_up(error)
 
     def _give_up(self, error: ChannelError) -> BrokerUnavailable:
-        self._link.abandon(f"closed the publishing channel ({error})")
-        return BrokerUnavailable(self._link.failure)
+        self._connection.abandon(f"closed the publishing channel ({error})")
+        return BrokerUnavailable(self._connection.failure)

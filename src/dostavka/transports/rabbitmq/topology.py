@@ -1,21 +1,22 @@
 """Exchanges, queues and bindings, and what to tell the user when the broker objects."""
 
+import hashlib
 import re
 from collections.abc import Sequence
 from typing import Any
 
 from dostavka.errors import BrokerUnavailable, DostavkaError, TopologyError
-from dostavka.transports.port import Binding, Queue, QueueState
-from dostavka.transports.rabbitmq.frames import Unencodable, short
-from dostavka.transports.rabbitmq.link import (
+from dostavka.transports.port import Binding, Owner, Queue, QueueState
+from dostavka.transports.rabbitmq.connection import (
     FORBIDDEN,
     LOCKED,
     NOT_FOUND,
     PRECONDITION_FAILED,
     Channel,
     ChannelError,
-    Link,
+    Connection,
 )
+from dostavka.transports.rabbitmq.frames import Unencodable, short
 
 QUEUE_ARGUMENTS = {
     "x-queue-type": "quorum",
@@ -24,6 +25,15 @@ QUEUE_ARGUMENTS = {
     # With no limit at all, 3 puts returned messages behind newer ones.
     "x-delivery-limit": 2_000_000_000,
 }
+# AMQP can list nothing, so what must be known about the topology is kept in objects of its own.
+# The broker deletes this exchange when the namespace's exchange, to which it is bound, is deleted.
+WATCH = "{queue}.dostavka-watch"
+# This exchange names the queue's owner as its alternate exchange: the one argument of an exchange that
+# the broker compares on every declaration, and quotes when it differs. Nothing is ever published to it.
+OWNER = "{queue}.dostavka-owner"
+# This exclusive queue exists for as long as the connection that reads another system's queue.
+READER_LOCK = "{namespace}.dostavka-reader.{digest}"
+CURRENT_OWNER = re.compile(r"but current is (?:the value )?'([\w.-]+)\.\d+'")
 DIFFERENCE = re.compile(r"inequivalent arg '(.+?)' for .*: received (.+) but current is (.+)")
 
 
@@ -37,10 +47,10 @@ def is_about_a_topic(error: ChannelError) -> bool:
     return "access to topic " in error.text
 
 
-def objection(link: Link, error: ChannelError, kind: str, name: str) -> DostavkaError:
+def objection(connection: Connection, error: ChannelError, kind: str, name: str) -> DostavkaError:
     if error.code == FORBIDDEN:
         return TopologyError(
-            f"RabbitMQ refuses user {link.node.user!r} the use of {kind} {name!r} ({error}); "
+            f"RabbitMQ refuses user {connection.node.user!r} the use of {kind} {name!r} ({error}); "
             "grant the permission with rabbitmqctl set_permissions, or use another name"
         )
     if error.code == PRECONDITION_FAILED and "inequivalent arg" in error.text:
@@ -58,7 +68,9 @@ def objection(link: Link, error: ChannelError, kind: str, name: str) -> Dostavka
         return TopologyError(
             f"RabbitMQ rejects the {kind} {name!r} ({error}); mend that, or use another name"
         )
-    return BrokerUnavailable(f"RabbitMQ at {link.node} closed the channel for {kind} {name!r} ({error})")
+    return BrokerUnavailable(
+        f"RabbitMQ at {connection.node} closed the channel for {kind} {name!r} ({error})"
+    )
 
 
 def missing_queue(name: str, owned: bool) -> TopologyError:
@@ -67,6 +79,16 @@ def missing_queue(name: str, owned: bool) -> TopologyError:
     return TopologyError(
         f"The queue {name!r} does not exist. It belongs to another system, so it is never declared here; "
         "have its owner create it, or correct the name"
+    )
+
+
+def owned_by_another(queue: str, other: str, owner: Owner, is_running: bool) -> TopologyError:
+    who = f"the service {other} on another database" if other == owner.service else f"the service {other}"
+    stop = "stop its processes and " if is_running else ""
+    return TopologyError(
+        f"The queue {queue!r} belongs to {who}, and {owner.service} would take part of its messages;"
+        " choose another subscription= name or namespace=, or if this database replaces that one,"
+        f" {stop}run `dostavka setup APP --take-over`"
     )
 
 
@@ -81,8 +103,8 @@ def check_names(*names: str) -> None:
 class Topology:
     """Requests on one connection. A refusal closes the channel, so the next request opens another."""
 
-    def __init__(self, link: Link) -> None:
-        self._link = link
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
         self._channel: Channel | None = None
 
     def declare_exchange(self, name: str) -> None:
@@ -91,13 +113,13 @@ class Topology:
         except ChannelError as error:
             # A user who may only publish can still use an exchange that somebody else has set up.
             if error.code != FORBIDDEN or not self._has_exchange(name):
-                raise objection(self._link, error, "exchange", name) from None
+                raise objection(self._connection, error, "exchange", name) from None
 
     def declare_queue(self, name: str) -> None:
         try:
             self._call("queue_declare", name, durable=True, arguments=QUEUE_ARGUMENTS)
         except ChannelError as error:
-            raise objection(self._link, error, "queue", name) from None
+            raise objection(self._connection, error, "queue", name) from None
 
     def inspect(self, name: str) -> QueueState | None:
         try:
@@ -105,7 +127,7 @@ class Topology:
         except ChannelError as error:
             if is_missing(error, "queue"):
                 return None
-            raise objection(self._link, error, "queue", name) from None
+            raise objection(self._connection, error, "queue", name) from None
         return QueueState(reply.message_count, reply.consumer_count)
 
     def bind(self, queue: str, binding: Binding) -> None:
@@ -118,7 +140,75 @@ class Topology:
                     "Another system's exchange is never declared here; "
                     "have its owner create it, or correct the name"
                 ) from None
-            raise objection(self._link, error, "queue", queue) from None
+            raise objection(self._connection, error, "queue", queue) from None
+
+    def claim(self, queue: str, owner: Owner, state: QueueState | None, take_over: bool) -> None:
+        """Record a queue's owner, or raise `TopologyError` if it has another."""
+        marker = OWNER.format(queue=queue)
+        other = self._mark(marker, owner)
+        if other is None:
+            return
+        if state is not None and (state.consumers or not take_over):
+            raise owned_by_another(queue, other, owner, is_running=bool(state.consumers))
+        # Its queue has been deleted, or the operator asks for it.
+        try:
+            self._call("exchange_delete", marker)
+        except ChannelError as error:
+            raise objection(self._connection, error, "exchange", marker) from None
+        if other := self._mark(marker, owner):
+            raise owned_by_another(queue, other, owner, is_running=False)
+
+    def _mark(self, marker: str, owner: Owner) -> str | None:
+        """Declare the marker. If it names another owner, return that one's service."""
+        arguments = {"alternate-exchange": f"{owner.service}.{owner.database}"}
+        try:
+            self._call(
+                "exchange_declare",
+                marker,
+                exchange_type="fanout",
+                durable=True,
+                internal=True,
+                arguments=arguments,
+            )
+        except ChannelError as error:
+            if error.code != PRECONDITION_FAILED:
+                raise objection(self._connection, error, "exchange", marker) from None
+            # The broker cuts its text at 255 bytes, so with long names the owner's may be missing.
+            found = CURRENT_OWNER.search(error.text)
+            return found[1] if found else "(unknown)"
+        return None
+
+    def watch_exchange(self, namespace: str, queue: str) -> None:
+        """Have a deletion of the exchange leave a trace, even if a publisher declares it again at once."""
+        watch = WATCH.format(queue=queue)
+        try:
+            self._call(
+                "exchange_declare",
+                watch,
+                exchange_type="fanout",
+                durable=True,
+                auto_delete=True,
+                internal=True,
+            )
+            self._call("exchange_bind", namespace, watch)
+        except ChannelError as error:
+            raise objection(self._connection, error, "exchange", watch) from None
+
+    def is_watching(self, queue: str) -> bool:
+        return self._has_exchange(WATCH.format(queue=queue))
+
+    def lock_for_reading(self, namespace: str, queue: str) -> None:
+        """A frozen reader keeps its deliveries until the broker drops it. A new one would overtake them."""
+        lock = READER_LOCK.format(namespace=namespace, digest=hashlib.sha256(queue.encode()).hexdigest()[:16])
+        try:
+            self._call("queue_declare", lock, exclusive=True, arguments={"x-queue-type": "classic"})
+        except ChannelError as error:
+            if error.code == LOCKED:
+                raise BrokerUnavailable(
+                    f"Another process is still connected as the reader of the queue {queue!r};"
+                    " this one starts once that one has stopped, or the broker has dropped it"
+                ) from None
+            raise objection(self._connection, error, "queue", lock) from None
 
     def verify(self, namespace: str, queue: Queue | None) -> None:
         for name in {namespace, *(binding.exchange for binding in (queue.bindings if queue else ()))} - {""}:
@@ -134,7 +224,7 @@ class Topology:
                 self._call("queue_unbind", queue, binding.exchange, binding.routing_key)
             except ChannelError as error:
                 if not any(is_missing(error, kind) for kind in ("queue", "exchange", "binding")):
-                    raise objection(self._link, error, "queue", queue) from None
+                    raise objection(self._connection, error, "queue", queue) from None
 
     def _has_exchange(self, name: str) -> bool:
         try:
@@ -146,5 +236,5 @@ class Topology:
     def _call(self, method: str, *names: str, **options: Any) -> Any:
         check_names(*names)
         if not self._channel or self._channel.error:
-            self._channel = self._link.channel()
+            self._channel = self._connection.channel()
         return self._channel.call(method, *names, **options)

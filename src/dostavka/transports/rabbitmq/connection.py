@@ -6,14 +6,18 @@ from collections.abc import Callable
 from typing import Any, Self
 
 from dostavka.errors import BrokerUnavailable
+from dostavka.transports.rabbitmq.compat import Stream, pika
+from dostavka.transports.rabbitmq.failures import explain
 from dostavka.transports.rabbitmq.frames import Reader
 from dostavka.transports.rabbitmq.io_thread import SharedIOThread
 from dostavka.transports.rabbitmq.nodes import Node
-from dostavka.transports.rabbitmq.stream import Stream, explain, parameters, pika
 
 REPLY_TIMEOUT = 20.0
 CLOSE_TIMEOUT = 1.0
-FORBIDDEN, NOT_FOUND, LOCKED, PRECONDITION_FAILED = 403, 404, 405, 406
+FORBIDDEN = 403
+NOT_FOUND = 404
+LOCKED = 405
+PRECONDITION_FAILED = 406
 
 
 class ChannelError(Exception):
@@ -27,8 +31,8 @@ class ChannelError(Exception):
 
 
 class Channel:
-    def __init__(self, link: "Link", raw: Any) -> None:
-        self.link = link
+    def __init__(self, connection: "Connection", raw: Any) -> None:
+        self.connection = connection
         self.raw = raw
         self.number: int = raw.channel_number
         self.error: ChannelError | None = None
@@ -42,26 +46,26 @@ class Channel:
             if self.raw.is_open:
                 getattr(self.raw, method)(*args, **options, callback=replies.append)
 
-        self.link.soon(request)
-        self.link.expect(lambda: replies or self.error, f"reply to {method}")
+        self.connection.soon(request)
+        self.connection.expect(lambda: replies or self.error, f"reply to {method}")
         if self.error and not replies:
             raise self.error
         return replies[0].method
 
     def write(self, data: bytes) -> None:
-        with self.link.lock:
+        with self.connection.lock:
             if self.raw.is_open:  # A frame on a closed channel would cost the whole connection.
-                self.link.stream.write(data)
+                self.connection.stream.write(data)
 
     def close(self) -> None:
-        self.link.soon(lambda: self.raw.is_open and self.raw.close())
+        self.connection.soon(lambda: self.raw.is_open and self.raw.close())
 
     def _closed(self, _: Any, reason: BaseException) -> None:
         if isinstance(reason, pika.exceptions.ChannelClosedByBroker):
             self.error = ChannelError(reason.reply_code, reason.reply_text)
 
 
-class Link:
+class Connection:
     """One thread at a time may wait on it; any may close it. `lock` guards all that the I/O thread sets."""
 
     def __init__(self, node: Node, name: str, io: SharedIOThread, on_failure: Callable[[], None]) -> None:
@@ -80,7 +84,7 @@ class Link:
         self._has_stream = False
         self._ended = threading.Event()
         try:
-            params = parameters(node, name)
+            params = _parameters(node, name)
             self._thread = io.acquire(self._crashed)
         except OSError as error:
             hint = "; check cacertfile, certfile, keyfile and password" if node.tls else ""
@@ -212,7 +216,7 @@ class Link:
                 self.lock.notify_all()
 
     def _lost(self, stream: Stream, error: BaseException) -> None:
-        hint = " while a backlog waited unread, which the broker allows for 30 s" if stream.is_paused else ""
+        hint = " while deliveries waited unread, which the broker allows for 30 s" if stream.is_paused else ""
         self.fail(explain(error, self.node) + hint)
         self._release()
 
@@ -240,3 +244,26 @@ class Link:
         with self.lock:
             self._thread.remove_user(self._crashed)
             self._ended.set()
+
+
+def _parameters(node: Node, name: str) -> Any:
+    tls = None
+    if node.scheme == "amqps":
+        tls = pika.SSLOptions(node.tls_context(), node.tls.get("server_name_indication", node.host))
+    credentials = pika.PlainCredentials(node.user, node.password)
+    if node.tls.get("auth_mechanism") == "external":
+        credentials = pika.credentials.ExternalCredentials()
+    return pika.ConnectionParameters(
+        host=node.host,
+        port=node.port,
+        virtual_host=node.vhost,
+        credentials=credentials,
+        ssl_options=tls,
+        heartbeat=node.heartbeat,
+        frame_max=node.frame_max,
+        channel_max=node.channel_max or 65_535,  # 0 asks for no limit
+        # Half, so that a host's second address gets its turn.
+        socket_timeout=node.connection_timeout / 2000,
+        stack_timeout=node.connection_timeout / 1000,
+        client_properties={"connection_name": name},
+    )

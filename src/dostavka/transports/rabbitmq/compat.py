@@ -1,37 +1,17 @@
-"""pika's callback connection with access to its bytes. Every use of pika's private names is in this file."""
+"""pika's callback connection, with access to its bytes. Every use of pika's private names is in this file.
+
+pika's public API builds several objects for each frame, and cannot stop reading a socket. We need the
+first for speed and the second to bound memory. A test checks that the names used here still exist.
+"""
 
 import contextlib
-import ssl
 import threading
 from collections.abc import Callable
 from typing import Any
 
 from dostavka.errors import require
-from dostavka.transports.rabbitmq.nodes import Node
 
 pika: Any = require("pika", "rabbitmq")
-
-
-def parameters(node: Node, name: str) -> Any:
-    tls = None
-    if node.scheme == "amqps":
-        tls = pika.SSLOptions(node.tls_context(), node.tls.get("server_name_indication", node.host))
-    by_certificate = node.tls.get("auth_mechanism") == "external"
-    return pika.ConnectionParameters(
-        host=node.host,
-        port=node.port,
-        virtual_host=node.vhost,
-        credentials=pika.credentials.ExternalCredentials()
-        if by_certificate
-        else pika.PlainCredentials(node.user, node.password),
-        ssl_options=tls,
-        heartbeat=node.heartbeat,
-        frame_max=node.frame_max,
-        # Half, so that a host's second address gets its turn.
-        socket_timeout=node.connection_timeout / 2000,
-        stack_timeout=node.connection_timeout / 1000,
-        client_properties={"connection_name": name},
-    )
 
 
 class Stream(pika.SelectConnection):  # type: ignore[misc]
@@ -137,43 +117,3 @@ class Stream(pika.SelectConnection):  # type: ignore[misc]
             self._on_data(data)
         else:
             self._on_data_available(data)
-
-
-def explain(error: BaseException, node: Node) -> str:
-    """The cause at the bottom of pika's wrappers, in a few words."""
-    while True:
-        inner = getattr(error, "exception", None) or getattr(error, "exceptions", [None])[-1]
-        inner = inner or next((arg for arg in error.args if isinstance(arg, BaseException)), None)
-        if not inner:
-            break
-        error = inner
-    kind, text = type(error).__name__, str(error)
-    # pika guesses "probable authentication error" for any early disconnect. Only the broker's word counts.
-    if "ACCESS_REFUSED" in text:
-        return f"the login of user {node.user!r} was refused; check the user name and password"
-    if "NOT_ALLOWED" in text and "vhost" in text and "limit" not in text:
-        if "not found" in text:
-            return f"the virtual host {node.vhost!r} does not exist; create it or correct the URL"
-        return f"user {node.user!r} may not use the virtual host {node.vhost!r}; grant it permissions there"
-    if isinstance(error, pika.exceptions.ConnectionClosedByBroker):
-        return f"the broker closed the connection ({error.reply_code} {error.reply_text})"
-    if isinstance(error, ssl.SSLCertVerificationError):
-        return (
-            f"its TLS certificate was rejected ({error.verify_message}); "
-            "use the host name that it was issued for, and name a private CA with cacertfile=PATH"
-        )
-    if isinstance(error, ssl.SSLError) or "SSLError" in text:
-        return f"TLS failed ({text}); check that this is a TLS port, and whether it needs certfile=PATH"
-    if kind == "AMQPHeartbeatTimeout":
-        return "the broker's heartbeats stopped"
-    if "Timeout" in kind:
-        return "it did not answer in time"
-    if isinstance(error, OSError):
-        return error.strerror or text
-    if kind == "StreamLostError":
-        return "the connection was cut"
-    if kind == "AuthenticationError":
-        return "the broker does not offer this login mechanism; check auth_mechanism"
-    if kind in ("IncompatibleProtocolError", "ProbableAuthenticationError", "ProbableAccessDeniedError"):
-        return f"the connection ended during the AMQP handshake ({text})"
-    return f"{kind}: {text}"
