@@ -1,16 +1,25 @@
 """The database as the transport: a relay that writes straight into its subscribers' inboxes."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic_core import to_json
 
 from dostavka.store import inbox, registry
 from dostavka.store.database import Link
 from dostavka.store.records import Arrival, Outgoing, split_route
-from dostavka.store.sql import Sql
+from dostavka.store.sql import Row, Sql
 from dostavka.transports.port import CONFIRMED, UNROUTED, Outcome
 from dostavka.transports.resent import admit_resent, matches
+
+
+class _Destination(NamedTuple):
+    exchange: str
+    routing_key: str
+    subscriptions: set[str]
+    receiver: tuple[set[str], float] | None
+    """If the route names one subscription: its routes, and how long it keeps receipts."""
 
 
 class DatabasePublisher:
@@ -27,55 +36,55 @@ class DatabasePublisher:
         return self._link.run(self._send, messages)
 
     def _send(self, sql: Sql, messages: Sequence[Outgoing]) -> list[Outcome]:
-        places = {route: self._place(route) for route in {message.route for message in messages}}
         bindings = registry.subscribers(sql)
-        # As at a broker, the default exchange routes to the queue that the routing key names.
-        direct = {
-            key: found
-            for exchange, key in places.values()
-            if not exchange and (found := registry.receiver(sql, key))
-        }
-        targets = {
-            route: {key}
-            if not exchange and key in direct
-            else {name for bound, name in bindings if matches(bound, exchange, key)}
-            for route, (exchange, key) in places.items()
-        }
+        routes = {message.route for message in messages}
+        destinations = {route: self._destination(sql, route, bindings) for route in routes}
 
-        arrivals: dict[str, list[Arrival]] = {}
+        batches: dict[str, list[Arrival]] = defaultdict(list)
         for message in messages:
-            exchange, routing_key = places[message.route]
-            properties: dict[str, Any] = {
-                "exchange": exchange,
-                "routing_key": routing_key,
-                "content_type": message.content_type,
-                "message_id": message.id,
-                "type": message.type,
-            }
-            if headers := message.headers:
-                properties["headers"] = headers
-            arrival: Arrival | None = Arrival(
-                message.id,
-                message.source,
-                message.type,
-                message.key,
-                message.correlation_id,
-                message.body,
-                to_json(properties),
-            )
-            if arrival and headers and not exchange and routing_key in direct:
-                routes, kept = direct[routing_key]
-                arrival = admit_resent(arrival, headers, self._namespace, routes, sql.dialect.time() - kept)
-            for subscription in targets[message.route]:
-                arrivals.setdefault(subscription, []).extend([arrival] if arrival else [])
-        for subscription, batch in arrivals.items():
+            destination = destinations[message.route]
+            if arrival := self._arrival(sql, message, destination):
+                for subscription in destination.subscriptions:
+                    batches[subscription].append(arrival)
+        for subscription, batch in batches.items():
             inbox.receive(sql, subscription, batch)
             self._stored(subscription)
-        return [CONFIRMED if targets[message.route] else UNROUTED for message in messages]
+        return [CONFIRMED if destinations[message.route].subscriptions else UNROUTED for message in messages]
 
-    def _place(self, route: str) -> tuple[str, str]:
+    def _destination(self, sql: Sql, route: str, bindings: list[Row]) -> _Destination:
         exchange, routing_key = split_route(route)
-        return self._namespace if exchange is None else exchange, routing_key
+        if exchange is None:
+            exchange = self._namespace
+        # As at a broker, the default exchange routes to the queue that the routing key names.
+        if exchange == "" and (receiver := registry.receiver(sql, routing_key)):
+            return _Destination(exchange, routing_key, {routing_key}, receiver)
+        subscriptions = {name for bound, name in bindings if matches(bound, exchange, routing_key)}
+        return _Destination(exchange, routing_key, subscriptions, None)
+
+    def _arrival(self, sql: Sql, message: Outgoing, destination: _Destination) -> Arrival | None:
+        """None for a resent message of a type that the subscription does not take."""
+        properties: dict[str, Any] = {
+            "exchange": destination.exchange,
+            "routing_key": destination.routing_key,
+            "content_type": message.content_type,
+            "message_id": message.id,
+            "type": message.type,
+        }
+        if headers := message.headers:
+            properties["headers"] = headers
+        arrival = Arrival(
+            message.id,
+            message.source,
+            message.type,
+            message.key,
+            message.correlation_id,
+            message.body,
+            to_json(properties),
+        )
+        if not headers or destination.receiver is None:
+            return arrival
+        routes, receipts_kept = destination.receiver
+        return admit_resent(arrival, headers, self._namespace, routes, sql.dialect.time() - receipts_kept)
 
     def close(self) -> None:
         """The link is the relay's."""

@@ -30,6 +30,7 @@ class RabbitConsumer:
         self._has_woken = False
         self._channel = channel = connection.channel()
         connection.soon(lambda: channel.raw.add_on_cancel_callback(self._cancelled))
+        arguments = ARGUMENTS if queue.owned else None
         try:
             channel.call("basic_qos", prefetch_count=connection.node.prefetch)
             channel.call(
@@ -37,7 +38,7 @@ class RabbitConsumer:
                 queue.name,
                 lambda *_: None,
                 consumer_tag="dostavka",
-                arguments=ARGUMENTS if queue.owned else None,
+                arguments=arguments,
             )
         except ChannelError as error:
             if is_missing(error, "queue"):
