@@ -91,11 +91,11 @@ def test_a_full_queue_is_probed_and_not_flooded_and_later_gets_everything_in_ord
     fill(world, shop, 600, key="'k' || n % 300")
     world.start(shop)
 
-    tried_thrice = "SELECT count(*) FROM dostavka_outbox WHERE attempts >= 3"
-    until(lambda: world.query(shop, tried_thrice) != [(0,)])
+    tried_often = "SELECT count(*) FROM dostavka_outbox WHERE attempts >= 4"
+    until(lambda: world.query(shop, tried_often) != [(0,)])
     world.publish(shop, Other(key="free", n=0))
     world.expect(catalog, {"free": [0]})
-    assert 300 <= depth(channel, healthy) < 400
+    assert 300 <= depth(channel, healthy) < 340
 
     channel.queue_delete(full)
     drained(world, shop, "outbox")

@@ -53,7 +53,7 @@ class Relay:
         self._poll = Poll(service.wakeups)
         self._lease = Lease(service, process, time.monotonic)
         self._unrouted = UnroutedRoutes(service, link, self._offer, time.monotonic)
-        self._retries = Retries(self._name)
+        self._retries = Retries(self._name, time.monotonic)
         self._chores_at = 0.0
         self._release_holds_at = 0.0
 

@@ -7,6 +7,7 @@ one message at a time, and grow only as fast as the route's messages are confirm
 
 import logging
 from collections import Counter
+from collections.abc import Callable
 from functools import cache
 
 from dostavka.declarations.retry import Retry
@@ -22,14 +23,17 @@ log = logging.getLogger("dostavka")
 FIRST_RETRY = 0.1
 _POLICY = Retry(delay=FIRST_RETRY, max_delay=5)
 _LONGEST_PAUSE = 10.0
+_PROBE_EVERY = 0.25
 _PAGE = 1000
 _MOST_OF_A_ROUTE = 100
 """Each retry that succeeds has a hold to lift, so more at once would make a round long."""
 
 
 class Retries:
-    def __init__(self, service: str) -> None:
+    def __init__(self, service: str, clock: Callable[[], float]) -> None:
         self._service = service
+        self._clock = clock
+        self._wake_at = 0.0
         self._confirmed: Counter[str] = Counter()
         """For each route, since retries were last made ready."""
         self._page_after = 0
@@ -40,7 +44,10 @@ class Retries:
         if not self._has_any:
             return False
         self._confirmed.update(message.route for message in this_round.confirmed)
-        return any(message.attempts for message in this_round.confirmed)
+        has_succeeded = any(message.attempts for message in this_round.confirmed)
+        if has_succeeded:
+            self._wake_at = 0.0
+        return has_succeeded
 
     def record(self, sql: Sql, failed: list[tuple[Outgoing, Outcome]]) -> None:
         pause = cache(_POLICY.pause)  # one jitter for all, so that one statement records many
@@ -58,6 +65,9 @@ class Retries:
 
     def wake_due(self, sql: Sql) -> float | None:
         """Make some retries ready. Return the seconds until the next look, or None if nothing waits."""
+        now = self._clock()
+        if now < self._wake_at:
+            return self._wake_at - now
         page = outbox.waiting(sql, self._service, self._page_after, _PAGE)
         if not page and self._page_after:
             page = outbox.waiting(sql, self._service, 0, _PAGE)
@@ -75,5 +85,6 @@ class Retries:
         self._confirmed.clear()
         if seqs:
             outbox.wake(sql, self._service, seqs)
+            self._wake_at = now + _PROBE_EVERY
             return 0.0
         return min((row.due_in for row in page), default=None)
