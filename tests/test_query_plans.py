@@ -3,8 +3,8 @@
 import pytest
 
 from dostavka import Service
-from dostavka.store import history, holds, inbox, outbox
-from dostavka.store.records import Arrival
+from dostavka.store import history, holds, inbox, leases, outbox
+from dostavka.store.records import Arrival, Receipt
 from dostavka.store.sql import Sql
 
 ROWS = 30_000
@@ -55,9 +55,10 @@ def relay_round(sql):
 
 
 def worker_round(sql):
-    deliveries, _ = inbox.ready(sql, NAME, 10, [f"k{n}" for n in range(30)], [ROWS + 40])
+    deliveries, _ = inbox.ready(sql, NAME, 10, list(range(100)), [f"k{n}" for n in range(30)], [ROWS + 40])
     assert len(deliveries) == 10
-    inbox.finish(sql, NAME, deliveries)
+    leases.open_claim(sql, NAME, "process", "token")
+    inbox.finish(sql, Receipt(NAME, deliveries, "process", "token", waits_for_disk=True))
 
 
 def intake_round(sql):

@@ -1,6 +1,7 @@
 """The library's exceptions. Every message names the cause and the fix."""
 
 import importlib
+import os
 import re
 import traceback
 import unicodedata
@@ -59,6 +60,10 @@ class Reject(Exception):
     """Raised by a handler: keep this message as a dead letter at once, with no retries."""
 
 
+class Superseded(Exception):
+    """Within the library: another process has dealt with a message, so this transaction must not commit."""
+
+
 def require(module: str, extra: str) -> ModuleType:
     """Import an optional dependency, or say how to install it."""
     try:
@@ -102,3 +107,16 @@ def printable(text: str) -> str:
 def _is_text(character: str) -> bool:
     is_space = character in "\n\t" or unicodedata.category(character) == "Zs"
     return character.isprintable() or is_space or character in _SPELLING_MARKS
+
+
+_LIBRARIES = os.path.dirname(__file__) + os.sep, os.path.dirname(os.__file__) + os.sep
+
+
+def origin(error: BaseException) -> str:
+    """An error's class and the application's line. Its text may quote the message, so only the database has it."""
+    places = [
+        f" at {name}:{line}"
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if not (name := frame.f_code.co_filename).startswith(_LIBRARIES) and "-packages" not in name
+    ]
+    return type(error).__name__ + "".join(places[-1:])

@@ -34,7 +34,8 @@ class Service(Publisher):
         broker: str | Sequence[str] | None = None,
         namespace: str = "dostavka",
         publishes: Iterable[type[Message]] = (),
-        concurrency: int = 4,
+        concurrency: int = 32,
+        connections: int = 8,
         max_size: int = 1 << 20,
         backlog: int = 20_000,
         retention: Retention = Retention(),  # noqa: B008
@@ -42,10 +43,17 @@ class Service(Publisher):
     ) -> None:
         _check_name("a service's name", name)
         _check_name("namespace=", namespace)
-        for option, value in (("concurrency=", concurrency), ("max_size=", max_size), ("backlog=", backlog)):
+        for option, value in (
+            ("concurrency=", concurrency),
+            ("connections=", connections),
+            ("max_size=", max_size),
+            ("backlog=", backlog),
+        ):
             require_number(option, value, 1, whole=True)
         adapter, transport = database_for(database, schema), _broker_for(broker, namespace, name)
-        super().__init__(name, namespace, adapter, transport, tuple(publishes), max_size, backlog, retention)
+        super().__init__(
+            name, namespace, adapter, transport, tuple(publishes), max_size, backlog, retention, connections
+        )
         for contract in self.publishes:
             spec_of(contract)
         self.concurrency = concurrency

@@ -5,6 +5,7 @@ import os
 import secrets
 import threading
 import time
+from typing import Protocol
 
 from dostavka.errors import summary
 from dostavka.store.database import Database
@@ -17,6 +18,11 @@ _FLOOD = 300  # messages a second
 _FLOODED = 0.25
 _SAMPLE = 0.05
 _LINGER = 10.0
+_EAGER = 0.1
+
+
+class WakeEvent(Protocol):
+    def set(self) -> None: ...
 
 
 class Wakeups:
@@ -27,10 +33,11 @@ class Wakeups:
         self._pid = os.getpid()
         self._token = secrets.token_hex(4)
         self._lock = threading.Lock()
-        self._bells: dict[str, tuple[threading.Event, ...]] = {}
+        self._bells: dict[str, tuple[WakeEvent, ...]] = {}
         self._pending: set[str] = set()
         self._arrived = threading.Event()
         self._sending = False
+        self.rung_at: dict[str, float] = {}
         self.listening = False
         """Whether this process hears other processes' signals, and so may poll less often."""
         self.served: set[str] = set()
@@ -45,14 +52,20 @@ class Wakeups:
         """Whether the service is running in this process."""
         return any(self._bells.values())
 
-    def attach(self, name: str, bell: threading.Event) -> None:
+    def attach(self, name: str, bell: WakeEvent) -> None:
         self._after_fork()
         with self._lock:
             self._bells[name] = (*self._bells.get(name, ()), bell)
 
-    def detach(self, name: str, bell: threading.Event) -> None:
+    def detach(self, name: str, bell: WakeEvent) -> None:
         with self._lock:
             self._bells[name] = tuple(other for other in self._bells.get(name, ()) if other is not bell)
+            self.served.discard(name)
+
+    def set_served(self, name: str, served: bool) -> None:
+        if served:
+            self.served.add(name)
+        else:
             self.served.discard(name)
 
     def heard(self, payload: str) -> None:
@@ -61,6 +74,7 @@ class Wakeups:
             self._ring(name)
 
     def _ring(self, name: str) -> None:
+        self.rung_at[name] = time.monotonic()
         for bell in self._bells.get(name, ()):
             bell.set()
 
@@ -68,6 +82,9 @@ class Wakeups:
         """Call after the commit: a NOTIFY within it would make all the application's commits take turns."""
         self._after_fork()
         self._ring(name)
+        self.signal_others(database, name)
+
+    def signal_others(self, database: Database, name: str) -> None:
         if name in self._pending or name in self.served or not database.dialect.notifies:
             return
         with self._lock:
@@ -127,13 +144,17 @@ class Pace:
 class Poll:
     """How long to sleep when there was nothing to do: briefly after work, longer as the quiet lasts."""
 
-    def __init__(self, wakeups: Wakeups) -> None:
+    def __init__(self, wakeups: Wakeups, signal: str = "") -> None:
+        """Name the `signal` if it can come just before its commit, when there is nothing to find yet."""
         self._wakeups = wakeups
+        self._signal = signal
         self._seconds = 0.0
 
     def after(self, found: int) -> float:
         """Several at once suggest a flood, during which writers hardly signal."""
         after_one, longest = (0.05, 1.0) if self._wakeups.listening else (0.01, 0.25)
+        if not found and time.monotonic() - self._wakeups.rung_at.get(self._signal, 0.0) < _EAGER:
+            return 0.01
         grown = min(max(self._seconds * 1.5, 0.01), after_one if found else longest)
         self._seconds = 0.01 if found > 1 else grown
         return self._seconds

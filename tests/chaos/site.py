@@ -16,7 +16,8 @@ DUMPS = (
     "SELECT seq, state, message_key, attempts, suspicion, reason, error FROM dostavka_inbox ORDER BY seq LIMIT 10",
     "SELECT owner, message_key, seq FROM dostavka_holds ORDER BY seq LIMIT 10",
     "SELECT name, relay, relay_until FROM dostavka_services",
-    "SELECT name, tripped_at, claims FROM dostavka_subscriptions",
+    "SELECT subscription, process, wanted_by, count(*) FROM dostavka_leases GROUP BY 1, 2, 3",
+    "SELECT * FROM dostavka_slowdowns",
     "SELECT id, seen_at, report FROM dostavka_processes ORDER BY seen_at DESC LIMIT 10",
 )
 

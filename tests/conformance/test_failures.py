@@ -12,7 +12,7 @@ from tests.world import QUICKLY, Step, record, steps
 
 
 def backlog(world, shop, service, events):
-    """Start the service on messages that are all waiting, so that they share groups."""
+    """Start the service on messages that are all waiting, as a backlog."""
     service.setup()
     world.start(shop)
     world.publish(shop, *events)

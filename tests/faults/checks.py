@@ -6,9 +6,8 @@ from tests.waiting import until
 
 def nudge(runtime):
     """Spare the test the wait for the next poll."""
-    for dispatcher in runtime.dispatchers:
-        dispatcher.hurry()
-        dispatcher.bell.set()
+    for dispatcher in runtime.engine.dispatchers:
+        dispatcher.hurry(sweep=True)
 
 
 def pause(service, paused=True):

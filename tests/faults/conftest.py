@@ -5,7 +5,6 @@ import contextlib
 import pika
 import pytest
 
-from dostavka.handling import scheduler
 from dostavka.intake import feed
 from tests import servers
 from tests.faults.processes import App
@@ -62,10 +61,3 @@ def channel(world):
         channel = connection.channel()
         channel.confirm_delivery()
         yield channel
-
-
-@pytest.fixture
-def whole_groups(monkeypatch):
-    """A slow machine must not split a group that the test needs in one piece."""
-    monkeypatch.setattr(scheduler, "OVERDUE", 60)
-    monkeypatch.setattr(scheduler, "GROUP_SECONDS", 60)

@@ -1,17 +1,17 @@
-"""A dependency is down: the subscription pauses and probes, and keeps its backlog."""
+"""A dependency is down: its handler is slowed down and probes, and keeps its backlog."""
 
 import threading
 
 from dostavka import Event, Reject, Retry
-from dostavka.handling import breaker
+from dostavka.handling import policy, slowdowns
 from dostavka.store.records import State
-from tests.faults.checks import blamed, start_on_backlog
+from tests.faults.checks import blamed, nudge, start_on_backlog
 from tests.waiting import until
 from tests.world import Step, record, steps
 
 
 def tripped(world, service):
-    return world.query(service, "SELECT 1 FROM dostavka_subscriptions WHERE tripped_at IS NOT NULL")
+    return world.query(service, "SELECT 1 FROM dostavka_slowdowns")
 
 
 def probes(world, service):
@@ -31,9 +31,9 @@ def dependent(world, up, attempts=6):
     return catalog
 
 
-def test_an_outage_pauses_the_subscription_until_a_probe_succeeds(world, monkeypatch):
-    assert breaker._LONGEST <= 30
-    monkeypatch.setattr(breaker, "_LONGEST", 0.2)
+def test_an_outage_slows_the_handler_down_until_a_probe_succeeds(world, monkeypatch):
+    assert slowdowns.LONGEST_BETWEEN_PROBES <= 30
+    monkeypatch.setattr(slowdowns, "LONGEST_BETWEEN_PROBES", 0.2)
     up = threading.Event()
     catalog = dependent(world, up)
     events, expected = steps(keys=60, each=3)
@@ -55,7 +55,7 @@ def test_an_outage_pauses_the_subscription_until_a_probe_succeeds(world, monkeyp
 
 def test_a_good_message_ends_a_pause_that_bad_messages_caused(world):
     catalog = dependent(world, threading.Event())
-    start_on_backlog(world, catalog, steps(keys=breaker.KEYS, each=1)[0])
+    start_on_backlog(world, catalog, steps(keys=policy.FAILING_KEYS, each=1)[0])
     until(lambda: tripped(world, catalog))
 
     world.publish(catalog, Step(key="independent", n=0))
@@ -87,7 +87,7 @@ def test_rejections_and_contract_refusals_do_not_pause_a_subscription(world):
     runtime = start_on_backlog(world, catalog, refused + steps(keys=30, each=1)[0])
 
     world.wait_dead(catalog, 60)
-    runtime.dispatchers[0].hurry()
+    nudge(runtime)
     world.publish(catalog, Step(key="last", n=0))
     world.wait_dead(catalog, 61)
     assert not tripped(world, catalog)

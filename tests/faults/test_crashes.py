@@ -26,7 +26,7 @@ POINTS = {
     "between_the_inbox_write_and_the_ack": ("catalog", "after", RECEIVE),
     "after_the_ack": ("catalog", "after", ACK),
     "before_the_handlers_commit": ("catalog", "after", FINISH),
-    "after_the_handlers_commit": ("catalog", "before", "dostavka.handling.dispatcher:Dispatcher.finished"),
+    "after_the_handlers_commit": ("catalog", "before", "dostavka.handling.worker:Worker._succeeded"),
 }
 
 

@@ -15,7 +15,7 @@ POINTS = {
     "relay_after_its_claim": ("shop", "before", SEND),
     "relay_holding_its_lease_row": ("shop", "after", "dostavka.store:outbox.set_unrouted"),
     "intake_with_deliveries_in_hand": ("catalog", "before", RECEIVE),
-    "worker_after_its_claim": ("catalog", "before", "dostavka.handling.transaction:Transaction.__init__"),
+    "worker_after_its_claim": ("catalog", "before", "dostavka.handling.worker:Worker._attempt"),
     "worker_holding_its_rows": ("catalog", "after", FINISH),
 }
 

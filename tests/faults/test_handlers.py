@@ -32,8 +32,9 @@ def test_of_two_workers_that_run_one_message_only_one_commits(world):
     until(lambda: entered)
 
     # As if the first had been given up for dead.
-    world.query(instances[0], "UPDATE dostavka_subscriptions SET claims = '{}', revision = revision + 1")
-    until(lambda: len(set(entered)) == 2)
+    [other] = [runtime for runtime in runtimes if runtime.service is not entered[0]]
+    take_over = "UPDATE dostavka_leases SET process = :other, wanted_by = NULL"
+    until(lambda: world.query(instances[0], take_over, other=other.presence.id) and len(set(entered)) == 2)
     release.set()
     for runtime in runtimes:
         runtime.stop()
@@ -72,15 +73,15 @@ def test_a_handler_may_outlast_the_brokers_heartbeat(world, proxy, heartbeat, se
     assert proxy.connections == connections
 
 
-def test_a_deferred_constraint_blames_only_the_message_that_broke_it(world, whole_groups):
-    catalog, transactions = world.service("catalog"), Counter()
+def test_a_deferred_constraint_blames_only_the_message_that_broke_it(world):
+    catalog, runs = world.service("catalog"), Counter()
     world.query(
         catalog, "CREATE TABLE parts (id int PRIMARY KEY, parent int REFERENCES parts INITIALLY DEFERRED)"
     )
 
     @world.on(catalog, Step, retry=QUICKLY)
     def handle(event, ctx, work):
-        transactions[ctx.unit] += 1
+        runs[event.key, event.n] += 1
         record(event, ctx, work)
         if (event.key, event.n) == ("k2", 1):
             work.execute("INSERT INTO parts VALUES (1, 404)")
@@ -90,35 +91,37 @@ def test_a_deferred_constraint_blames_only_the_message_that_broke_it(world, whol
 
     world.wait_dead(catalog)
     world.expect(catalog, expected | {"k2": [0]})
-    assert max(transactions.values()) == len(events)
+    assert [message for message, count in runs.items() if count > 1] == [("k2", 1)]
     assert blamed(world, catalog) == ["k2"] * QUICKLY.attempts
     [(error,)] = world.query(catalog, "SELECT error FROM dostavka_inbox WHERE state = 2")
     assert "foreign key" in error
 
 
-def test_groups_that_deadlock_both_finish_and_spend_no_attempt(world, whole_groups):
+def test_handlers_that_deadlock_both_finish_and_spend_no_attempt(world):
     catalog, deadlocks = world.service("catalog"), []
     world.query(catalog, "CREATE TABLE stock AS SELECT id, 0 AS sold FROM generate_series(0, 1) id")
     holding = {"catalog": threading.Event(), "audit": threading.Event()}
 
     def handle(event, ctx, work):
         name = ctx.subscription.name
+        first = int(name == "audit")
         try:
-            work.execute("UPDATE stock SET sold = sold + 1 WHERE id = :id", id=event.n ^ (name == "audit"))
+            work.execute("UPDATE stock SET sold = sold + 1 WHERE id = :id", id=first)
+            holding[name].set()
+            for other in holding.values():
+                work.wait(other)
+            work.execute("UPDATE stock SET sold = sold + 1 WHERE id = :id", id=1 - first)
         except OperationalError as error:
             deadlocks.append(error.orig.sqlstate)
             raise
         record(event, ctx, work)
-        holding[name].set()
-        for other in holding.values():
-            work.wait(other)
 
     for name in holding:
         world.on(catalog, Step, subscription=name, retry=Retry(attempts=1))(handle)
-    start_on_backlog(world, catalog, [Step(key="a", n=0), Step(key="b", n=1)])
+    start_on_backlog(world, catalog, [Step(key="a", n=0)])
 
     for name in holding:
-        world.expect(catalog, {"a": [0], "b": [1]}, name)
+        world.expect(catalog, {"a": [0]}, name)
     assert set(deadlocks) == {"40P01"}
     assert world.query(catalog, "SELECT sold FROM stock") == [(2,), (2,)]
     assert not blamed(world, catalog)

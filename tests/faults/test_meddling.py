@@ -7,13 +7,11 @@ from sqlalchemy import text
 from sqlalchemy.orm import DeclarativeBase, Mapped, Session, mapped_column
 
 from dostavka import Retry
-from dostavka.handling import scheduler
+from dostavka.handling import policy
 from dostavka.store.records import State
 from tests.faults.checks import blamed, start_on_backlog
 from tests.waiting import until
 from tests.world import Step, record, steps
-
-pytestmark = pytest.mark.usefixtures("whole_groups")
 
 
 class Base(DeclarativeBase):
@@ -96,7 +94,7 @@ HARMFUL = {
 
 @pytest.mark.parametrize("name", HARMLESS | HARMFUL)
 def test_a_handler_that_meddles_takes_effect_wholly_or_not_at_all(local, name, monkeypatch):
-    monkeypatch.setattr(scheduler, "STRIKES", 2)
+    monkeypatch.setattr(policy, "FREE_INTERRUPTIONS", 2)
     catalog = local.service("catalog")
     Base.metadata.create_all(local.engine(catalog))
 
@@ -117,13 +115,12 @@ def test_a_handler_that_meddles_takes_effect_wholly_or_not_at_all(local, name, m
 
 
 def test_one_handlers_pending_objects_are_saved_and_the_next_ones_failure_is_not(local):
-    catalog, transactions = local.service("catalog"), set()
+    catalog = local.service("catalog", concurrency=1)
     Base.metadata.create_all(local.engine(catalog))
     local.query(catalog, "INSERT INTO accounts VALUES ('old', 10)")
 
     @catalog.on(Step, retry=Retry(attempts=1))
     def handle(event, ctx):
-        transactions.add(ctx.unit)
         if event.key == "k0":
             ctx.session.add(Account(name="new", balance=1))
         elif event.key == "k1":
@@ -137,5 +134,5 @@ def test_one_handlers_pending_objects_are_saved_and_the_next_ones_failure_is_not
     start_on_backlog(local, catalog, steps(keys=3, each=1)[0])
 
     local.wait_dead(catalog)
-    assert len(transactions) == 1
+    until(lambda: local.count(catalog, "inbox") == 1)
     assert local.query(catalog, "SELECT * FROM accounts ORDER BY name") == [("new", 1), ("old", 11)]

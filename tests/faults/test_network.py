@@ -133,7 +133,7 @@ def test_a_commit_whose_answer_is_lost_takes_effect_once(database_proxy, world, 
 
     def lose_the_answer(sql, *arguments):
         monkeypatch.setattr(inbox, "finish", finish)
-        finish(sql, *arguments)
+        last_statements = finish(sql, *arguments)
         script = sql.script
 
         def deaf_at_commit(*statements):
@@ -143,6 +143,7 @@ def test_a_commit_whose_answer_is_lost_takes_effect_once(database_proxy, world, 
             script(*statements)
 
         sql.script = deaf_at_commit
+        return last_statements
 
     monkeypatch.setattr(inbox, "finish", lose_the_answer)
     world.start(catalog, shop)
@@ -170,7 +171,7 @@ def test_a_silent_database_does_not_count_against_a_handlers_time_limit(database
 
     runtime = world.start(shop, catalog)
     world.publish(shop, Step(key="a", n=0))
-    until(lambda: any(group.abandoned for group in list(runtime.dispatchers[0].scheduler.groups)))
+    until(lambda: any(job.is_given_up for job in list(runtime.engine.executor.running)))
     database_proxy.heal()
 
     until(lambda: world.effects(catalog) or blamed(world, catalog))

@@ -2,6 +2,7 @@
 
 import importlib
 import io
+import re
 import sys
 
 import pytest
@@ -102,7 +103,7 @@ def test_offline_sql_gives_tables_that_run_accepts(world_on, stack, tmp_path):
     shop = world.subscriber("shop", schema=schema)
     page, config = project(tmp_path, world.url("shop"))
     [(name, code)] = page.files.items()
-    page.write(name, code.replace("grade(1)", f"grade(1, schema={schema!r})"))
+    page.write(name, re.sub(r"(grade\(\d)\)", rf"\1, schema={schema!r})", code))
 
     command.upgrade(config, "head", sql=True)
     apply(world, shop, config.output_buffer.getvalue())

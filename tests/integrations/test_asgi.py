@@ -112,4 +112,4 @@ def test_start_and_stop_leave_the_loop_free_and_a_cancelled_start_leaves_nothing
     asyncio.run(main())
 
     started, stopped = runtimes
-    assert started is stopped and started.dispatchers and not started.health().live
+    assert started is stopped and started.engine and not started.health().live

@@ -113,21 +113,20 @@ def test_a_handler_reads_committed_rows_and_cannot_commit_by_ddl(world):
     assert seen == [0, 1]
 
 
-def test_a_transaction_is_found_by_its_tag_and_ended(world):
+def test_a_connection_is_found_by_its_tag_and_ended(world):
     database = world.service("shop").database
     borrowed = database.link()
 
     def found(tag):
-        return len(borrowed.run(lambda sql: sql.dialect.transactions(sql, tag)))
-
-    def look(unit):
-        assert [found(tag) for tag in ("t:one", "t:one:1000", "t:one:1", "t:two")] == [1, 1, 0, 0]
+        return len(borrowed.run(lambda sql: sql.dialect.connections(sql, tag)))
 
     with contextlib.closing(database.link("t:one:1000")) as link:
-        link.handle(look)
-        assert found("t:one") == 0
+        link.run(lambda sql: sql.value("SELECT 1"))
+        assert [found(tag) for tag in ("t:one", "t:one:1000", "t:one:1", "t:two")] == [1, 1, 0, 0]
+        borrowed.run(lambda sql: sql.dialect.terminate(sql, "t:one"))
         with pytest.raises(ConnectionLost):
-            link.handle(lambda unit: borrowed.run(lambda sql: sql.dialect.terminate(sql, "t:one")))
+            link.run(lambda sql: sql.value("SELECT 1"))
+    until(lambda: found("t:one") == 0)
 
 
 def test_setups_at_once_finish_an_interrupted_one_and_give_the_pool_back_as_it_was(world):
@@ -138,7 +137,7 @@ def test_setups_at_once_finish_an_interrupted_one_and_give_the_pool_back_as_it_w
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(lambda _: shop.setup(), range(3)))
 
-    assert world.query(shop, "SELECT version FROM dostavka_schema") == [(1,)]
+    assert world.query(shop, "SELECT version FROM dostavka_schema") == [(1,), (2,)]
     with shop.database.engine.connect() as connection:
         assert connection.get_isolation_level() == "REPEATABLE READ"
         assert connection.scalar(text("SELECT @@autocommit")) == 0

@@ -1,13 +1,16 @@
 """Runs engine steps as greenlets, so that one can stop, fail or die at any statement while others go on."""
 
+import contextlib
 import math
 import select
+import sqlite3
 
 import greenlet
 import psycopg
 from psycopg.waiting import Ready, Wait
 
 from dostavka.errors import BrokerUnavailable, ConnectionLost
+from dostavka.store.drivers.psycopg import PsycopgSql
 from dostavka.store.sql import Sql
 
 
@@ -63,9 +66,7 @@ class Actor:
         if self._task:
             self._task.throw(Killed)
         if self.link is not None:
-            if (driver := self.link._driver) is not None:
-                driver.close()  # as the system would, with no rollback
-            self.link._close(broken=True)
+            drop(self.link)
 
     def pause(self):
         self._task.parent.switch()
@@ -84,6 +85,26 @@ class Actor:
         return None
 
 
+def drop(connection):
+    """End a link or a handler's connection as the system would, with no rollback."""
+    if (driver := getattr(connection, "driver", None)) is not None:
+        driver.native.close()
+    connection.close()
+
+
+class Waiter:
+    """An actor that waits for one of the pool's connections lets the others go on."""
+
+    is_woken = False
+
+    def wait(self):
+        while not self.is_woken:
+            current().pause()
+
+    def wake(self):
+        self.is_woken = True
+
+
 def current():
     return getattr(greenlet.getcurrent(), "actor", None)
 
@@ -94,13 +115,19 @@ def point(may_pause=True):
     return actor and actor.point(may_pause)
 
 
+def _in_transaction(sql):
+    with contextlib.suppress(sqlite3.ProgrammingError):  # it has been cut
+        return sql.cursor.connection.in_transaction
+    return False
+
+
 def intercept(patch, is_blocked):
     """Make every statement of the library a point."""
 
     def intercepted(execute):
         def run(sql, text, *more):
             # SQLite's one writer would keep every other actor waiting, and with them this thread.
-            locked = sql.dialect.single_writer and sql.begun and not text.startswith("BEGIN")
+            locked = sql.dialect.single_writer and _in_transaction(sql)
             cut = point(not locked)
             result = None if cut == "cut" else execute(sql, text, *more)
             if cut:
@@ -116,6 +143,7 @@ def intercept(patch, is_blocked):
 
     for name in ("_execute", "_execute_many", "script"):
         patch(Sql, name, intercepted(getattr(Sql, name)))
+    patch(PsycopgSql, "script", intercepted(PsycopgSql.script))
 
     wait = psycopg.Connection.wait
 

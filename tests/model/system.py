@@ -1,5 +1,6 @@
 """A producer and two subscribers on one database, with two processes each, built from the real parts."""
 
+import contextvars
 import itertools
 from functools import partial
 from unittest.mock import Mock
@@ -8,7 +9,20 @@ from sqlalchemy import create_engine, event, text
 
 from dostavka import Event, Reject, Retry, Service, topology
 from dostavka.errors import BrokerUnavailable, ConnectionLost
-from dostavka.handling import breaker, dispatcher, presence, scheduler, transaction, worker
+from dostavka.handling import (
+    connections,
+    dispatcher,
+    failures,
+    flusher,
+    partitions,
+    presence,
+    runner,
+    scheduler,
+    slowdowns,
+    transaction,
+    worker,
+)
+from dostavka.handling.engine import Engine
 from dostavka.intake import connector, feed, intake
 from dostavka.operations import letters
 from dostavka.relay import relay
@@ -32,6 +46,10 @@ CLEARED = (
     "subscriptions",
     "services",
     "processes",
+    "leases",
+    "claims",
+    "unflushed",
+    "slowdowns",
 )
 
 
@@ -63,7 +81,9 @@ class Site:
             self.rows(f"ALTER DATABASE {engine.url.database} SET deadlock_timeout = '20ms'")
             engine.dispose()
         actors.intercept(patch, self._is_blocked)
-        patch(worker, "FLOOR", Mock())  # it would make all the simulated processes wait for each other
+        patch(
+            scheduler, "PROCESS_LOCK", Mock()
+        )  # it would make all the simulated processes wait for each other
         patch(presence, "FROZEN", 7.0)
 
     def _is_blocked(self, pid):
@@ -104,33 +124,41 @@ class Process:
     def __init__(self, service, name):
         self.service = service
         self.actors = []
-        self.heart = self.dispatcher = None
+        self.heart = self.engine = None
         self._presence = me = presence.Presence(
             service.full_name, [one.queue_name for one in service.handled]
         )
         me.id = name
         if not service.handled:
-            self._add("relay", lambda link, _: parts.relay(service, me.id, link).step)
+            self._add("relay", lambda link: parts.relay(service, me.id, link).step)
             return
-        self.heart = self._add("heart", lambda link, _: partial(me.beat, link))
+        self.heart = self._add("heart", lambda link: partial(me.beat, link))
         self.heart.turn()
         if service.broker is not None:
             self._add("intake", self._take_in)
-        self._add("dispatcher", self._dispatch)
-        for _ in range(self.dispatcher.concurrency):
-            self._add("worker", lambda link, tag: worker.Worker(service, self.dispatcher, link, tag).step)
+        self.engine = engine = Engine(service, me, self._link)
+        self._add("dispatcher", lambda _: engine.dispatchers[0].step, engine.dispatchers_link)
+        if engine.flusher is not None:
+            self._add("flusher", lambda _: engine.flusher.step, engine.flusher_link)
+        for _ in range(service.concurrency):
+            self._add("worker", lambda _: self._work)
 
-    def _take_in(self, link, _):
+    def _work(self):
+        pool, [one] = self.engine.pool, self.engine.workers
+        pool.problem = None
+        pool.tidy()
+        if job := one.scheduler.take():
+            contextvars.copy_context().run(one.run, job)
+
+    def _link(self):
+        return self.service.database.link(self._presence.new_tag())
+
+    def _take_in(self, link):
         return intake.Intake(self.service, self.service.handled, link, Inline(self.service.broker)).step
 
-    def _dispatch(self, link, _):
-        self.dispatcher = dispatcher.Dispatcher(self.service, self.service.handled[0], self._presence, link)
-        return self.dispatcher.step
-
-    def _add(self, role, build):
-        tag = self._presence.tag(len(self.actors))
-        link = self.service.database.link(tag)
-        self.actors.append(Actor(f"{role} of {self._presence.id}", build(link, tag), link))
+    def _add(self, role, build, link=None):
+        link = link or self._link()
+        self.actors.append(Actor(f"{role} of {self._presence.id}", build(link), link))
         return self.actors[-1]
 
 
@@ -142,7 +170,20 @@ class System:
         self.services = {name: self._service(name) for name in ("producer", *TYPES)}
         self.producer = self.services["producer"]
         self.clock = actors.Clock([service.database.dialect for service in self.services.values()])
-        for module in (breaker, dispatcher, intake, presence, relay, scheduler, transaction, worker):
+        for module in (
+            connections,
+            dispatcher,
+            failures,
+            flusher,
+            intake,
+            partitions,
+            presence,
+            relay,
+            scheduler,
+            slowdowns,
+            transaction,
+            worker,
+        ):
             site.patch(module, "time", self.clock)
         site.patch(feed, "time", self.clock)
         # Every turn is a step, whatever the clock says, and a failure is the actor's to judge.
@@ -150,7 +191,9 @@ class System:
         site.patch(feed.Backoff, "failed", _raise_unexpected)
         # Small, so that a handful of messages spans several claims and several releases.
         site.patch(relay, "CLAIM", claim)
-        site.patch(scheduler, "_AHEAD", claim)
+        site.patch(dispatcher, "READ_AHEAD", claim)
+        site.patch(runner.Runner, "waiter", lambda _: actors.Waiter())
+        site.patch(runner, "time", self.clock)
         site.patch(holds, "_PARK_AHEAD", claim)
         site.patch(holds, "RELEASED_AT_ONCE", released)
         self._numbers = itertools.count()
@@ -164,7 +207,7 @@ class System:
     def _service(self, name):
         service = Service(name, database=self.site.engine, concurrency=2)
         service.broker = self.broker
-        service.wakeups.signal = lambda *_: None  # only a hint, and sent by a thread
+        service.wakeups.signal_others = lambda *_: None  # only a hint, and sent by a thread
         for kind in TYPES.get(name, ""):
             declare, handler = (service.on_batch, self._batch) if kind == "c" else (service.on, self._handle)
             declare(CONTRACTS[kind], retry=RETRY, group=3, hold_key=kind != LETS_KEY_GO)(handler)
@@ -175,9 +218,6 @@ class System:
         ctx.session.execute(text("INSERT INTO effects (name, n) VALUES (:name, :n)"), values)
         if message.mood == "slow":
             self.clock.advance(0.2)
-            for process in self.processes:
-                if process.dispatcher is not None:
-                    process.dispatcher.scheduler.rescue()  # as the watchdog does
         if message.mood == "fails once" and ctx.attempt == 1:
             raise RuntimeError(message.mood)
         if message.mood in HOPELESS and message.n not in self.model.mended:
@@ -203,6 +243,9 @@ class System:
     def kill(self, process):
         for actor in process.actors:
             actor.kill()
+        if process.engine is not None:
+            for connection in list(process.engine.pool._all):
+                actors.drop(connection)
         if self.broker is not None:
             self.broker.disconnect(process.actors)
 

@@ -59,7 +59,7 @@ def test_time_stands_still_while_a_producers_outbox_is_behind(world):
 def test_time_stands_still_while_the_inbox_is_behind(world):
     service, producer, runtime = opened(world)
     service.database.link().run(registry.set_paused, f"{world.namespace}.p", True)
-    until(lambda: runtime.dispatchers[0].board.paused)
+    until(lambda: runtime.engine.dispatchers[0].is_paused)
     world.start(producer)
     world.publish(producer, reading("b", 0))
     until(lambda: world.count(service, "inbox") == 1 and world.count(producer, "outbox") == 0)

@@ -40,7 +40,7 @@ def twice(event, ctx, work):
 
 
 def then_lose_the_connection(event, ctx, work):
-    ctx.unit.sql.cursor.connection.close()
+    ctx.transaction.sql.cursor.connection.close()
     raise ValueError(event.note)
 
 

@@ -138,9 +138,9 @@ def test_an_error_of_the_commit_is_raised(shop):
     shop.on(Step)(lambda event, ctx: ctx.session.connection().exec_driver_sql("INSERT INTO t VALUES (1, 2)"))
     with Harness(shop) as harness:
         harness.deliver(ONE)
-        with pytest.raises(Exception, match="FOREIGN KEY") as raised:
+        with pytest.raises(IntegrityError, match="FOREIGN KEY") as raised:
             harness.drain()
-        assert not isinstance(raised.value, IntegrityError), "no statement of the handler failed"
+        assert raised.value.statement is None, "no statement of the handler failed"
 
 
 def test_bytes_are_read_as_intake_reads_them(shop):

@@ -10,7 +10,7 @@ from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
 from dostavka import Event, Retry, Service
 from dostavka.errors import ConfigurationError
 from dostavka.store.records import State
-from dostavka.store.schema import v1
+from dostavka.store.schema import TABLES
 from dostavka.testing import Harness
 from tests.stacks import STACKS
 from tests.testing_kit.conftest import UNREACHABLE
@@ -31,7 +31,7 @@ def on(stacks):
 
 
 def rows(world, service):
-    return {table.name: world.query(service, f"SELECT * FROM dostavka_{table.name}") for table in v1.TABLES}
+    return {table.name: world.query(service, f"SELECT * FROM dostavka_{table.name}") for table in TABLES}
 
 
 @on(STACKS)

@@ -8,7 +8,6 @@ from django.db import close_old_connections, connections, transaction
 
 from dostavka import Retry
 from dostavka.errors import ConfigurationError, TransactionError
-from dostavka.handling import scheduler
 from dostavka.store.records import State
 from tests.waiting import until
 from tests.with_django.models import Account, Entry
@@ -19,10 +18,9 @@ ONCE = Retry(attempts=1)
 
 
 @pytest.fixture
-def drain(world, service, monkeypatch):
-    """Handle events that are all waiting, so that they share groups."""
+def drain(world, service):
+    """Handle events that are all waiting, one after another."""
     service.subscription(concurrency=1)
-    monkeypatch.setattr(scheduler, "GROUP_SECONDS", 60)
 
     def run(events):
         world.start(service, only="relay")
@@ -108,11 +106,10 @@ def test_a_handler_that_meddles_takes_effect_wholly_or_not_at_all(world, service
 
 
 def test_callbacks_follow_the_commit_and_one_that_raises_harms_nothing(world, service, alias, drain, caplog):
-    seen, units = [], set()
+    seen = []
 
     @service.on(Step, retry=ONCE)
     def first(event, ctx):
-        units.add(ctx.unit)
         Account.objects.create(name=event.key)
         transaction.on_commit(lambda: 1 / 0, alias)
         transaction.on_commit(lambda: seen.append((event.key, names())), alias)
@@ -124,8 +121,7 @@ def test_callbacks_follow_the_commit_and_one_that_raises_harms_nothing(world, se
     drain([Step(key=key, n=0) for key in "abc"])
 
     until(lambda: len(seen) == 2)
-    assert seen == [("a", {"a", "c"}), ("c", {"a", "c"})]
-    assert len(units) == 1
+    assert seen == [("a", {"a"}), ("c", {"a", "c"})]
     assert caplog.text.count("an on_commit callback failed") == 2
 
 
@@ -148,10 +144,10 @@ def test_a_handlers_recorded_messages_share_its_fate(world, service, drain):
     world.expect(audit, {"a": [2, 10], "kept": [0]})
 
 
-def test_connections_are_tidied_between_groups(world, service, alias, drain):
+def test_connections_are_tidied_between_messages(world, service, alias, drain):
     other, logged = world.service("other").database.alias, []
 
-    @service.on(Step, group=1)
+    @service.on(Step)
     def handle(event, ctx):
         logged.append(
             (len(ctx.session.queries), len(connections[other].queries), connections[other].connection)

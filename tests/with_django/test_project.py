@@ -39,7 +39,8 @@ from django.core.management import CommandError, call_command
 from django.db import transaction
 from billing.models import Invoice
 from billing.orders import place
-from dostavka.store.database import BACK_TO_FENCE, FENCE, PASS_FENCE
+from contracts import InvoiceIssued, OrderPlaced
+from dostavka.testing import Harness
 
 def waiting():
     return service.database.link().run(lambda sql: sql.column("SELECT type FROM {outbox} ORDER BY seq"))
@@ -56,22 +57,17 @@ class Project(TestCase):
     def test_handlers_run_in_it(self):
         called = []
 
-        def issue(number):
-            Invoice(order_id=number).issue()
-            transaction.on_commit(lambda: called.append(number), service.database.alias)
+        def announce(event, ctx):
+            transaction.on_commit(lambda: called.append(event.order_id), service.database.alias)
+            assert event.order_id == 1
 
-        def work(unit):
-            unit.call(issue, 1)
-            unit.sql.script(PASS_FENCE, FENCE)
-            unit.call(issue, 2)
-            unit.reset()
-            unit.sql.script(BACK_TO_FENCE)
-
-        service.database.link().handle(work)
-        with self.assertRaises(ZeroDivisionError):
-            service.database.link().handle(lambda unit: (unit.call(issue, 3), 1 / 0))
-        self.assertEqual([one.order_id for one in Invoice.objects.all()], [1])
-        self.assertEqual((waiting(), called), (["invoice.issued"], [1]))
+        service.on(OrderPlaced)(announce)
+        with Harness(service) as harness:
+            place(1)
+            place(2)
+            harness.drain(raising=False)
+            self.assertEqual(harness.published(InvoiceIssued), [InvoiceIssued(order_id=1)])
+        self.assertEqual(([one.order_id for one in Invoice.objects.all()], called), ([1], [1]))
         Publishing.test_it_needs_a_block(self)
 
     def test_commands(self):

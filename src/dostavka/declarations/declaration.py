@@ -37,6 +37,7 @@ class Declaration:
     max_size: int
     backlog: int
     retention: Retention
+    connections: int
     observer: Observer | None = None
     subscriptions: dict[str, Subscription] = field(default_factory=dict)
     upcasters: list[Upcaster] = field(default_factory=list)

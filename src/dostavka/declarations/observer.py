@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 if TYPE_CHECKING:
     from dostavka.contracts import Encoded, Message
-    from dostavka.handling.context import Context
     from dostavka.store.records import Delivery, Failure, Outgoing
     from dostavka.transports.port import Outcome
 
@@ -31,8 +30,8 @@ class Observer(Protocol):
     def received(self, queue: str, count: int) -> None:
         """After intake has stored these deliveries."""
 
-    def handling(self, queue: str, contexts: Sequence[Context]) -> AbstractContextManager[object]:
-        """Around one call of a handler, whose exception passes through."""
+    def handling(self, queue: str, contexts: Sequence[Any]) -> AbstractContextManager[object]:
+        """Around one call of a handler, with each message's `Context`. Its exception passes through."""
 
     def finished(
         self, queue: str, handled: Sequence[Delivery], failed: Sequence[tuple[Delivery, Failure]]

@@ -33,13 +33,21 @@ class Retry:
     def for_error(self, error: BaseException) -> "Retry":
         return next((self.on[kind] for kind in type(error).__mro__ if kind in self.on), self)
 
+    @property
+    def span(self) -> float:
+        """The seconds from the first attempt to the last, at the least. Only the first thousand count."""
+        return sum(map(self._shortest_pause, range(1, min(self.attempts, 1000))))
+
     def pause(self, attempt: int) -> float:
         """The seconds to wait after an attempt. Jitter only adds, so the stated span always holds."""
+        return self._shortest_pause(attempt) * random.uniform(1, 1.25)
+
+    def _shortest_pause(self, attempt: int) -> float:
         try:
             grown = self.delay * float(self.factor) ** (attempt - 1)
         except OverflowError:
             grown = float("inf") if self.delay else 0.0
-        return float(min(grown, max(self.max_delay, self.delay)) * random.uniform(1, 1.25))
+        return float(min(grown, max(self.max_delay, self.delay)))
 
 
 def require_number(name: str, value: object, least: float, *, whole: bool = False) -> None:

@@ -1,8 +1,11 @@
 """A subscription: the unit of queueing, ordering and receipts, with its handlers."""
 
 import inspect
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from types import FunctionType
 from typing import Any
 
 from dostavka.contracts import Message, Reader, Upcaster, spec_of
@@ -13,7 +16,7 @@ from dostavka.store.records import route_to
 from dostavka.transports.port import Binding, Queue
 
 GROUP = 60
-"""Below 64, the number of subtransactions that PostgreSQL tracks cheaply."""
+"""The most messages that commit between two waits for the disk."""
 BATCH = 500
 TIMEOUT = 300.0
 
@@ -55,6 +58,31 @@ class Handler:
     def name(self) -> str:
         return str(getattr(self.function, "__name__", self.function))
 
+    @cached_property
+    def is_async(self) -> bool:
+        return is_async(self.function)
+
+    def repeats(self, other: "Handler") -> bool:
+        """Whether the two are one function: declared twice, or from a file that was imported under two names."""
+        mine, theirs = inspect.unwrap(self.function), inspect.unwrap(other.function)
+        if mine == theirs:
+            return True
+        if not (inspect.isfunction(mine) and inspect.isfunction(theirs)):
+            return False
+        # Closures that one factory has made share their code too, but also their module.
+        return mine.__globals__ is not theirs.__globals__ and _place_of(mine) == _place_of(theirs)
+
+
+def is_async(function: Callable[..., Any]) -> bool:
+    """Also true of an async function behind a decorator, and of an object whose `__call__` is one."""
+    candidates = function, inspect.unwrap(function), type(function).__call__
+    return any(map(inspect.iscoroutinefunction, candidates))
+
+
+def _place_of(function: FunctionType) -> tuple[str, int, str]:
+    code = function.__code__
+    return os.path.realpath(code.co_filename), code.co_firstlineno, code.co_qualname
+
 
 Task = Callable[[Link], float]
 """Background work beside a subscription's workers. It returns the seconds until it should run again."""
@@ -81,6 +109,11 @@ class Subscription:
         return tuple(self.by_contract)
 
     @property
+    def leases_signal(self) -> str:
+        """The wake-up that tells its other processes to look at the leases."""
+        return f"{self.queue_name} leases"
+
+    @property
     def types(self) -> list[str]:
         """The types that it takes from other services."""
         return sorted(self.reader.types - self.internal)
@@ -92,6 +125,12 @@ class Subscription:
                     raise ConfigurationError(
                         f"{other.name} and {handler.name} both handle {spec_of(contract)} in the subscription"
                         f" {self.name}, and cannot run as one; give one of them another subscription="
+                    )
+                if handler.repeats(other):
+                    raise ConfigurationError(
+                        f"{handler.name} is declared twice for {spec_of(contract)}, so each message would take"
+                        f" effect twice; declare it once, and import its file under one name"
+                        f" (it is in {other.function.__module__} and {handler.function.__module__})"
                     )
         self.reader = Reader([*self.by_contract, *handler.contracts], upcasters, self.reader.max_size)
         self.handlers.append(handler)

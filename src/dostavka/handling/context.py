@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import uuid
-from collections.abc import Generator, Iterable, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from datetime import datetime, timedelta
 from typing import Any, NoReturn, Self
 
 from dostavka.contracts import ANYONE, Command, Decoded, Event, Message, Refusal, spec_of
 from dostavka.declarations.declaration import Declaration
 from dostavka.declarations.subscription import Subscription
-from dostavka.errors import ContractError
+from dostavka.errors import ConfigurationError, ContractError
+from dostavka.handling.transaction import HandlerTransaction
 from dostavka.publishing.drafts import Draft, draft
 from dostavka.store import outbox
-from dostavka.store.database import Unit
 from dostavka.store.records import SEPARATOR, Delivery
 
 _KEYS = uuid.UUID("6f1f0c5e-6d0b-4b53-9f0e-0d05ad0a7ca1")
@@ -48,13 +48,23 @@ class MessageIds(list[str], Written):
 class Context:
     """Valid only while its handler runs. In a batch, `each` has every message's own context."""
 
-    __slots__ = ("_each", "body", "decoded", "delivery", "properties", "service", "subscription", "unit")
+    __slots__ = (
+        "_each",
+        "body",
+        "decoded",
+        "delivery",
+        "handler_number",
+        "properties",
+        "service",
+        "subscription",
+        "transaction",
+    )
 
     def __init__(
         self,
         service: Declaration,
         subscription: Subscription,
-        unit: Unit,
+        transaction: HandlerTransaction,
         delivery: Delivery,
         decoded: Decoded,
         body: bytes,
@@ -63,20 +73,22 @@ class Context:
     ) -> None:
         self.service = service
         self.subscription = subscription
-        self.unit = unit
+        self.transaction = transaction
         self.delivery = delivery
         self.decoded = decoded
         self.body = body
         """The message's bytes, as received."""
         self.properties = properties
         """Its AMQP properties, with `headers` among them."""
+        self.handler_number = 0
+        """Which of the subscription's handlers of this contract is running."""
         self._each = each
 
     def for_batch(self, each: Sequence[Context]) -> Context:
         return Context(
             self.service,
             self.subscription,
-            self.unit,
+            self.transaction,
             self.delivery,
             self.decoded,
             self.body,
@@ -86,8 +98,8 @@ class Context:
 
     @property
     def session(self) -> Any:
-        """A session inside the receipt's transaction."""
-        return self.unit.session
+        """A new session from the application's factory, in the transaction that will hold the receipt."""
+        return self.transaction.session
 
     @property
     def each(self) -> Sequence[Context]:
@@ -139,9 +151,25 @@ class Context:
 
     @property
     def idempotency_key(self) -> str:
-        """The same on every attempt and different in every subscription, for effects outside the database."""
+        """The same on every attempt and different for every handler, for effects outside the database."""
         self._one_message("idempotency_key")
-        return str(uuid.uuid5(_KEYS, SEPARATOR.join((self.subscription.queue_name, self.source, self.id))))
+        parts = [self.subscription.queue_name, self.source, self.id]
+        if self.handler_number:
+            parts.append(str(self.handler_number))
+        return str(uuid.uuid5(_KEYS, SEPARATOR.join(parts)))
+
+    def on_commit(self, callback: Callable[[], object]) -> None:
+        """Call `callback` once this attempt's commit is durable, in the handler's own context.
+
+        It is not called if the attempt fails, or a savepoint around this call rolls back. Its error is
+        logged and changes nothing else, and a crash loses it. With an async engine it may be async.
+        """
+        if not callable(callback):
+            raise ConfigurationError(
+                f"on_commit takes a function to call later, not {type(callback).__name__}"
+            )
+        self.service.database.check_handler(callback)
+        self.transaction.on_commit(callback)
 
     def publish(
         self,
@@ -198,7 +226,7 @@ class Context:
         return self if self._each is None else None
 
     def _write(self, messages: Draft) -> MessageIds:
-        self.unit.write(messages.write)
+        self.transaction.write(messages.write)
         return MessageIds(messages.ids)
 
     def _command(self, verb: str) -> None:

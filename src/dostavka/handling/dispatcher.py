@@ -1,196 +1,224 @@
-"""The dispatcher: claims keys of one subscription for this process's workers.
+"""The dispatcher: reads a subscription's messages from the partitions that this process has leased.
 
-A claim is a key with its first messages, written on the subscription's board by compare-and-set. No
-other process takes that key while the claimant lives. The claim is also the evidence, after a crash,
-of what the process may have been running. Order does not rest on it: a key's messages are read from
-the first, and each commits only by deleting its own row.
+No other process reads those, so there is no claim for each message. Order and single effects do not rest
+on the leases: a key's messages are read from the first, and each commits only by deleting its own row.
 """
 
-import logging
-import math
-import threading
+import secrets
 import time
+from collections import deque
+from collections.abc import Callable
 
 from dostavka.declarations.declaration import Declaration
 from dostavka.declarations.subscription import Subscription
 from dostavka.handling import recovery
-from dostavka.handling.breaker import KEYS, Breaker
+from dostavka.handling.connections import ConnectionPool
+from dostavka.handling.partitions import Partitions
 from dostavka.handling.presence import Presence
-from dostavka.handling.scheduler import Group, Scheduler
-from dostavka.store import holds, inbox, registry
+from dostavka.handling.scheduler import Claim, Scheduler
+from dostavka.handling.slowdowns import Slowdowns
+from dostavka.store import holds, inbox, leases, registry
 from dostavka.store.database import Link
-from dostavka.store.records import Delivery
-from dostavka.store.registry import Board
 from dostavka.store.sql import Sql
 from dostavka.wakeups import Poll
 
-log = logging.getLogger("dostavka")
-
+READ_AHEAD = 512
+_READ_PAST_BUSY_KEYS = 64
 _CHORES = 0.5
 _SWEEP = 5.0
-_PROBE_CHOICE = 1000
+_STALLED_AFTER = 1.0
 
 
 class Dispatcher:
+    """One thread steps it. Workers call `refill`, `release_keys` and `hurry`."""
+
     def __init__(
-        self, service: Declaration, subscription: Subscription, presence: Presence, link: Link
+        self,
+        service: Declaration,
+        subscription: Subscription,
+        presence: Presence,
+        pool: ConnectionPool,
+        link: Link,
     ) -> None:
         self.subscription = subscription
+        self.name = name = subscription.queue_name
         self.presence = presence
-        self.concurrency = 1 if service.database.dialect.single_writer else subscription.concurrency
-        self.scheduler = Scheduler(subscription, self.concurrency)
-        self.bell = threading.Event()
-        self.board = Board(-1, False, False, {})
-        self.moved = 0
-        self._name = subscription.queue_name
-        self._line = holds.inbox_line(self._name)
+        self.scheduler = Scheduler(subscription, presence.holds)
+        self.slowdowns = Slowdowns(name)
+        self.partitions = Partitions(name, presence, self.scheduler)
+        self.is_paused = False
+        self.is_stopping = False
+        self.wake: Callable[[], object] = lambda: None
+        """Has `step` called soon. Whoever steps it sets this."""
         self._service = service
-        self._wakeups = service.wakeups
+        self._pool = pool
         self._link = link
+        self._inbox = holds.inbox_line(name)
         self._poll = Poll(service.wakeups)
-        self._breaker = Breaker()
-        self._unreadable: set[int] = set()
-        self._more = False
-        self._shared = False
-        self.hurry()
+        self._refused = recovery.RefusedMessages(subscription)
+        largest_batch = max((one.group for one in subscription.handlers if one.batch), default=0)
+        self._read_ahead = max(READ_AHEAD, 2 * subscription.concurrency, 3 * largest_batch)
+        self._keys_to_release: deque[str] = deque()
+        self._horizon = 0
+        self._has_more = False
+        self._chores_at = self._sweep_at = self._rest_until = 0.0
 
-    def hurry(self) -> None:
-        """Do every periodic duty in the next step."""
-        self._chores_at = self._sweep_at = self._breaker.probe_at = 0.0
+    @property
+    def is_stalled(self) -> bool:
+        """Whether it could not start another message soon, so that other processes should take its share."""
+        long_ago = time.monotonic() - _STALLED_AFTER
+        slow_jobs = sum(job.started_at < long_ago for job in list(self.scheduler.running))
+        return (
+            slow_jobs >= self.subscription.concurrency or self._pool.problem is not None or self.is_stopping
+        )
 
-    def finished(self, group: Group) -> None:
-        """Called by a worker when its transaction has ended."""
-        self.scheduler.done(group)
-        if self._service.observer is not None:
-            self._service.observer.finished(self._name, group.handled, group.failed)
-        urgent = group.lost or bool(group.failed)
-        self.moved += len(group.handled)
-        urgent = self._breaker.note(group, self.board.tripped) or urgent
-        if urgent:
-            self._chores_at = 0.0
-        if urgent or ((self._more or self._shared) and self.scheduler.room()):
-            self.bell.set()
+    def hurry(self, sweep: bool = False) -> None:
+        """Do the periodic duties in the next step, and with `sweep` also the rare ones."""
+        self._chores_at = self._rest_until = 0.0
+        if sweep:
+            self._sweep_at = 0.0
+        self.wake()
+
+    def was_cut_off(self, claim: Claim) -> bool:
+        """Whether the heartbeat has lapsed since. On SQLite that shows nothing: a slow handler blocks it."""
+        return not self.presence.holds(claim.epoch) and not self._service.database.dialect.single_writer
+
+    def release_keys(self, keys: list[str]) -> None:
+        """These keys were held for a message that is now handled, so those parked behind it can go on."""
+        self._keys_to_release.extend(keys)
+        self._rest_until = 0.0
+        self.wake()
+
+    def refill(self) -> None:
+        """Called after each job."""
+        if self._has_more and self.scheduler.waiting <= self._read_ahead // 2:
+            self._has_more = False
+            self.wake()
 
     def step(self) -> float:
-        """Claim once. Return the seconds to wait before the next step."""
+        """Read once. Return the seconds to wait before the next step."""
         epoch = self.presence.epoch
-        if epoch != self.scheduler.epoch or not self.presence.holds(epoch):
-            self.scheduler.clear(epoch)
-            if not self.presence.holds(epoch):
-                return 0.05
+        if not self.presence.holds(epoch):
+            return 0.05
+        if epoch != self.scheduler.claim.epoch:
+            # After a lapse in the heartbeat, others may have taken partitions and handled their messages.
+            self.scheduler.reset(Claim(self.scheduler.claim.token, epoch))
+            self._chores_at = 0.0
+        if time.monotonic() >= self._chores_at:
+            try:
+                self._link.run(self._chores)
+            except BaseException:
+                self._chores_at = 0.0  # nothing is read until they have succeeded
+                raise
+        if keys := [self._keys_to_release.popleft() for _ in range(len(self._keys_to_release))]:
+            self._link.run(holds.release, self._inbox, keys)  # if this fails, the next sweep does it
         started = time.monotonic()
-        found = self._link.run(self._step)
-        if found is None or (self._more and self.scheduler.room() and (found or not self._shared)):
-            return 0
+        if started < self._rest_until:
+            return self._rest_until - started
+        found = self._link.run(self._read)
         now = time.monotonic()
-        if not found and (self._shared or self.scheduler.starved) and now - started > 0.01:
-            # It has walked over a backlog of busy keys in vain, and must not be woken to do so again at once.
-            time.sleep(min(2 * (now - started), 0.25))
+        if not found and now - started > 0.005:
+            # It has walked over a backlog of other keys in vain, and must not be woken to do so again at once.
+            self._rest_until = now + min(3 * (now - started), 0.25)
+        if self._has_more and self.scheduler.waiting <= self._read_ahead // 2:
+            return 0
         return max(0.0, min(self._poll.after(found), self._chores_at - now))
 
-    def _step(self, sql: Sql) -> bool | None:
-        """Whether anything was claimed; None if another process changed the board first."""
-        if time.monotonic() >= self._chores_at:
-            self._chores(sql)
-        elif self._shared:
-            self._read_board(sql)
-        self.scheduler.shed()
-        mine = self.scheduler.mine()
-        found = self._candidates(sql, mine)
-        if not self._claim(sql, mine, found):
-            self._read_board(sql)
-            return None
-        self.scheduler.add(found)
-        return bool(found)
-
-    def _candidates(self, sql: Sql, mine: list[Delivery]) -> list[Delivery]:
-        board = self.board
-        if board.paused or (board.tripped and (mine or time.monotonic() < self._breaker.probe_at)):
-            self._more = False
-            return []
-        room = _PROBE_CHOICE if board.tripped else self.scheduler.room()
-        if not room:
-            self._more = True
-            return []
-        others = [claim for process, claim in board.claims.items() if process != self.presence.id]
-        keys = [key for claimed, _ in others for key in claimed]
-        seqs = [seq for _, claimed in others for seq in claimed] + [delivery.seq for delivery in mine]
-        busy = list({delivery.key for delivery in mine if delivery.key}) if self.scheduler.starved else []
-        found, self._more = inbox.ready(sql, self._name, room, keys + busy, seqs)
-        if board.tripped:
-            if not found and not self._more:
-                inbox.hasten(sql, self._name)
-                found = inbox.ready(sql, self._name, room, keys, seqs)[0]
-            self._more = False
-            return self._breaker.probe(found)
-        if peers := self.presence.peers(self._name):
-            # Take no more than a fair share of the keys in sight, or a few busy keys would all stay here.
-            lanes = list(dict.fromkeys(delivery.lane for delivery in mine + found))
-            share = max(math.ceil((len(lanes) + len(keys)) / (peers + 1)), len({one.lane for one in mine}))
-            if self.scheduler.starved or len(mine) < self.concurrency:
-                share = max(share, len({one.lane for one in mine}) + 1)
-            if share < len(lanes):
-                self._more, taken = True, set(lanes[:share])
-                found = [delivery for delivery in found if delivery.lane in taken]
-        return found
-
-    def _claim(self, sql: Sql, mine: list[Delivery], found: list[Delivery]) -> bool:
-        """Write what this process holds, unless that only shrinks a claim which nobody waits for."""
-        me, claims = self.presence.id, dict(self.board.claims)
-        before = claims.pop(me, None)
-        if held := mine + found:
-            claims[me] = list({one.key for one in held if one.key}), [one.seq for one in held]
-        shrunk = before is not None and (not held or (self._shared and len(held) < len(before[1])))
-        return not (found or shrunk) or registry.write_claims(sql, self._name, self.board, claims)
-
-    def _read_board(self, sql: Sql) -> None:
-        before, board = self.board, registry.read_board(sql, self._name)
-        self.board, me = board, self.presence.id
-        if board.tripped != before.tripped:
-            self._breaker.reset()
-        if board.paused or (board.tripped and not before.tripped) or me not in board.claims:
-            self.scheduler.clear(self.scheduler.epoch)
-        self._shared = bool(self.presence.peers(self._name) or board.claims.keys() - {me})
-        if self._shared:
-            self._wakeups.served.discard(self._name)
+    def _read(self, sql: Sql) -> int:
+        """Return how many messages were found."""
+        scheduler, mine = self.scheduler, self.partitions.mine
+        if self.is_paused or not mine or self._pool.problem:
+            self._has_more = False
+            return 0
+        if scheduler.waiting <= self._read_ahead // 2:
+            seqs, _ = scheduler.before_reading()
+            found, self._has_more = inbox.ready(sql, self.name, self._read_ahead, mine, [], seqs)
         else:
-            self._wakeups.served.add(self._name)
+            self._has_more = True
+            seqs, lanes = scheduler.before_reading()
+            if len(lanes) >= 2 * self.subscription.concurrency:
+                return 0
+            # A few busy keys fill the memory. Other keys must not wait behind their backlog.
+            keys = [lane for lane in lanes if isinstance(lane, str)]
+            keyless = [lane for lane in lanes if isinstance(lane, int)]
+            found, _ = inbox.ready(sql, self.name, _READ_PAST_BUSY_KEYS, mine, keys, keyless)
+        if found and found[-1].seq > self._horizon:
+            if not leases.move_horizon(
+                sql, self.name, self.presence.id, scheduler.claim.token, found[-1].seq
+            ):
+                self._chores_at = 0.0
+                return 0
+            self._horizon = found[-1].seq
+        scheduler.add(found)
+        return len(found)
 
     def _chores(self, sql: Sql) -> None:
         now = time.monotonic()
-        self._chores_at = now + (_CHORES if self._shared else 2 * _CHORES)
-        if (tripped := self._breaker.change()) is not None:
-            registry.set_tripped(sql, self._name, tripped)
-            if tripped:
-                log.error(
-                    "%s pauses and probes: %d keys have failed twice with no success between",
-                    self._name,
-                    KEYS,
-                )
-            else:
-                log.info("%s resumes: a message has succeeded", self._name)
-        self._read_board(sql)
-        for process in self.presence.dead(sql, list(self.board.claims.keys() - {self.presence.id})):
-            recovery.take_over(sql, self.subscription, self.board, process)
-            self._read_board(sql)
+        is_shared = bool(self.presence.peers(self.name) or self.partitions.of_others())
+        self._chores_at = now + (_CHORES if is_shared else 2 * _CHORES)
+        self._service.wakeups.set_served(self.name, not is_shared)
+
+        self._check_claim(sql)
+        self.is_paused = registry.is_paused(sql, self.name)
+        if self.is_paused:
+            self.scheduler.reset(Claim(self.scheduler.claim.token, self.scheduler.claim.epoch))
+        self._share_partitions(sql)
+        if now >= self._sweep_at and not (self._pool.problem or self.is_stopping):
+            self._sweep(sql)
+        self.slowdowns.refresh(sql)
+        if self.slowdowns.types and self.partitions.mine and not self.is_paused:
+            if now >= self.slowdowns.probe_at:
+                self.slowdowns.probe(sql, self.partitions.mine, self.scheduler.before_reading()[0])
+            self._chores_within(self.slowdowns.probe_at - now)
+        if (due := holds.wake_due(sql, self._inbox, sorted(self.slowdowns.types))) is not None:
+            self._chores_within(due)
+
+    def _chores_within(self, seconds: float) -> None:
+        self._chores_at = min(self._chores_at, time.monotonic() + max(seconds, 0.01))
+
+    def _check_claim(self, sql: Sql) -> None:
+        """A claim goes when the server crashes, and when the others take this process for dead."""
+        claim = self.scheduler.claim
+        token, self._horizon = leases.claim_of(sql, self.name, self.presence.id)
+        if token != claim.token:
+            token = secrets.token_hex(8)
+            leases.open_claim(sql, self.name, self.presence.id, token)
+            self.scheduler.reset(Claim(token, claim.epoch))
+
+    def _share_partitions(self, sql: Sql) -> None:
+        partitions, before = self.partitions, set(self.partitions.mine)
+        if self._pool.problem or self.is_stopping:
+            partitions.give_up(sql)
+            if self.presence.peers(self.name) and before:
+                self._tell_others()
+            return
+        partitions.refresh(sql)
+        if recovery.take_over(sql, self.subscription, self.presence, partitions.of_others()):
+            partitions.refresh(sql)
+        if not self.is_stalled and partitions.ask_for_share(sql):
+            self._tell_others()
+        if partitions.is_handing_over:
+            self._chores_within(0.02)
+        elif before - set(partitions.mine):
+            self._tell_others()
+        if set(partitions.mine) - before:
             self._sweep_at = 0.0
-        if now >= self._sweep_at:
-            holds.release(sql, self._line)
-            recovery.release_readable(sql, self.subscription, self._unreadable)
-            self._sweep_at = now + min(max(_SWEEP, 20 * (time.monotonic() - now)), 3 * _SWEEP)
-        if (due := holds.wake_due(sql, self._line)) is not None:
-            self._chores_at = min(self._chores_at, now + max(due, 0.01))
-        if self.board.tripped and self._breaker.probe_at > now:
-            self._chores_at = min(self._chores_at, self._breaker.probe_at)
+
+    def _sweep(self, sql: Sql) -> None:
+        started = time.monotonic()
+        holds.release(sql, self._inbox)
+        # Another process, with other code, would refuse these again. So they are released only here.
+        if elsewhere := self._refused.release_readable(sql, self.partitions.mine):
+            leases.ask(sql, self.name, self.presence.id, elsewhere)
+            self._tell_others()
+        self._sweep_at = started + min(max(_SWEEP, 20 * (time.monotonic() - started)), 3 * _SWEEP)
+
+    def _tell_others(self) -> None:
+        self._service.wakeups.signal_others(self._service.database, self.subscription.leases_signal)
 
     def close(self) -> None:
-        """Give back the claim, once the workers have stopped. One that is still running keeps its own."""
-        self.scheduler.clear(self.scheduler.epoch)
-        self._link.run(self._give_back)
-
-    def _give_back(self, sql: Sql) -> None:
-        while True:
-            self._read_board(sql)
-            self._shared = True
-            if self._claim(sql, self.scheduler.mine(), []):
-                return
+        """Give the partitions back, once the workers have stopped."""
+        self._link.run(self.partitions.give_up)
+        self._link.run(leases.close_claim, self.name, self.presence.id)
+        if self.presence.peers(self.name):
+            self._tell_others()

@@ -1,94 +1,132 @@
-"""What a failed attempt leads to: a retry or a dead letter."""
+"""Carries out what the failure policy decides."""
 
 import logging
-import os
-import traceback
-from dataclasses import replace
+import time
+from collections.abc import Callable
+from typing import Any
 
-from dostavka.declarations.retry import Retry
-from dostavka.declarations.subscription import Handler
-from dostavka.errors import ContractError, Reject, clean, summary
-from dostavka.store.records import Delivery, Failure, Reason
+from dostavka.declarations.observer import Observer
+from dostavka.errors import Superseded, origin
+from dostavka.handling import policy, reports
+from dostavka.handling.dispatcher import Dispatcher
+from dostavka.handling.policy import Action, Decision, History, Outcome
+from dostavka.handling.scheduler import Job
+from dostavka.store import holds, inbox
+from dostavka.store.records import Delivery, Failure
+from dostavka.store.sql import Sql
 
 log = logging.getLogger("dostavka")
 
-_LIBRARIES = os.path.dirname(os.path.dirname(__file__)) + os.sep, os.path.dirname(os.__file__) + os.sep
+Run = Callable[..., Any]
+"""Calls a function with a connection, as `Link.run` does."""
+
+_REMEMBERED = 10_000
 
 
-def counted(
-    seq: int,
-    key: str | None,
-    attempts: int,
-    handler: Handler,
-    reason: Reason,
-    error: str,
-    retry: Retry | None = None,
-) -> Failure:
-    """Spend one more attempt."""
-    retry, attempts = retry or handler.retry, attempts + 1
-    if attempts < retry.attempts:
-        return Failure(seq, key, attempts, reason, error, delay=retry.pause(attempts))
-    return Failure(seq, key, attempts, reason, error, passed=not handler.hold_key)
+class Failures:
+    """One subscription's, in one process. Whoever calls it has the right to settle the job."""
 
+    def __init__(self, dispatcher: Dispatcher, observer: Callable[[], Observer | None]) -> None:
+        self.interruptions: dict[int, int] = {}
+        """By message number. They are not stored, since the database is what failed."""
+        self._dispatcher = dispatcher
+        self._name = dispatcher.name
+        self._slowdowns = dispatcher.slowdowns
+        self._observer = observer
 
-def of_error(delivery: Delivery, handler: Handler, error: BaseException) -> Failure:
-    return replace(_of_error(delivery, handler, error), exception=error)
+    def settle(
+        self, run: Run, job: Job, failed: list[Delivery], outcome: Outcome, cause: BaseException | str
+    ) -> None:
+        """`failed` are those of the job's messages that the attempt was for."""
+        handler, first = job.handler, failed[0]
+        retry = handler.retry if isinstance(cause, str) else handler.retry.for_error(cause)
+        decision = policy.decide(outcome, self._history(job, failed), retry)
+        if outcome is Outcome.INTERRUPTED:
+            if len(self.interruptions) > _REMEMBERED:
+                self.interruptions.clear()
+            self.interruptions[first.seq] = self.interruptions.get(first.seq, 0) + 1
+        elif outcome in (Outcome.RAISED, Outcome.TIMED_OUT) and decision.action is not Action.DEAD_LETTER:
+            self._slowdowns.note_failure(handler, failed, time.monotonic() - job.started_at)
 
+        if decision.action is Action.SPLIT:
+            self._split(job, failed)
+            return
+        failure = None
+        if decision.action in (Action.RETRY, Action.DEAD_LETTER):
+            failure = reports.failure_of(first, handler, decision, cause)
+        if decision.action is Action.RUN_AGAIN:
+            log.warning(
+                "%s: %r %r lost the connection or its transaction, and runs again with no attempt spent: %s",
+                self._name,
+                first.type,
+                first.id,
+                cause if isinstance(cause, str) else origin(cause),
+            )
+            self.read_again(job)
+            return
+        slowdown = policy.slowdown_seconds(retry) if decision.slows_handler else None
+        self._write(run, job, failed, decision, failure, slowdown)
 
-def _of_error(delivery: Delivery, handler: Handler, error: BaseException) -> Failure:
-    detail = clean("".join(traceback.format_exception(error))[-8000:])
-    seq, key, attempts = delivery.seq, delivery.key, delivery.attempts
-    if isinstance(error, Reject):
-        text = clean(str(error) or "rejected by its handler", 1000)
-        return replace(
-            counted(seq, key, attempts, handler, Reason.REJECTED, text, Retry(attempts=1)), detail=detail
+    def postpone(self, run: Run, job: Job) -> None:
+        self._write(run, job, job.deliveries, Decision(Action.POSTPONE), None, None)
+
+    def read_again(self, job: Job) -> None:
+        """The database knows what became of the job's messages, and what comes next in their keys."""
+        self._dispatcher.scheduler.finish(job, time.monotonic(), forget=job.deliveries)
+        self._dispatcher.hurry()
+
+    def _history(self, job: Job, failed: list[Delivery]) -> History:
+        first = failed[0]
+        return History(
+            attempts=first.attempts,
+            interruptions=self.interruptions.get(first.seq, 0),
+            suspicion=first.suspicion,
+            batch_size=len(failed),
+            is_probe=self._slowdowns.is_probe(first),
+            heartbeat_lapsed=job.was_cut_off,
+            other_failing_keys=self._slowdowns.other_failing_keys(first),
+            spare_splits_used=self._slowdowns.spare_splits_used(job.handler),
         )
-    retry = handler.retry.for_error(error)
-    if delivery.probe:
-        return Failure(
-            seq, key, attempts, Reason.PROBE, summary(error), detail, retry.pause(max(1, attempts))
-        )
-    return replace(counted(seq, key, attempts, handler, Reason.FAILED, summary(error), retry), detail=detail)
 
+    def _split(self, job: Job, failed: list[Delivery]) -> None:
+        for delivery in failed:
+            delivery.batch_limit = (len(failed) + 1) // 2
+        self._dispatcher.scheduler.finish(job, time.monotonic(), put_back=job.deliveries)
 
-def of_refusal(delivery: Delivery, error: ContractError) -> Failure:
-    """It holds its key whatever the handler says: an upgraded worker may yet read it, in its turn."""
-    return Failure(delivery.seq, delivery.key, delivery.attempts, Reason.CONTRACT, clean(str(error), 1000))
+    def _write(
+        self,
+        run: Run,
+        job: Job,
+        failed: list[Delivery],
+        decision: Decision,
+        failure: Failure | None,
+        slowdown: float | None,
+    ) -> None:
+        def write(sql: Sql) -> None:
+            if failure is not None:
+                inbox.fail(sql, self._name, failure)
+                if failure.releases_key and failure.key is not None:
+                    holds.release(sql, holds.inbox_line(self._name), [failure.key])
+            elif decision.action is Action.SUSPECT:
+                inbox.set_suspicion(sql, self._name, [one.seq for one in failed], decision.suspicion)
+            else:
+                first_of_each_key = {delivery.lane: delivery for delivery in reversed(failed)}
+                inbox.postpone(sql, self._name, list(first_of_each_key.values()))
+            if slowdown is not None:
+                self._slowdowns.begin(sql, {delivery.type for delivery in failed}, slowdown)
 
-
-def report(queue: str, delivery: Delivery, failure: Failure) -> None:
-    what = f"{queue}: {delivery.type!r} {delivery.id!r}"
-    cause = failure.error if failure.exception is None else origin(failure.exception)
-    fields = {
-        "subscription": queue,
-        "message_id": delivery.id,
-        "type": delivery.type,
-        "reason": failure.reason,
-    }
-    if failure.delay is None:
-        log.error(
-            "%s is a dead letter (%s): %r; see `dostavka dead show`",
-            what,
-            failure.reason,
-            cause,
-            extra=fields,
-        )
-    else:
-        log.warning(
-            "%s failed attempt %d, next in %.1f s: %r; see `dostavka trace`",
-            what,
-            delivery.attempts + 1,
-            failure.delay,
-            cause,
-            extra=fields,
-        )
-
-
-def origin(error: BaseException) -> str:
-    """An error's class and the application's line. Its text may quote the message, so only the database has it."""
-    places = [
-        f" at {name}:{line}"
-        for frame, line in traceback.walk_tb(error.__traceback__)
-        if not (name := frame.f_code.co_filename).startswith(_LIBRARIES) and "-packages" not in name
-    ]
-    return type(error).__name__ + "".join(places[-1:])
+        try:
+            run(write)
+            if failure is not None:
+                reports.report(self._name, failed[0], failure)
+                if (observer := self._observer()) is not None:
+                    observer.finished(self._name, [], [(failed[0], failure)])
+        except Superseded:
+            failed = job.deliveries
+        except Exception as error:
+            log.warning(
+                "%s: a failure could not be recorded (%s), so it runs again", self._name, origin(error)
+            )
+        finally:
+            self._dispatcher.scheduler.finish(job, time.monotonic(), put_back=job.deliveries, forget=failed)
+            self._dispatcher.hurry()

@@ -1,11 +1,13 @@
 """A process's heartbeat, and what it makes of the others' silence."""
 
+import itertools
 import logging
 import os
 import secrets
 import socket
 import time
 from collections.abc import Callable
+from enum import Enum, auto
 from typing import Any
 
 from dostavka.store import registry
@@ -16,10 +18,15 @@ log = logging.getLogger("dostavka")
 
 BEAT = 0.8
 SILENT = 3.0
-"""A process silent for this long with no open transaction is dead, and its claims are taken."""
+"""A process silent for this long is dead if its connections have gone too."""
 FROZEN = 30.0
-"""One that still has transactions open is frozen; after this long its connections are ended."""
+"""One that still has connections is frozen; after this long its connections are ended."""
 _SURE = 2.5
+
+
+class Silence(Enum):
+    DEAD = auto()
+    FROZEN = auto()
 
 
 class Presence:
@@ -30,26 +37,28 @@ class Presence:
         self._service = service
         self._facts = {"host": socket.gethostname(), "pid": os.getpid(), "subscriptions": subscriptions}
         self._report = report
+        self._tags = itertools.count()
         self._beat_at = float("-inf")
         self._steady_since = float("-inf")
         self._others: dict[str, tuple[float, dict[str, Any]]] = {}
         self.epoch = 0
-        """Grows after each lapse in the heartbeat, during which others may have taken this one's claims."""
+        """Grows after each lapse in the heartbeat, during which others may have taken this one's partitions."""
 
-    def tag(self, slot: int | None = None, process: str | None = None) -> str:
-        name = f"dostavka:{process or self.id}"
-        return name if slot is None else f"{name}:{slot}"
+    def new_tag(self) -> str:
+        """A name for a connection, by which any process can find it and end it."""
+        return f"{_tag_of(self.id)}:{next(self._tags)}"
 
     def holds(self, epoch: int) -> bool:
-        """Whether what was claimed in that epoch is surely still this process's."""
+        """Whether what was leased in that epoch is surely still this process's."""
         return epoch == self.epoch and time.monotonic() - self._beat_at < _SURE
 
-    def peers(self, subscription: str) -> int:
-        """How many other live processes run a subscription."""
-        return sum(
-            silence < SILENT and subscription in report.get("subscriptions", ())
-            for silence, report in self._others.values()
-        )
+    def peers(self, subscription: str) -> dict[str, bool]:
+        """The other live processes that run a subscription, and whether each is stalled in it."""
+        return {
+            process: subscription in report.get("stalled", ())
+            for process, (silence, report) in self._others.items()
+            if silence < SILENT and subscription in report.get("subscriptions", ())
+        }
 
     def beat(self, link: Link) -> float:
         started = time.monotonic()
@@ -73,23 +82,27 @@ class Presence:
         return self.holds(self.epoch) and time.monotonic() - self._steady_since > SILENT
 
     def _evict(self, sql: Sql, process: str, report: dict[str, Any]) -> None:
-        if sql.dialect.transactions(sql, self.tag(process=process)):
+        if sql.dialect.connections(sql, _tag_of(process)):
             log.warning(
-                "ending the transactions of the frozen process %s on %r",
+                "ending the connections of the frozen process %s on %r",
                 report.get("pid"),
                 report.get("host"),
             )
-            sql.dialect.terminate(sql, self.tag(process=process))
+            sql.dialect.terminate(sql, _tag_of(process))
+        sql.dialect.flush(sql, process)
         registry.remove_process(sql, process)
 
-    def dead(self, sql: Sql, processes: list[str]) -> list[str]:
-        """Those of these processes whose work can be taken over."""
+    def silent(self, sql: Sql, processes: list[str]) -> dict[str, Silence]:
+        """Those of these processes whose heartbeat has stopped."""
         if not processes or not self._is_steady():
-            return []
+            return {}
         known = registry.processes(sql, self._service)
-        return [
-            process
+        return {
+            process: Silence.FROZEN if sql.dialect.connections(sql, _tag_of(process)) else Silence.DEAD
             for process in processes
-            if (process not in known or known[process][0] > SILENT)
-            and not sql.dialect.transactions(sql, self.tag(process=process))
-        ]
+            if process not in known or known[process][0] > SILENT
+        }
+
+
+def _tag_of(process: str) -> str:
+    return f"dostavka:{process}"

@@ -1,17 +1,18 @@
-"""Puts work back in motion: a dead process's claims, and dead letters that this process can read."""
+"""Puts work back in motion: a silent process's partitions, and dead letters that this process can read."""
 
 import logging
-from dataclasses import replace
+from collections import defaultdict
 
 from pydantic_core import from_json
 
 from dostavka.declarations.subscription import Subscription
-from dostavka.errors import ContractError
-from dostavka.handling import failures
+from dostavka.errors import Superseded
+from dostavka.handling.policy import Action, History, Outcome, decide
+from dostavka.handling.presence import Presence, Silence
+from dostavka.handling.reports import failure_of
 from dostavka.intake.arrivals import identify
-from dostavka.store import inbox, registry
-from dostavka.store.records import Reason, State, Suspicion
-from dostavka.store.registry import Board
+from dostavka.store import inbox, leases
+from dostavka.store.records import Reason, State
 from dostavka.store.sql import Sql
 
 log = logging.getLogger("dostavka")
@@ -19,45 +20,90 @@ log = logging.getLogger("dostavka")
 _CRASHED = "its process died while no other handler was running"
 
 
-def take_over(sql: Sql, subscription: Subscription, board: Board, process: str) -> None:
-    """Free a dead process's keys. Only a message that was alone in it spends an attempt."""
-    name, claims = subscription.queue_name, dict(board.claims)
-    seqs = claims.pop(process, ([], []))[1]
+def take_over(sql: Sql, subscription: Subscription, presence: Presence, owners: dict[str, list[int]]) -> bool:
+    """Free the partitions of those owners that have fallen silent. True if any were freed."""
+    name, freed = subscription.queue_name, False
+    for process, silence in presence.silent(sql, list(owners)).items():
+        partitions = owners[process]
+        if silence is Silence.DEAD:
+            freed |= _after_death(sql, subscription, process, partitions)
+            continue
+        # It may only be slow, and wake to commit what it has begun. So those partitions wait for it.
+        begun = {delivery.partition for delivery in leases.maybe_running(sql, name, process, partitions)}
+        if others := sorted(set(partitions) - begun):
+            freed |= leases.release(sql, name, process, others) > 0
+    return freed
+
+
+def _after_death(sql: Sql, subscription: Subscription, process: str, partitions: list[int]) -> bool:
+    name = subscription.queue_name
     with sql.transaction():
-        if not seqs or not registry.write_claims(sql, name, replace(board), claims):
-            return
-        for seq, key, attempts, message_id, kind in inbox.suspect(sql, name, seqs):
-            failure = failures.counted(
-                seq, key, attempts, subscription.handler_of(kind), Reason.CRASHED, _CRASHED
+        if not leases.release(sql, name, process, partitions):
+            return False  # another process was quicker
+        suspects = defaultdict(list)
+        for delivery in leases.maybe_running(sql, name, process, partitions):
+            handler = subscription.handler_of(delivery.type)
+            history = History(attempts=delivery.attempts, suspicion=delivery.suspicion)
+            decision = decide(Outcome.PROCESS_DIED, history, handler.retry)
+            if decision.action is Action.SUSPECT:
+                suspects[decision.suspicion].append(delivery.seq)
+                continue
+            inbox.fail(sql, name, failure_of(delivery, handler, decision, _CRASHED))
+            log.error(
+                "%s: %r %r killed its process on attempt %d",
+                name,
+                delivery.type,
+                delivery.id,
+                decision.attempts,
             )
-            inbox.fail(sql, name, replace(failure, suspicion=Suspicion.LIKELY))
-            log.error("%s: %r %r killed its process on attempt %d", name, kind, message_id, failure.attempts)
+        for suspicion, seqs in suspects.items():
+            inbox.set_suspicion(sql, name, seqs, suspicion)
+        leases.close_claim(sql, name, process)
+        sql.dialect.flush(sql, process)
     log.warning("%s: took over the work of a process that died", name)
+    return True
 
 
-def release_readable(sql: Sql, subscription: Subscription, tried: set[int]) -> None:
-    """Release the dead letters that another version of the code refused and this one can read."""
-    name, reader = subscription.queue_name, subscription.reader
-    refused = inbox.refused(sql, name)
-    tried &= {seq for seq, _ in refused}
-    released = 0
-    for seq, reason in refused:
-        if seq in tried:
-            continue
+class RefusedMessages:
+    """The dead letters that some version of the code could not read."""
+
+    def __init__(self, subscription: Subscription) -> None:
+        self._subscription = subscription
+        self._unreadable: set[int] = set()
+
+    def release_readable(self, sql: Sql, partitions: list[int]) -> list[int]:
+        """Release those in these partitions that this process can read. Return the partitions of the others."""
+        subscription, name = self._subscription, self._subscription.queue_name
+        refused = inbox.refused(sql, name)
+        self._unreadable &= {seq for seq, _, _ in refused}
+        released, elsewhere = 0, set()
+        for seq, reason, partition in refused:
+            if seq in self._unreadable or partition in elsewhere:
+                continue
+            if not self._can_read(sql, seq):
+                self._unreadable.add(seq)
+            elif reason == Reason.UNREADABLE:
+                released += readmit(sql, subscription, seq, "released")
+                self._unreadable.add(seq)  # in case it is still there
+            elif partition in partitions:
+                released += inbox.revive(sql, name, seq, "released")
+            else:
+                elsewhere.add(partition)
+        if released:
+            log.info("%s: released %d dead letters that this version can read", name, released)
+        return sorted(elsewhere)
+
+    def _can_read(self, sql: Sql, seq: int) -> bool:
         try:
-            body, properties = inbox.content(sql, name, seq, State.DEAD)
-            reader.decode(body, from_json(properties))
-        except (ContractError, inbox.Superseded):
-            tried.add(seq)
-            continue
-        if reason == Reason.CONTRACT:
-            released += inbox.revive(sql, name, seq, "released")
-        elif "undecodable" not in from_json(properties) and readmit(sql, subscription, seq, "released"):
-            released += 1
-        else:
-            tried.add(seq)
-    if released:
-        log.info("%s: released %d dead letters that this version can read", name, released)
+            body, stored = inbox.content(sql, self._subscription.queue_name, seq, State.DEAD)
+        except Superseded:
+            return False
+        properties = from_json(stored)
+        try:
+            self._subscription.reader.decode(body, properties)
+        except Exception:  # the application's validators and upcasters can raise anything
+            return False
+        return "undecodable" not in properties
 
 
 def readmit(sql: Sql, subscription: Subscription, seq: int, event: str) -> bool:
@@ -65,7 +111,7 @@ def readmit(sql: Sql, subscription: Subscription, seq: int, event: str) -> bool:
     name = subscription.queue_name
     try:
         body, stored = inbox.content(sql, name, seq, State.DEAD)
-    except inbox.Superseded:
+    except Superseded:
         return False
     properties = from_json(stored)
     properties.pop("undecodable", None)

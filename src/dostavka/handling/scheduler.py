@@ -1,236 +1,207 @@
-"""Deals one process's claimed messages out to its workers, in memory.
+"""Holds the messages that a process has read, and says which may run now.
 
-A key is in at most one group at a time, and its messages leave in the order in which they were claimed.
-When one of them fails or its fate is unknown, the key's others are dropped, and the database decides
-what comes next.
+A key is in at most one job at a time, and its messages leave in the order in which they were read. When
+one of them fails or its fate is unknown, the key's others are forgotten, and the database decides what
+comes next.
 """
 
-import math
+import heapq
 import threading
 import time
 from collections import deque
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass
 
 from dostavka.declarations.subscription import Handler, Subscription
-from dostavka.store.database import Link
-from dostavka.store.records import Delivery, Failure
+from dostavka.handling.exclusive import PROCESS_LOCK
+from dostavka.handling.transaction import HandlerTransaction
+from dostavka.store.records import Delivery, Lane, Suspicion
 
-GROUP_SECONDS = 0.05
-OVERDUE = 0.1
-STRIKES = 10
-"""How often in a row a message may lose its transaction before that counts as an attempt."""
-_GROUP_BYTES = 16 << 20
-_AHEAD_SECONDS = 0.15
-_AHEAD = 1000
-_WAITS = 0.005
-_WARY_SECONDS = 30.0
-
-Lane = str | int
+_BATCH_BYTES = 16 << 20
 
 
-@dataclass(eq=False)
-class Group:
-    """The messages of one transaction."""
+@dataclass(frozen=True, eq=False, slots=True)
+class Claim:
+    """Under what terms messages were read. When those end, the scheduler gets a new one."""
+
+    token: str
+    """Of the process's row in the `claims` table."""
+    epoch: int
+    """Of the process's heartbeat."""
+
+
+@dataclass(eq=False, slots=True)
+class Job:
+    """One attempt: a single message, or a batch."""
 
     deliveries: list[Delivery]
-    pending: deque[Delivery]
-    epoch: int
-    link: Link
-    tag: str
-    budget: float
-    """The seconds after which no further handler starts."""
-    running: tuple[float, Handler, list[Delivery]] | None = None
-    """Since when which handler has been running on what."""
-    abandoned: bool = False
-    handled: list[Delivery] = field(default_factory=list)
-    failed: list[tuple[Delivery, Failure]] = field(default_factory=list)
-    struck: list[Delivery] = field(default_factory=list)
-    """Those that were undone through no known fault of their own, and must run singly."""
-    lost: bool = False
-    conflict: bool = False
-    seconds: float = 0.0
-    """The time spent in handlers."""
-    cpu_seconds: float = 0.0
+    handler: Handler
+    """The one that is running, or until the message is decoded, the likely one."""
+    claim: Claim
+    ready_at: float
+    """Since when it could have run. Its transaction must not have begun earlier."""
+    started_at: float
+    called_at: float
+    """When its time limit began."""
+    transaction: HandlerTransaction | None = None
+    committing_at: float = 0.0
+    ended_at: float | None = None
+    """Set by whoever gets to settle the job: its worker, or the watchdog."""
+    is_given_up: bool = False
+    was_cut_off: bool = False
+    """Whether the heartbeat had lapsed when it was given up."""
+
+    @property
+    def waits_for_connection(self) -> bool:
+        return self.transaction is not None and self.transaction.waiting_since is not None
+
+    def seconds_used(self, now: float) -> float:
+        """Of its time limit. A wait for one of the pool's connections does not count."""
+        if self.transaction is None:
+            return now - self.called_at
+        return (self.transaction.waiting_since or now) - self.called_at - self.transaction.waited
 
 
 class Scheduler:
-    def __init__(self, subscription: Subscription, concurrency: int) -> None:
+    """One subscription's, in one process. Thread-safe."""
+
+    def __init__(self, subscription: Subscription, is_current: Callable[[int], bool]) -> None:
+        """`is_current` says whether the leases of a heartbeat's epoch surely still hold."""
+        self.claim = Claim("", -1)
+        self.running: set[Job] = set()
+        self.waiting = 0
+        """How many messages have been read and are in no job."""
         self._subscription = subscription
-        self._concurrency = concurrency
-        self._batch = max((handler.group for handler in subscription.handlers if handler.batch), default=0)
+        self._is_current = is_current
         self._lock = threading.Lock()
-        self._waiting: list[Delivery] = []
-        self._busy: dict[Lane, Group] = {}
-        self._dropped: set[Lane] = set()
-        self._idle: list[threading.Event] = []
-        self._wary_until = 0.0
-        self.groups: set[Group] = set()
-        self._strikes: dict[int, int] = {}
-        self.pace = 0.0005
-        """Seconds in a handler for each message, on average."""
-        self._cost = self.pace
-        """How much of that is the processor's."""
-        self.epoch = 0
-        self.starved = False
-        """A worker is free, and every waiting message is behind a running one."""
+        self._lanes: dict[Lane, deque[Delivery]] = {}
+        self._busy: set[Lane] = set()
+        self._heads: list[tuple[int, float, Lane]] = []
+        """A heap of the lanes that can run: the first message's number, since when, and the lane."""
+        self._forgotten: set[Lane] = set()
 
-    def _parallel(self) -> int:
-        """Threads help only while handlers wait. Past half of one core they mostly fight for the interpreter."""
-        if self.pace - self._cost >= _WAITS:
-            return self._concurrency
-        useful = max(1, int(self.pace / self._cost / 2))
-        return min(self._concurrency, useful + len(self._overdue(OVERDUE)))
+    @property
+    def can_start(self) -> bool:
+        return bool(self._heads) and len(self.running) < self._subscription.concurrency
 
-    def _overdue(self, seconds: float) -> list[Group]:
-        limit = time.monotonic() - seconds
-        return [group for group in self.groups if (running := group.running) and running[0] < limit]
-
-    def _size(self) -> int:
-        if self._batch:
-            return self._batch
-        if time.monotonic() < self._wary_until:
-            return 1
-        return max(1, int(GROUP_SECONDS / self.pace))
-
-    def _target(self) -> int:
-        parallel = self._parallel()
-        # A power of two, so that a claim's statement is one of a few.
-        ahead = min(1 << int(_AHEAD_SECONDS * parallel / self.pace).bit_length(), _AHEAD)
-        return max(ahead, 2 * parallel * max(1, self._batch))
-
-    def room(self) -> int:
-        """How many more messages are worth claiming now."""
+    def before_reading(self) -> tuple[list[int], set[Lane]]:
+        """The numbers and lanes of all that is here. What `add` is given next must be read after this call."""
         with self._lock:
-            if self._stuck():
-                return 0
-            target = self._target()
-            waiting = 0 if self.starved else len(self._waiting)
-            return target - waiting if waiting <= target // 2 else 0
-
-    def is_spared(self, delivery: Delivery) -> bool:
-        return self._strikes.get(delivery.seq, 0) < STRIKES
-
-    def _stuck(self) -> bool:
-        return len(self.groups) >= self._concurrency and len(self._overdue(1.0)) >= self._concurrency
-
-    def mine(self) -> list[Delivery]:
-        """Everything waiting or running. What `add` is given next must have been read after this call."""
-        with self._lock:
-            self._dropped = set()
-            return [delivery for group in self.groups for delivery in group.deliveries] + self._waiting
+            self._forgotten = set()
+            held = [*self._lanes.values(), *(job.deliveries for job in self.running)]
+            return [delivery.seq for group in held for delivery in group], self._busy | self._lanes.keys()
 
     def add(self, deliveries: list[Delivery]) -> None:
+        now = time.monotonic()
         with self._lock:
-            # A key dropped during the read may have lost the message that these must follow.
-            self._waiting += [delivery for delivery in deliveries if delivery.lane not in self._dropped]
-            self._wake()
-
-    def clear(self, epoch: int) -> None:
-        """Give up all that has not started."""
-        with self._lock:
-            self._waiting = []
-            self.starved = False
-            self.epoch = epoch
-
-    def take(self, bell: threading.Event, link: Link, tag: str) -> Group | None:
-        """The next group for a worker. If there is none, its bell rings when there may be."""
-        with self._lock:
-            if bell in self._idle:
-                self._idle.remove(bell)
-            free = self._parallel() - len(self.groups)
-            picked = self._pick(min(self._size(), math.ceil(len(self._waiting) / free))) if free > 0 else []
-            self.starved = free > 0 and not picked and bool(self._waiting)
-            if not picked:
-                self._idle.append(bell)
-                return None
-            group = Group(picked, deque(picked), self.epoch, link, tag, GROUP_SECONDS)
-            self.groups.add(group)
-            self._busy.update(dict.fromkeys([delivery.lane for delivery in picked], group))
-            self._wake()
-            return group
-
-    def _pick(self, size: int) -> list[Delivery]:
-        picked: list[Delivery] = []
-        left: list[Delivery] = []
-        behind: set[Lane] = set(self._busy)
-        handler_of, room = self._subscription.handler_of, _GROUP_BYTES
-        for index, delivery in enumerate(self._waiting):
-            if len(picked) >= size or room <= 0:
-                left += self._waiting[index:]
-                break
-            singly = delivery.suspicion or delivery.seq in self._strikes
-            most = 1 if singly else handler_of(delivery.type).group
-            if most <= len(picked) or (behind and delivery.lane in behind):
-                behind.add(delivery.lane)
-                left.append(delivery)
-            else:
-                picked.append(delivery)
-                size, room = min(size, most), room - delivery.size
-        self._waiting = left
-        return picked
-
-    def _wake(self) -> None:
-        if self._waiting and self._idle and len(self.groups) < self._parallel():
-            self._idle.pop().set()  # the last to rest, so that unneeded workers never open a connection
-
-    def done(self, group: Group) -> None:
-        with self._lock:
-            if group not in self.groups:
-                return
-            self.groups.remove(group)
-            for delivery in group.deliveries:
-                self._busy.pop(delivery.lane, None)
-            ended = group.handled + [delivery for delivery, _ in group.failed]
-            if ended:
-                self.pace = max(1e-6, 0.7 * self.pace + 0.3 * group.seconds / len(ended))
-                self._cost = max(1e-6, 0.7 * self._cost + 0.3 * group.cpu_seconds / len(ended))
-            if group.conflict:
-                # Groups that share rows will deadlock again, and each time costs the database's timeout.
-                self._wary_until = time.monotonic() + _WARY_SECONDS
-            for delivery in ended if self._strikes and not group.lost else ():
-                self._strikes.pop(delivery.seq, None)
-            for delivery in group.struck:
-                self._strikes[delivery.seq] = self._strikes.get(delivery.seq, 0) + 1
-            if group.lost or group.epoch != self.epoch:
-                self._drop(group.deliveries)
-            elif len(group.handled) < len(group.deliveries):
-                finished = {delivery.seq for delivery in ended}
-                self._waiting[:0] = [
-                    delivery for delivery in group.deliveries if delivery.seq not in finished
-                ]
-                self._drop(delivery for delivery, _ in group.failed)
-            self.starved = False
-
-    def _drop(self, deliveries: Iterable[Delivery]) -> None:
-        if lanes := {delivery.lane for delivery in deliveries}:
-            self._dropped |= lanes
-            self._waiting = [delivery for delivery in self._waiting if delivery.lane not in lanes]
-
-    def rescue(self) -> None:
-        """Take back the messages that wait behind a slow handler, for other workers or other processes."""
-        with self._lock:
-            for group in self._overdue(OVERDUE):
-                taken: deque[Delivery] = deque()
-                try:
-                    while True:
-                        taken.appendleft(group.pending.pop())  # the worker pops from the other end
-                except IndexError:
-                    pass
-                if not taken:
+            for delivery in deliveries:
+                lane = delivery.lane
+                if lane in self._forgotten:
+                    continue  # it was forgotten during the read, with a message that this one must follow
+                self.waiting += 1
+                if lane in self._lanes:
+                    self._lanes[lane].append(delivery)
                     continue
-                group.deliveries = group.deliveries[: -len(taken)]
-                started = {delivery.lane for delivery in group.deliveries}
-                for lane in {delivery.lane for delivery in taken} - started:
-                    del self._busy[lane]
-                if group.epoch == self.epoch:
-                    self._waiting[:0] = taken
-                else:
-                    self._drop(taken)
-            self._wake()
+                self._lanes[lane] = deque((delivery,))
+                if lane not in self._busy:
+                    heapq.heappush(self._heads, (delivery.seq, now, lane))
 
-    def shed(self) -> None:
-        """Give up what this process will not reach soon. Only the thread that claims may call it."""
+    def take(self) -> Job | None:
+        """The oldest message that can run now, with the rest of its batch."""
         with self._lock:
-            keep = 0 if self._stuck() else 4 * self._target()
-            del self._waiting[keep:]
+            if not self.can_start or not self._is_current(self.claim.epoch):
+                return None
+            _, ready_at, lane = self._heads[0]
+            first = self._lanes[lane][0]
+            if not PROCESS_LOCK.try_acquire(alone=first.suspicion >= Suspicion.LIKELY):
+                return None
+            handler, now = self._subscription.handler_of(first.type), time.monotonic()
+            if handler.batch and _batch_limit(first, handler) > 1:
+                deliveries, ready_at = self._take_batch(handler), now
+            else:
+                heapq.heappop(self._heads)
+                deliveries = [self._pop(lane)]
+            job = Job(deliveries, handler, self.claim, ready_at, now, now)
+            self.running.add(job)
+            return job
+
+    def _pop(self, lane: Lane) -> Delivery:
+        queue = self._lanes[lane]
+        delivery = queue.popleft()
+        if not queue:
+            del self._lanes[lane]
+        self._busy.add(lane)
+        self.waiting -= 1
+        return delivery
+
+    def _take_batch(self, handler: Handler) -> list[Delivery]:
+        """In the order of arrival. A key's messages join up to the first that cannot."""
+        batch: list[Delivery] = []
+        passed_over = []
+        limit, room = handler.group, _BATCH_BYTES
+        while self._heads and len(batch) < limit and room > 0:
+            head = heapq.heappop(self._heads)
+            lane = head[2]
+            delivery = self._lanes[lane][0]
+            own_limit = _batch_limit(delivery, handler)
+            if own_limit <= len(batch) or self._subscription.handler_of(delivery.type) is not handler:
+                passed_over.append(head)
+                continue
+            batch.append(self._pop(lane))
+            limit, room = min(limit, own_limit), room - delivery.size
+            if lane in self._lanes:
+                heapq.heappush(self._heads, (self._lanes[lane][0].seq, head[1], lane))
+        self._heads += passed_over
+        self._drop_heads()
+        return batch
+
+    def _drop_heads(self) -> None:
+        """Leave in the heap only the lanes that are still there and can run."""
+        self._heads = [head for head in self._heads if head[2] in self._lanes and head[2] not in self._busy]
+        heapq.heapify(self._heads)
+
+    def end(self, job: Job) -> bool:
+        """Ask for the right to settle a job. Its worker and the watchdog may both ask, and one gets it."""
+        with self._lock:
+            if job.ended_at is not None:
+                return False
+            job.ended_at = time.monotonic()
+            return True
+
+    def finish(
+        self, job: Job, ready_at: float, put_back: Sequence[Delivery] = (), forget: Iterable[Delivery] = ()
+    ) -> None:
+        """Let a job's keys go on. `put_back` runs again as it is, and the keys of `forget` are read again."""
+        with self._lock:
+            self.running.remove(job)
+            PROCESS_LOCK.release()
+            for delivery in reversed(put_back):
+                self._lanes.setdefault(delivery.lane, deque()).appendleft(delivery)
+                self.waiting += 1
+            for delivery in forget if job.claim is self.claim else job.deliveries:
+                self._forgotten.add(delivery.lane)
+                self.waiting -= len(self._lanes.pop(delivery.lane, ()))
+            for delivery in job.deliveries:
+                if (lane := delivery.lane) in self._busy:
+                    self._busy.remove(lane)
+                    if lane in self._lanes:
+                        heapq.heappush(self._heads, (self._lanes[lane][0].seq, ready_at, lane))
+
+    def withdraw(self, partitions: Collection[int]) -> dict[int, float]:
+        """Forget what waits in these partitions. Return since when each has had a job running, if it has."""
+        with self._lock:
+            for lane in [lane for lane, queue in self._lanes.items() if queue[0].partition in partitions]:
+                self.waiting -= len(self._lanes.pop(lane))
+            self._drop_heads()
+            newest_first = sorted(self.running, key=lambda job: -job.started_at)
+            return {one.partition: job.started_at for job in newest_first for one in job.deliveries}
+
+    def reset(self, claim: Claim) -> None:
+        """Forget all that has not started."""
+        with self._lock:
+            self._lanes, self._heads, self.waiting = {}, [], 0
+            self.claim = claim
+
+
+def _batch_limit(delivery: Delivery, handler: Handler) -> int:
+    return 1 if delivery.suspicion else delivery.batch_limit or handler.group

@@ -1,182 +1,279 @@
-"""One pass over a group of messages, inside its open transaction.
+"""One attempt's transaction. It takes a connection when that is first needed, and no handler can end it."""
 
-1. Each handler runs behind a savepoint, so its failure undoes its own work and nothing else.
-2. Passing the savepoint proves that the transaction is still the one that began.
-3. Failures are recorded and the handled messages' inbox rows deleted. If another process got to a row
-   first, nothing commits.
-"""
-
+import contextlib
+import inspect
+import logging
+import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
-from pydantic_core import from_json
-
-from dostavka.contracts import Refusal
-from dostavka.declarations.declaration import Declaration
 from dostavka.declarations.subscription import Handler
-from dostavka.errors import ContractError
-from dostavka.handling import failures
-from dostavka.handling.context import Context, Refused
-from dostavka.handling.dispatcher import Dispatcher
-from dostavka.handling.scheduler import Group, Lane
-from dostavka.publishing.drafts import current_cause, current_service
-from dostavka.store import inbox, revisions
-from dostavka.store.database import BACK_TO_FENCE, FENCE, PASS_FENCE, Unit
-from dostavka.store.records import Delivery, Failure
+from dostavka.errors import ConnectionLost, TransactionError, origin, summary
+from dostavka.handling.connections import ConnectionPool, HandlerConnection
+from dostavka.store.drivers.base import MUST_NOT_END
+from dostavka.store.sql import Sql
 
-Handlers = tuple[Handler, ...]
+T = TypeVar("T")
+
+log = logging.getLogger("dostavka")
+
+Commit = Callable[[bool], None]
+"""Writes the receipt and commits. It is told whether anything will act on the commit."""
+
+ENDED = "this handler's transaction has ended; use its context and session only while it runs"
+ROLLED_BACK = (
+    "the handler rolled its work back, or hid a database error, and went on; let the error propagate,"
+    " or put what may fail in a savepoint: `with ctx.session.begin_nested():` or `with transaction.atomic():`"
+)
 
 
-class Transaction:
-    def __init__(self, service: Declaration, dispatcher: Dispatcher, group: Group) -> None:
-        self._service = service
-        self._dispatcher = dispatcher
-        self._subscription = dispatcher.subscription
-        self._name = dispatcher.subscription.queue_name
-        self._group = group
-        self._stopped: dict[Lane, int] = {}
-        self.started: list[Delivery] = []
-        self.handler: Handler | None = None
-        self.error: BaseException | None = None
-        self.wrote = False
+class HandlerTransaction:
+    """An integration's subclass adds the session. Only `abort` may be called from another thread."""
 
-    def __call__(self, unit: Unit) -> None:
-        group, began, holds_claim = self._group, time.monotonic(), self._dispatcher.presence.holds
-        service = current_service.set(self._service)
-        try:
-            for handlers, contexts in self._calls(unit):
-                self._attempt(unit, handlers, contexts)
-                if time.monotonic() - began > group.budget or group.conflict or not holds_claim(group.epoch):
-                    break
-        finally:
-            current_service.reset(service)
-        group.seconds = time.monotonic() - began
-        for _, failure in group.failed:
-            inbox.fail(unit.sql, self._name, failure)
-        if group.handled:
-            inbox.finish(unit.sql, self._name, group.handled)
-        self.wrote = unit.wrote
+    def __init__(self, pool: ConnectionPool, not_before: float) -> None:
+        self.connection: HandlerConnection | None = None
+        self.is_committed = False
+        self.wake_relays: dict[str, Callable[[], None]] = {}
+        """For each service that it has written messages of."""
+        self.has_written_messages = False
+        self.refusal: str | None = None
+        """Why nothing more may happen in it."""
+        self.could_not_connect = False
+        self.lost_connection = False
+        self.outlasted_idle_limit = False
+        self.first_used_at: float | None = None
+        self.waiting_since: float | None = None
+        self.waited = 0.0
+        """The seconds spent waiting for a connection, which no time limit counts."""
+        self._pool = pool
+        self._not_before = not_before
+        self._hooks: list[Callable[[], object]] = []
+        self._lock = threading.Lock()
+        self._abandoned: HandlerConnection | None = None
 
-    def _calls(self, unit: Unit) -> Iterator[tuple[Handlers, list[Context]]]:
-        """Each message alone, or a run of them for a batch handler. The watchdog may take the rest away."""
-        pending, by_contract = self._group.pending, self._subscription.by_contract
-        # Decoding them all in one go takes half the time that it does between handlers.
-        read = {delivery.seq: self._read(unit, delivery) for delivery in self._group.deliveries}
-        batch: list[Context] = []
-        batched: Handlers = ()
+    # What handlers reach through their context.
+
+    @property
+    def session(self) -> Any:
+        raise NotImplementedError
+
+    @property
+    def sync_session(self) -> Any:
+        """A blocking SQLAlchemy session in this transaction, whatever `session` is."""
+        raise NotImplementedError
+
+    @property
+    def sql(self) -> Sql:
+        """Begins the transaction, if nothing has yet."""
+        self.require_usable()
+        if self.is_committed:
+            raise TransactionError(ENDED)
+        if self.connection is None:
+            self._connect(self._begin)
+        self.require_open()
+        assert self.connection is not None
+        return self.connection.sql
+
+    def require_usable(self) -> None:
+        if self.refusal is not None:
+            raise TransactionError(self.refusal)
+
+    def require_open(self) -> None:
+        """Before each statement. After a rollback through the driver, it would be in another transaction."""
+        self.require_usable()
+        if self.connection is None:
+            raise TransactionError(ENDED)
+        if self.connection.driver.in_transaction is False:
+            raise TransactionError(MUST_NOT_END)
+
+    def write(self, work: Callable[[Sql], object]) -> None:
+        """Write messages, after the changes that the session holds, in the order of the calls."""
+        self.write_now(self.sql, work)
+
+    def write_now(self, sql: Sql, work: Callable[[Sql], T]) -> T:
+        own = self.sql
+        if sql.dialect.schema is None:
+            sql.home = own.home
+        self.has_written_messages = True
+        with own.dialect.own_rights(own):
+            return work(sql)
+
+    def on_commit(self, callback: Callable[[], object]) -> None:
+        self.require_usable()
+        self._hooks.append(callback)
+
+    # What the worker does.
+
+    def __enter__(self) -> None:
+        pass
+
+    def call(self, handler: Handler, *arguments: Any) -> None:
+        require_finished(handler.function(*arguments))
+
+    def commit(self, commit: Commit) -> None:
+        """Commit as the application's framework would, with `commit` in place of the driver's."""
+        self.require_usable()
+        commit(bool(self._hooks))
+
+    def send_commit(self, last_statements: list[str], begin_next: bool) -> None:
+        connection = self.connection
+        if connection is None:
+            raise TransactionError(ENDED)
+        connection.commit(last_statements, begin_next)
+        self.is_committed = True
+        self._committed()
+
+    def _committed(self) -> None:
+        """Commit hooks may be slow, so they run without the connection."""
+        self._release()
+
+    def run_hooks(self) -> None:
+        for hook in self._hooks:
+            with logged_after_commit():
+                self._call_hook(hook)
+
+    def _call_hook(self, hook: Callable[[], object]) -> None:
+        require_finished(hook())
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        """Roll back unless committed, and give the connection back."""
+        self.refusal = ENDED
+        connection = self.connection
+        if connection is not None and not self.is_committed:
+            open_for = time.monotonic() - (connection.begun_at or time.monotonic())
+            if not connection.rollback():
+                self.lost_connection = True
+                self.outlasted_idle_limit = open_for >= (connection.idle_limit or float("inf"))
+                connection.close()
+        self._release()
+        if self._abandoned is not None:
+            self._abandoned.close()
+
+    def abort(self) -> str | None:
+        """See that it never commits. Returns the tag of its connection, for the caller to end at the server."""
+        with self._lock:
+            self.refusal = ENDED
+            connection = self._abandoned = self.connection
+            self.connection = None
+        if connection is None:
+            return None
+        if connection.is_open:
+            with contextlib.suppress(Exception):
+                connection.driver.interrupt()
+        self._pool.forget(connection)
+        return connection.tag
+
+    # Taking a connection, and giving it back.
+
+    def _begin(self, connection: HandlerConnection) -> None:
+        connection.begin(self._not_before)
+
+    def _connect(self, start: Callable[[HandlerConnection], None]) -> None:
+        """Take a connection and call `start` on it. One that was lost while it sat idle is replaced."""
         while True:
-            try:
-                delivery = pending.popleft()
-            except IndexError:
-                break
-            if self._stopped and self._is_stopped(delivery):
+            connection = self._wait_for_connection()
+            was_open = connection.is_open and not connection.is_outdated
+            if not was_open and not self._open(connection):
                 continue
-            self.started.append(delivery)
-            context = read[delivery.seq]
-            if isinstance(context, ContractError):
-                self._fail(delivery, failures.of_refusal(delivery, context))
-                continue
-            handlers = by_contract[type(context.decoded.message)]
-            if batch and handlers != batched:
-                yield batched, batch
-                batch = []
-            if handlers[0].batch:
-                batch.append(context)
-                batched = handlers
-            else:
-                yield handlers, [context]
-        if batch:
-            yield batched, batch
-
-    def _read(self, unit: Unit, delivery: Delivery) -> Context | ContractError:
-        body, stored = delivery.body, delivery.properties
-        if body is None or stored is None:
-            body, stored = inbox.content(unit.sql, self._name, delivery.seq)
-        properties = from_json(stored)
-        try:
-            decoded = self._subscription.reader.decode(body, properties)
-        except ContractError as error:
-            return error
-        return Context(self._service, self._subscription, unit, delivery, decoded, body, properties)
-
-    def _is_stopped(self, delivery: Delivery) -> bool:
-        return self._stopped.get(delivery.lane, delivery.seq) < delivery.seq
-
-    def _fail(self, delivery: Delivery, failure: Failure) -> None:
-        self._group.failed.append((delivery, failure))
-        self._stopped[delivery.lane] = min(delivery.seq, self._stopped.get(delivery.lane, delivery.seq))
-
-    def _attempt(self, unit: Unit, handlers: Handlers, contexts: list[Context]) -> None:
-        group = self._group
-        if self._stopped:
-            contexts = [context for context in contexts if not self._is_stopped(context.delivery)]
-        if not contexts or group.conflict:
-            return
-        first = contexts[0].delivery
-        deliveries = [first] if len(contexts) == 1 else [context.delivery for context in contexts]
-        error = self._fenced(unit, self._call, unit, handlers, contexts, deliveries)
-        if isinstance(error, Refused) and len(contexts) == 1:
-            error = self._fenced(unit, unit.call, error.context.reply, error.answer)
-        if error is None:
-            group.handled += deliveries
-        elif unit.sql.dialect.is_conflict(error) and self._dispatcher.scheduler.is_spared(first):
-            # Commit what came before, which frees the locks that the other transaction waits for.
-            group.conflict, group.struck = True, deliveries
-        elif len(contexts) > 1:
-            half = len(contexts) // 2
-            self._attempt(unit, handlers, contexts[:half])
-            self._attempt(unit, handlers, contexts[half:])
-        else:
-            self._fail(first, failures.of_error(first, self.handler or handlers[0], error))
-
-    def _fenced(self, unit: Unit, work: Callable[..., object], *arguments: Any) -> BaseException | None:
-        """Return the error that undid the work, if any. Raise if the whole transaction is gone."""
-        try:
             try:
-                work(*arguments)
-            finally:
-                self._group.running = None
-                if self._group.abandoned:
-                    raise inbox.Superseded
-            unit.sql.script(PASS_FENCE, FENCE)
-        except (KeyboardInterrupt, inbox.Superseded):
+                connection.check_out()
+                start(connection)
+                return
+            except Exception:
+                if not was_open or self.refusal is not None or connection.rollback():
+                    self.refusal = self.refusal or ROLLED_BACK
+                    raise
+            connection.close()
+            self._release()
+
+    def _wait_for_connection(self) -> HandlerConnection:
+        self.waiting_since = started = time.monotonic()
+        self.first_used_at = self.first_used_at or started
+        try:
+            connection = self._pool.take()
+        finally:
+            self.waited += time.monotonic() - started
+            self.waiting_since = None
+        with self._lock:
+            if self.refusal is None:
+                self.connection = connection
+                return connection
+        self._pool.give_back(connection)
+        raise TransactionError(self.refusal)
+
+    def _open(self, connection: HandlerConnection) -> bool:
+        """False if it cannot be opened, and there are other connections to wait for."""
+        if connection.is_open:
+            connection.close()
+        try:
+            connection.open()
+        except ConnectionLost as error:
+            connection.close()
+            self.connection = None
+            if self._pool.could_not_open(connection, summary(error)):
+                return False
+            self.could_not_connect, self.refusal = True, summary(error)
             raise
-        except BaseException as error:
-            self.error = error
-            unit.reset()
-            try:
-                unit.sql.script(BACK_TO_FENCE)
-            except Exception as gone:
-                raise gone from error
-            return error
-        return None
+        self._pool.problem = None
+        return True
 
-    def _call(
-        self, unit: Unit, handlers: Handlers, contexts: list[Context], deliveries: list[Delivery]
-    ) -> None:
-        if handlers[0].revision or Refusal in handlers[0].contracts:
-            contexts = [context for context in contexts if self._is_wanted(unit, handlers[0], context)]
-        observer = self._service.observer
-        for handler in handlers if contexts else ():
-            self.handler = handler
-            context = contexts[0].for_batch(contexts) if handler.batch else contexts[0]
-            argument = [one.decoded.message for one in contexts] if handler.batch else context.decoded.message
-            cause = current_cause.set(context.cause)
-            self._group.running = time.monotonic(), handler, deliveries
-            try:
-                if observer is None:
-                    unit.call(handler.function, argument, context)
-                else:
-                    with observer.handling(self._name, contexts):
-                        unit.call(handler.function, argument, context)
-            finally:
-                current_cause.reset(cause)
+    def _release(self) -> None:
+        with self._lock:
+            connection, self.connection = self.connection, None
+        if connection is None:
+            return
+        try:
+            if connection.is_open:
+                connection.check_in()
+                self._let_other_writers_in(connection)
+        except Exception:
+            connection.close()
+        finally:
+            self._pool.give_back(connection)
 
-    def _is_wanted(self, unit: Unit, handler: Handler, context: Context) -> bool:
-        if type(context.message) is Refusal:
-            return bool(context.command_id)  # another sender's command may have the id of one of ours
-        key = context.delivery.key
-        if handler.revision is None or key is None:
-            return True
-        return revisions.advance(unit.sql, self._name, key, getattr(context.message, handler.revision))
+    def _let_other_writers_in(self, connection: HandlerConnection) -> None:
+        """SQLite's write lock has no queue. So leave it free for long enough that other writers find it so."""
+        if connection.dialect.single_writer and self.first_used_at is not None:
+            connection.busy_seconds += time.monotonic() - self.first_used_at - self.waited
+            if connection.busy_seconds > 0.05:
+                rest, connection.busy_seconds = min(connection.busy_seconds / 4, 0.15), 0.0
+                self._pool.runner.sleep(rest)
+
+
+def run_on_pool(pool: ConnectionPool, work: Callable[..., T], *arguments: Any) -> T:
+    """Run the library's own statements from a worker, in a transaction on one of the handlers' connections."""
+    transaction = HandlerTransaction(pool, time.monotonic())
+    with transaction:
+        result = work(transaction.sql, *arguments)
+        transaction.send_commit([], begin_next=False)
+    return result
+
+
+def require_finished(result: object) -> None:
+    """A decorator can hide that a function is async or a generator. Calling it has then run none of its body."""
+    if result is None or isinstance(
+        result, str | list
+    ):  # the ids of `publish` are awaitable, but need not be
+        return
+    is_suspended = inspect.isawaitable(result) or inspect.isgenerator(result) or inspect.isasyncgen(result)
+    if is_suspended or isinstance(result, contextlib.ContextDecorator | contextlib.AsyncContextDecorator):
+        if inspect.iscoroutine(result):
+            result.close()
+        raise TransactionError(
+            f"the function returned {type(result).__name__}, whose work nothing awaits or iterates over;"
+            " declare it and its decorators with async def and await the call, and do not yield"
+        )
+
+
+@contextlib.contextmanager
+def logged_after_commit() -> Iterator[None]:
+    """The receipt has committed, so an error here must not pass for the attempt's."""
+    try:
+        yield
+    except (Exception, SystemExit) as error:
+        log_hook_error(error)
+
+
+def log_hook_error(error: BaseException) -> None:
+    log.error("an on_commit callback failed: %s; its message stays handled", origin(error))

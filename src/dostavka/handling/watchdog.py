@@ -1,75 +1,72 @@
-"""Enforces handlers' time limits, and keeps a slow handler from holding up other keys."""
+"""Enforces time limits, which cover a whole attempt: decoding, each handler's call, the commit and its hooks."""
 
-import contextlib
+import logging
+import threading
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import replace
 
-from dostavka.declarations.subscription import Handler
-from dostavka.handling import failures
-from dostavka.handling.dispatcher import Dispatcher
-from dostavka.handling.floor import FLOOR
-from dostavka.handling.scheduler import OVERDUE, Group
-from dostavka.store import inbox
+from dostavka.handling.executor import BLOCKED_AFTER, Executor
+from dostavka.handling.policy import Outcome
+from dostavka.handling.scheduler import Job
+from dostavka.handling.worker import Worker
 from dostavka.store.database import Link
-from dostavka.store.records import Delivery, Failure, Reason, Suspicion
-from dostavka.store.sql import Sql
+
+log = logging.getLogger("dostavka")
+
+STUCK_AFTER = 2.0
+"""How long a job's code may take to return once it is given up."""
 
 
 class Watchdog:
-    def __init__(
-        self, dispatchers: Sequence[Dispatcher], link: Link, abandoned: Callable[[Dispatcher, bool], None]
-    ) -> None:
-        """`abandoned` is told of each worker that is given up, and whether its thread is stuck for good."""
-        self._dispatchers = dispatchers
+    """One thread steps it."""
+
+    def __init__(self, executor: Executor, link: Link) -> None:
+        self.got_stuck = threading.Event()
+        """Set once a job has overrun its time limit in code that cannot be ended."""
+        self.give_up_all_at = float("inf")
+        """The deadline of a process that is stopping."""
+        self._executor = executor
         self._link = link
-        self._abandoned = abandoned
+
+    @property
+    def has_stuck_jobs(self) -> bool:
+        long_ago = time.monotonic() - STUCK_AFTER
+        return any(
+            job.is_given_up and (job.ended_at or 0.0) < long_ago for job in list(self._executor.running)
+        )
 
     def step(self) -> float:
-        for dispatcher in self._dispatchers:
-            if not (groups := list(dispatcher.scheduler.groups)):
-                continue
-            dispatcher.scheduler.rescue()
-            for group in groups:
-                running = group.running
-                if running and not group.abandoned and time.monotonic() - running[0] > running[1].timeout:
-                    self._end(dispatcher, group, running[1], running[2])
-        return OVERDUE
+        executor, now = self._executor, time.monotonic()
+        for job, worker in list(executor.running.items()):
+            is_overdue = job.seconds_used(now) > job.handler.timeout
+            if (is_overdue or now >= self.give_up_all_at) and self._give_up(worker, job):
+                self._settle(worker, job, is_overdue)
+        if self.has_stuck_jobs:
+            self.got_stuck.set()
+        executor.count_blocked_threads()
+        executor.start_jobs()
+        return BLOCKED_AFTER
 
-    def _end(
-        self, dispatcher: Dispatcher, group: Group, handler: Handler, deliveries: list[Delivery]
-    ) -> None:
-        """Python cannot kill a thread. So end its transaction, count the attempt and replace the worker."""
-        group.abandoned = True
-        ended = group.link.abort()
-        failed = []
-        # A lapse in the heartbeat means that the time went to the database's outage, or to a frozen process.
-        excused = not dispatcher.presence.holds(group.epoch) and not deliveries[0].suspicion
-        try:
-            with contextlib.suppress(inbox.Superseded):
-                failed = self._link.run(
-                    self._blame, dispatcher.subscription.queue_name, group, handler, deliveries, excused
-                )
-        finally:
-            FLOOR.leave(group)
-            group.lost, group.handled, group.failed = True, [], failed
-            dispatcher.finished(group)
-            self._abandoned(dispatcher, not ended)
+    def _settle(self, worker: Worker, job: Job, is_overdue: bool) -> None:
+        name = job.handler.name
+        if job.transaction is not None and job.transaction.is_committed:
+            log.error("a commit hook of %s has not finished in time; its message stays handled", name)
+            worker.failures.read_again(job)
+        elif is_overdue:
+            error = f"{name} ran past its time limit of {job.handler.timeout:g} s"
+            worker.failures.settle(self._link.run, job, job.deliveries, Outcome.TIMED_OUT, error)
+        else:
+            log.warning("%s is still running; its work is undone and will run again", name)
+            worker.failures.read_again(job)
 
-    def _blame(
-        self, sql: Sql, name: str, group: Group, handler: Handler, deliveries: list[Delivery], excused: bool
-    ) -> list[tuple[Delivery, Failure]]:
-        sql.dialect.terminate(sql, group.tag)
-        if len(deliveries) > 1 or (excused and not sql.dialect.single_writer):
-            # No message of a batch is known to be guilty, and this process may not live to remember them.
-            inbox.suspect(sql, name, [delivery.seq for delivery in deliveries])
-            return []
-        one = deliveries[0]
-        error = f"{handler.name} ran past its time limit of {handler.timeout:g} s"
-        failure = failures.counted(one.seq, one.key, one.attempts, handler, Reason.TIMEOUT, error)
-        if one.probe:
-            failure = replace(failure, attempts=one.attempts, reason=Reason.PROBE, delay=1.0, passed=False)
-        # Its next run gets a transaction of its own, so that it undoes no neighbour's work again.
-        inbox.fail(sql, name, replace(failure, suspicion=Suspicion.CLAIMED))
-        failures.report(name, one, failure)
-        return [(one, failure)]
+    def _give_up(self, worker: Worker, job: Job) -> bool:
+        """Python cannot kill a thread, so end the job's transaction. False if the job has just ended by itself."""
+        if not worker.scheduler.end(job):
+            return False
+        job.is_given_up = True
+        job.was_cut_off = worker.dispatcher.was_cut_off(job.claim)
+        if job.transaction is not None and (tag := job.transaction.abort()):
+            try:
+                self._link.run(lambda sql: sql.dialect.terminate(sql, tag))
+            except Exception:
+                self._link.close()  # the database is away, and so that connection is lost too
+        return True

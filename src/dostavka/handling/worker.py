@@ -1,113 +1,275 @@
-"""A worker: runs a group of messages' handlers in one transaction, with their receipts.
+"""The worker: runs one message, or one batch, in a transaction of its own.
 
-The commit makes effects, new messages and receipts true together. If it fails, nobody is blamed until a
-message fails it alone.
+`Worker._attempt` is the heart of the library. Its commit makes the handler's effect, the messages that it
+publishes and the receipt true together.
 """
 
-import threading
+import os
 import time
+from collections.abc import Callable
+from functools import partial
 
+from pydantic_core import from_json
+
+from dostavka.contracts import Decoded, Refusal
 from dostavka.declarations.declaration import Declaration
-from dostavka.errors import ConnectionLost
-from dostavka.handling import failures
+from dostavka.declarations.subscription import Handler
+from dostavka.errors import ConnectionLost, ContractError, Reject, Superseded
+from dostavka.handling.connections import ConnectionPool
+from dostavka.handling.context import Context, Refused
 from dostavka.handling.dispatcher import Dispatcher
-from dostavka.handling.floor import FLOOR
-from dostavka.handling.scheduler import Group
-from dostavka.handling.transaction import Transaction
-from dostavka.store import holds, inbox
-from dostavka.store.database import Link
-from dostavka.store.records import Suspicion
+from dostavka.handling.failures import Failures
+from dostavka.handling.flusher import Flusher
+from dostavka.handling.policy import Outcome
+from dostavka.handling.scheduler import Job
+from dostavka.handling.transaction import ENDED, HandlerTransaction, log_hook_error, run_on_pool
+from dostavka.publishing.drafts import current_cause, current_service
+from dostavka.store import inbox, revisions
+from dostavka.store.records import Delivery, Receipt, Suspicion
+
+NewTransaction = Callable[[ConnectionPool, float], HandlerTransaction]
+
+_PROMPTLY = 0.005
+
+
+class Unreadable(Exception):
+    """Tells a message that fits no contract from a `ContractError` that its handler raised."""
 
 
 class Worker:
-    def __init__(self, service: Declaration, dispatcher: Dispatcher, link: Link, tag: str) -> None:
+    """Runs one subscription's jobs, on any number of threads or tasks at once."""
+
+    def __init__(
+        self,
+        service: Declaration,
+        dispatcher: Dispatcher,
+        pool: ConnectionPool,
+        new_transaction: NewTransaction,
+        flusher: Flusher | None,
+    ) -> None:
+        self.dispatcher = dispatcher
+        self.scheduler = dispatcher.scheduler
+        self.failures = Failures(dispatcher, lambda: service.observer)
+        self.is_async = all(handler.is_async for handler in dispatcher.subscription.handlers)
+        self.handled = 0
         self._service = service
-        self._dispatcher = dispatcher
-        self._scheduler = dispatcher.scheduler
         self._subscription = dispatcher.subscription
-        self._name = dispatcher.subscription.queue_name
-        self._link = link
-        self._tag = tag
-        self.bell = threading.Event()
-        self._group: Group | None = None
+        self._name = dispatcher.name
+        self._pool = pool
+        self._run_sql = partial(run_on_pool, pool)
+        self._new_transaction = new_transaction
+        self._flusher = flusher
+        self._pid = os.getpid()
 
-    @property
-    def is_stuck(self) -> bool:
-        """Whether it has been given up for overrunning a time limit."""
-        return (group := self._group) is not None and group.abandoned
-
-    def step(self) -> float | None:
-        """Run one group. Return the seconds to wait before the next step, or None if it has been replaced."""
-        if self.is_stuck:
-            return None
-        self._group = group = self._scheduler.take(self.bell, self._link, self._tag)
-        if group is None:
-            if self._scheduler.starved:
-                self._dispatcher.bell.set()
-            return 60
-        started, cpu = time.monotonic(), time.thread_time()
-        try:
-            self._run(group)
-            group.cpu_seconds = time.thread_time() - cpu
-        except BaseException:
-            group.lost, group.handled = True, []
-            raise
-        finally:
-            FLOOR.leave(group)
-            if not group.abandoned:
-                self._dispatcher.finished(group)
-        if self._service.database.dialect.single_writer:
-            # Its lock has no queue, so leave it free for long enough that other writers find it so.
-            time.sleep(min((time.monotonic() - started) / 4, 0.15))
-        return 0
-
-    def _run(self, group: Group) -> None:
-        first = group.deliveries[0]
-        FLOOR.enter(group, alone=first.suspicion >= Suspicion.LIKELY)
-        if not self._dispatcher.presence.holds(group.epoch):
-            group.lost = True
+    def run(self, job: Job) -> None:
+        """Call it in a fresh copy of the context variables."""
+        slowdowns = self.dispatcher.slowdowns
+        if slowdowns.types and slowdowns.postpones(job.deliveries[0], job.handler):
+            if self.scheduler.end(job):
+                self.failures.postpone(self._run_sql, job)
             return
-        if first.suspicion:
-            self._link.run(inbox.begin_trial, self._name, first.seq)
-        run = Transaction(self._service, self._dispatcher, group)
+        current_service.set(self._service)
+        contexts: list[Context] = []
         try:
-            self._link.handle(run)
-        except Exception as error:
-            group.running = None
-            if not self._lost(group, run, error):
+            try:
+                self._attempt(job, contexts)
+            except Refused as refused:
+                if len(contexts) > 1:
+                    raise
+                self._answer_with_refusal(job, refused)
+        except BaseException as error:
+            if job.transaction is None or not job.transaction.is_committed:
+                self._failed(job, [context.delivery for context in contexts] or job.deliveries[:1], error)
+                if isinstance(error, KeyboardInterrupt):
+                    raise
                 return
-        for delivery, failure in group.failed:
-            failures.report(self._name, delivery, failure)
-        if run.wrote:
-            self._service.wake_relay()
-        passed = [delivery for delivery, failure in group.failed if failure.passed]
-        if keys := [one.key for one in group.handled + passed if one.hold is not None and one.key]:
-            self._link.run(holds.release, holds.inbox_line(self._name), keys)
-            self._dispatcher.bell.set()
+            log_hook_error(error)  # one of the framework's own listeners raised it
+        self._succeeded(job, [context.delivery for context in contexts])
 
-    def _lost(self, group: Group, run: Transaction, error: Exception) -> bool:
-        """Deal with a transaction that did not commit. True if one message has taken the blame."""
-        if group.abandoned:
-            return False
-        group.lost, group.handled, group.failed = True, [], []
-        if isinstance(error, inbox.Superseded):
-            return False
-        if not run.started:
-            raise error
-        group.conflict = self._service.database.dialect.is_conflict(error)
-        group.struck = run.started
-        delivery = run.started[0]
-        blameless = group.conflict or isinstance(error, ConnectionLost)
-        if len(run.started) > 1 or (blameless and self._scheduler.is_spared(delivery)):
-            if isinstance(error, ConnectionLost):
-                raise error
-            return False
-        failure = failures.of_error(
-            delivery, run.handler or self._subscription.handler_of(delivery.type), run.error or error
-        )
+    def _attempt(self, job: Job, contexts: list[Context]) -> None:
+        transaction = self._transaction_for(job)
+
+        # 1. Decode. If a process has died with this message, first note that it starts again.
+        if job.deliveries[0].suspicion:
+            self._note_start(job.deliveries[0])
+        handlers = self._decode(job, transaction, contexts)
+
+        with transaction:
+            # 2. Run the handlers. The transaction begins when one of them first uses the database.
+            self._call(job, handlers, transaction, contexts)
+
+            # 3. Write the receipt, and 4. commit. The framework's own commit calls back for both,
+            #    so that its listeners come before and after them as they would in a web request.
+            transaction.commit(partial(self._commit, job, transaction, contexts))
+
+            # 5. Run the commit hooks. A commit that has any has waited for the disk.
+            transaction.run_hooks()
+
+    def _commit(
+        self, job: Job, transaction: HandlerTransaction, contexts: list[Context], has_hooks: bool
+    ) -> None:
+        sql, flusher, group = transaction.sql, self._flusher, job.handler.group
+        has_backlog = self.scheduler.waiting > 0
+        is_acted_on = has_hooks or transaction.has_written_messages
+        may_be_lazy = has_backlog and not is_acted_on and len(contexts) == 1
+        is_lazy = may_be_lazy and flusher is not None and flusher.begin_lazy_commit(group)
+        # A transaction begun now would sit idle if the next handler, like this one, calls out first.
+        connected_promptly = (transaction.first_used_at or 0.0) - job.called_at < _PROMPTLY
+        begin_next = has_backlog and connected_promptly and not has_hooks
+
+        deliveries = [context.delivery for context in contexts]
+        receipt = Receipt(self._name, deliveries, self.dispatcher.presence.id, job.claim.token, not is_lazy)
+        job.committing_at = time.monotonic()
         try:
-            self._link.run(inbox.fail, self._name, failure)
-        except inbox.Superseded:
-            return False
-        group.lost, group.struck, group.failed = False, [], [(delivery, failure)]
-        return True
+            # 3. The receipt deletes the inbox row. If another process got there first, nothing commits.
+            last_statements = inbox.finish(sql, receipt)
+            # 4. On PostgreSQL the receipt, the commit and the next begin share one round trip.
+            transaction.send_commit(last_statements, begin_next)
+        finally:
+            if flusher is not None and is_lazy:
+                flusher.end_lazy_commit(group)
+            elif flusher is not None and not has_backlog:
+                flusher.hurry()
+        if transaction.has_written_messages:
+            for wake_relay in (self._service.wake_relay, *transaction.wake_relays.values()):
+                wake_relay()
+
+    def _transaction_for(self, job: Job) -> HandlerTransaction:
+        transaction = job.transaction = self._new_transaction(self._pool, job.ready_at)
+        if job.ended_at is not None:  # the watchdog came before there was a transaction to abort
+            transaction.refusal = ENDED
+        return transaction
+
+    def _note_start(self, delivery: Delivery) -> None:
+        """It is committed before the handler runs, so that it outlives the process."""
+        if delivery.suspicion in (Suspicion.CLAIMED, Suspicion.LIKELY):
+            started = Suspicion.STARTED if delivery.suspicion == Suspicion.CLAIMED else Suspicion.ALONE
+            self._run_sql(inbox.set_suspicion, self._name, [delivery.seq], started)
+
+    def _decode(
+        self, job: Job, transaction: HandlerTransaction, contexts: list[Context]
+    ) -> tuple[Handler, ...]:
+        """Fill `contexts` with the first message, and those of a batch that turn out to have its handler."""
+        by_contract = self._subscription.by_contract
+        first, *rest = job.deliveries
+        try:
+            contexts.append(self._context_of(first, transaction))
+        except ContractError as error:
+            raise Unreadable(str(error)) from None
+        handlers = by_contract[type(contexts[0].message)]
+        job.handler = handlers[0]
+        left_out = set()
+        for delivery in rest if job.handler.batch else ():
+            if delivery.lane in left_out:
+                continue
+            try:
+                context = self._context_of(delivery, transaction)
+            except Exception:  # it fails by itself, when it is the first of a job
+                left_out.add(delivery.lane)
+                continue
+            if by_contract[type(context.message)] == handlers:
+                contexts.append(context)
+            else:
+                left_out.add(delivery.lane)
+        return handlers
+
+    def _context_of(self, delivery: Delivery, transaction: HandlerTransaction) -> Context:
+        body, stored = delivery.body, delivery.properties
+        if body is None or stored is None:
+            body, stored = self._run_sql(inbox.content, self._name, delivery.seq)
+        properties = from_json(stored)
+        reader = self._subscription.reader
+        if self._service.upcasters:  # they are the application's code, and may block
+            decoded: Decoded = self._pool.runner.call_blocking(partial(reader.decode, body, properties))
+        else:
+            decoded = reader.decode(body, properties)
+        return Context(self._service, self._subscription, transaction, delivery, decoded, body, properties)
+
+    def _call(
+        self,
+        job: Job,
+        handlers: tuple[Handler, ...],
+        transaction: HandlerTransaction,
+        contexts: list[Context],
+    ) -> None:
+        if job.handler.revision or Refusal in job.handler.contracts:
+            contexts = [context for context in contexts if self._is_wanted(transaction, job.handler, context)]
+        observer = self._service.observer
+        for number, handler in enumerate(handlers if contexts else ()):
+            context = contexts[0].for_batch(contexts) if handler.batch else contexts[0]
+            argument = [one.message for one in contexts] if handler.batch else context.message
+            context.handler_number = number
+            current_cause.set(context.cause)
+            transaction.require_usable()
+            job.handler, job.called_at = handler, time.monotonic()
+            try:
+                if observer is None:
+                    transaction.call(handler, argument, context)
+                else:
+                    with observer.handling(self._name, contexts):
+                        transaction.call(handler, argument, context)
+            finally:
+                if os.getpid() != self._pid:
+                    os._exit(0)  # the handler forked, and its child must not go on as a second worker
+
+    def _is_wanted(self, transaction: HandlerTransaction, handler: Handler, context: Context) -> bool:
+        if type(context.message) is Refusal:
+            return bool(context.command_id)  # another sender's command may have the id of one of ours
+        key = context.delivery.key
+        if handler.revision is None or key is None:
+            return True
+        return revisions.advance(transaction.sql, self._name, key, getattr(context.message, handler.revision))
+
+    def _answer_with_refusal(self, job: Job, refused: Refused) -> None:
+        """The handler's work has been undone. A new transaction holds only the answer and the receipt."""
+        transaction = refused.context.transaction = self._transaction_for(job)
+        with transaction:
+            refused.context.reply(refused.answer)
+            transaction.commit(partial(self._commit, job, transaction, [refused.context]))
+
+    def _succeeded(self, job: Job, handled: list[Delivery]) -> None:
+        dispatcher = self.dispatcher
+        self.handled += len(handled)
+        if self._service.observer is not None:
+            self._service.observer.finished(self._name, handled, [])
+        if not self.scheduler.end(job):
+            return
+        if self.failures.interruptions:
+            self.failures.interruptions.pop(handled[0].seq, None)
+        left_out = []
+        if len(handled) < len(job.deliveries):
+            seqs = {delivery.seq for delivery in handled}
+            left_out = [delivery for delivery in job.deliveries if delivery.seq not in seqs]
+        self.scheduler.finish(job, job.committing_at, put_back=left_out)
+        if keys := [one.key for one in handled if one.hold is not None and one.key]:
+            dispatcher.release_keys(keys)
+        if dispatcher.slowdowns.note_success(job.handler, handled):
+            dispatcher.hurry()
+        dispatcher.refill()
+
+    def _failed(self, job: Job, failed: list[Delivery], error: BaseException) -> None:
+        if not self.scheduler.end(job):
+            return
+        dialect = self._service.database.dialect
+        if isinstance(error, Superseded) or dialect.is_superseded(error):
+            self.failures.read_again(job)
+            return
+        cause = str(error) if isinstance(error, Unreadable) else error
+        self.failures.settle(self._run_sql, job, failed, self._outcome_of(job, error), cause)
+
+    def _outcome_of(self, job: Job, error: BaseException) -> Outcome:
+        """What happened to the connection counts before the error, since a handler may have hidden that."""
+        dialect, transaction = self._service.database.dialect, job.transaction
+        assert transaction is not None
+        if transaction.could_not_connect or (isinstance(error, ConnectionLost) and self._pool.problem):
+            return Outcome.NO_CONNECTION
+        if dialect.is_idle_timeout(error) or transaction.outlasted_idle_limit:
+            return Outcome.RAISED
+        if dialect.is_stale_connection(error):
+            self._pool.replace_all()
+            return Outcome.INTERRUPTED
+        if transaction.lost_connection or isinstance(error, ConnectionLost) or dialect.is_conflict(error):
+            return Outcome.INTERRUPTED
+        if isinstance(error, Unreadable):
+            return Outcome.UNREADABLE
+        return Outcome.REJECTED if isinstance(error, Reject) else Outcome.RAISED

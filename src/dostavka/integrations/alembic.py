@@ -13,9 +13,9 @@ from dostavka.integrations.sqlalchemy.database import ConnectionSql
 from dostavka.store import migrations
 from dostavka.store.dialects import dialect_for
 from dostavka.store.dialects.base import Dialect
-from dostavka.store.schema import v1
+from dostavka.store.schema import v1, v2
 
-_CREATED = {1: v1.TABLES}
+_CREATED = {1: v1.TABLES, 2: v2.TABLES}
 _PENDING = ("outbox", "scheduled", "inbox")
 _OUR_REMOVAL = re.compile(r"Detected removed (table|index .* on) '(.*\.)?dostavka_")
 
@@ -42,6 +42,10 @@ def downgrade(version: int, *, schema: str | None = None, discard: bool = False)
                     f"dostavka_{name} still holds messages; let the service finish them, or pass discard=True"
                 )
     _execute([f"DROP TABLE IF EXISTS {dialect.table(name)}" for name in names])
+    if version > 1:
+        _execute(
+            [*dialect.drop_routines(), f"DELETE FROM {dialect.table('schema')} WHERE version = {version}"]
+        )
 
 
 def _target(version: int, schema: str | None) -> tuple[Dialect, ConnectionSql | None]:

@@ -1,7 +1,8 @@
-"""Chooses the adapter for what a user passes as `database=`."""
+"""Chooses the integration for what a user passes as `database=`."""
 
 import importlib
 import sys
+from typing import Any
 
 from sqlalchemy import URL, Engine
 
@@ -14,19 +15,41 @@ if "alembic.autogenerate" in sys.modules:  # env.py is importing the application
     importlib.import_module("dostavka.integrations.alembic")
 
 
-def database_for(given: object, schema: str | None) -> Database:
+def database_for(given: Any, schema: str | None) -> Database:
+    factory = None
     if isinstance(given, str | URL):
         given = engine_for(given)
+    elif hasattr(given, "kw") and hasattr(given, "class_"):  # a sessionmaker or an async_sessionmaker
+        factory, given = given, _engine_of(given)
     if isinstance(given, Engine):
-        return EngineDatabase(given, schema)
+        return EngineDatabase(given, schema, factory)
     if isinstance(getattr(given, "sync_engine", None), Engine) and hasattr(given, "pool"):
         from dostavka.integrations.asyncio.database import AsyncEngineDatabase
 
-        return AsyncEngineDatabase(given, schema)  # type: ignore[arg-type]
+        return AsyncEngineDatabase(given, schema, factory)
     if hasattr(given, "settings_dict"):  # django.db.connection, or one of django.db.connections
         from dostavka.integrations.django.database import DjangoDatabase
 
-        return DjangoDatabase(given.alias, schema)  # type: ignore[attr-defined]
+        return DjangoDatabase(given.alias, schema)
+    if hasattr(given, "session_factory"):
+        raise ConfigurationError(
+            "database= is a scoped session, and each message needs a new one; pass its session_factory"
+        )
     raise ConfigurationError(
-        f"database= takes a SQLAlchemy Engine, AsyncEngine or URL, or a Django connection, not {type(given).__name__}"
+        "database= takes a SQLAlchemy sessionmaker, Engine or URL, blocking or async, or a Django connection,"
+        f" not {type(given).__name__}"
     )
+
+
+def _engine_of(factory: Any) -> object:
+    if factory.kw.get("twophase"):
+        raise ConfigurationError(
+            "a receipt commits in one phase; give the service a sessionmaker without twophase="
+        )
+    engines = {factory.kw.get("bind")} - {None} or set((factory.kw.get("binds") or {}).values())
+    if len(engines) != 1 or not hasattr(engine := engines.pop(), "pool"):
+        raise ConfigurationError(
+            "the sessionmaker given as database= does not show which database is the service's;"
+            " bind it to that engine first, as in sessionmaker(engine)"
+        )
+    return engine

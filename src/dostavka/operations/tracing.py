@@ -19,7 +19,7 @@ from dostavka.operations.common import (
 from dostavka.operations.journeys import Caused, Journey, Reception, Trace, timeline
 from dostavka.operations.letters import Entry, history
 from dostavka.operations.waits import Scene, Wait
-from dostavka.store import holds
+from dostavka.store import holds, inbox
 from dostavka.store.records import State, route_to, split_route
 from dostavka.store.reports import letters, search
 from dostavka.store.reports.search import Receipt, Written
@@ -135,7 +135,9 @@ def _read_received(sql: Sql, scene: Scene, ids: list[str], found: _Found) -> Non
         name = short_name(scene.service, receipt.subscription)
         row = letters.pending(sql, scene.lines[name], [receipt.seq]).get(receipt.seq)
         entries, wait, handled_at = history(sql, receipt.seq), None, None
-        if row is None:
+        if row is None and inbox.is_unflushed(sql, receipt.seq):
+            state, wait = "waiting", scene.committing()
+        elif row is None:
             state, handled_at = _end(sql, receipt, entries)
         else:
             state, wait = "dead" if row.state == State.DEAD else "waiting", scene.pending(sql, name, row)

@@ -6,7 +6,7 @@ from datetime import datetime
 from dostavka.declarations.declaration import Declaration
 from dostavka.operations.backlogs import processes
 from dostavka.operations.common import command, lines, maybe_moment, replay_command, rfc3339, span
-from dostavka.store import registry
+from dostavka.store import leases, slowdowns
 from dostavka.store.records import Reason, State
 from dostavka.store.reports import counts, letters, search
 from dostavka.store.reports.letters import Pending
@@ -39,7 +39,8 @@ class Scene:
         rows = counts.subscriptions(sql, service.full_name)
         self.queues = [row[0] for row in rows]
         self._times = {row[0]: (row[1], row[4]) for row in rows}
-        self._boards = {queue: registry.read_board(sql, queue) for queue in self.queues}
+        self._paused = {row[0] for row in rows if row[2] is not None}
+        self._slowed_types = {queue: slowdowns.current(sql, queue) for queue in self.queues}
 
     def _wait(self, state: str, why: str, fix: str | None = None) -> Wait:
         return Wait(state, why, self.service.name, fix)
@@ -62,12 +63,12 @@ class Scene:
         seq = None if row.key is None else search.first_hold(sql, line, row.key)
         head = letters.pending(sql, line, [seq]).get(seq) if seq is not None and seq < row.seq else None
         if head is None:
-            return self._stopped(subscription) or self._moving(subscription, row)
+            return self._stopped(subscription) or self._moving(sql, subscription, row)
         why = f"its key is held by {head.id}"
         if head.state == State.DEAD:
             wait = self._dead(subscription, head, f"{why}, a dead letter")
         else:
-            wait = self._stopped(subscription) or self._moving(subscription, head)
+            wait = self._stopped(subscription) or self._moving(sql, subscription, head)
             wait = replace(wait, why=f"{why}: {wait.why}")
         return replace(wait, state="held", behind=head.id)
 
@@ -80,7 +81,7 @@ class Scene:
     def _stopped(self, subscription: str | None) -> Wait | None:
         """What keeps a whole outbox or inbox from moving."""
         if subscription is not None:
-            if self._boards[self.lines[subscription].name].paused:
+            if self.lines[subscription].name in self._paused:
                 return self._wait("paused", f"{subscription} is paused", command("resume", subscription))
             return self._unattended(subscription)
         relays = [process for process in self._live if process.relay]
@@ -96,18 +97,23 @@ class Scene:
             return None
         return self._wait("no_worker", f"no process is running {subscription}", command("run"))
 
-    def _moving(self, subscription: str | None, row: Pending) -> Wait:
-        board = None if subscription is None else self._boards[self.lines[subscription].name]
-        if board is not None and board.tripped:
-            why = f"{subscription} is waiting for a dependency, and goes on as soon as a probe succeeds"
+    def committing(self) -> Wait:
+        return self._wait(
+            "running", "its handler has committed, and the database is about to make that durable"
+        )
+
+    def _moving(self, sql: Sql, subscription: str | None, row: Pending) -> Wait:
+        queue = None if subscription is None else self.lines[subscription].name
+        if queue is not None and row.state == State.WAITING and row.type in self._slowed_types[queue]:
+            why = f"the handler of {row.type} is waiting for a dependency, and goes on as soon as a probe succeeds"
             return self._wait("tripped", f"{why} (last error: {row.error})" if row.error else why)
         if row.state == State.WAITING and row.due_at is not None:
             left = span(max(0.0, row.due_at - self.now))
             wait = self._wait("retrying", f"attempt {row.attempts + 1} is due in {left}, after {row.error}")
             return replace(wait, due_at=maybe_moment(row.due_at))
-        if board is not None and any(row.seq in seqs for _, seqs in board.claims.values()):
+        if queue is not None and leases.is_claimed(sql, queue, row.seq):
             return self._wait("running", "a worker has taken it")
-        return self._wait("queued", f"it is in line for {'a worker' if board else 'the relay'}")
+        return self._wait("queued", f"it is in line for {'a worker' if queue else 'the relay'}")
 
     def not_received(self, subscription: str, producer: str, created_at: float, sent_at: float) -> Wait:
         """For a confirmed message that a subscription takes by its type, and has no receipt for."""
@@ -129,7 +135,7 @@ class Scene:
             return Wait("missed", f"{subscription} did not take this type then", producer, again)
         if idle := self._unattended(subscription):
             return replace(idle, why=f"it should be in the broker's queue, and {idle.why}")
-        if self._boards[queue].paused:
+        if queue in self._paused:
             why = f"it should be in the broker's queue, and {subscription} is paused"
             return self._wait("paused", why, command("resume", subscription))
         why = f"it should be in the broker's queue, where it went {span(max(0.0, self.now - sent_at))} ago"

@@ -23,7 +23,7 @@ class Batch(Run):
     """One call of the handler. If it fails, the worker undoes it and calls again with each half."""
 
     def __init__(self, plan: Plan, clock: Clock | None, ctx: Context) -> None:
-        sql, name = ctx.unit.sql, ctx.subscription.queue_name
+        sql, name = ctx.transaction.sql, ctx.subscription.queue_name
         super().__init__(plan, sql, name, clock.read(sql) if clock else 0)
         self._ctx = ctx
         self._results: defaultdict[Sink[Any], list[tuple[Any, Context]]] = defaultdict(list)

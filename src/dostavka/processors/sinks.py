@@ -141,7 +141,7 @@ def write_messages(
     ]
     if drafts:
         drafts[0].rows = [one.rows[0] | ({"route": route} if route else {}) for one in drafts]
-        messages[0][3].unit.write(drafts[0].write)
+        messages[0][3].transaction.write(drafts[0].write)
 
 
 F = TypeVar("F")

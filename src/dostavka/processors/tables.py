@@ -10,7 +10,6 @@ from typing import Any
 
 from pydantic import BaseModel
 from sqlalchemy import Table, bindparam
-from sqlalchemy.orm import Session
 
 from dostavka.errors import ConfigurationError
 from dostavka.handling.context import Context
@@ -40,12 +39,7 @@ class _TableSink(Sink[Any]):
         return row
 
     def _execute(self, ctx: Context, statement: Any, rows: list[Values]) -> None:
-        session = getattr(ctx.session, "sync_session", ctx.session)
-        if not isinstance(session, Session):
-            raise ConfigurationError(
-                f"{type(self).__name__} needs a service on SQLAlchemy; write the result with Call"
-            )
-        session.execute(statement, rows)
+        ctx.transaction.sync_session.execute(statement, rows)
 
 
 class Append(_TableSink):
@@ -117,7 +111,7 @@ class Upsert(_TableSink):
         if deleted:
             self._execute(ctx, self._delete, [deleted[key] for key in sorted(deleted, key=repr)])
         for columns, rows in groupby((kept[key] for key in sorted(kept, key=repr)), tuple):
-            self._execute(ctx, self._upsert(ctx.unit.sql.dialect.name, columns), list(rows))
+            self._execute(ctx, self._upsert(ctx.transaction.sql.dialect.name, columns), list(rows))
 
     def _upsert(self, dialect: str, columns: tuple[str, ...]) -> Any:
         if (statement := self._upserts.get((dialect, *columns))) is None:

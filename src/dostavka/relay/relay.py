@@ -50,7 +50,7 @@ class Relay:
         self._line = holds.outbox_line(self._name)
         self._link = link
         self._connect = connect
-        self._poll = Poll(service.wakeups)
+        self._poll = Poll(service.wakeups, service.relay_signal)
         self._lease = Lease(service, process, time.monotonic)
         self._unrouted = UnroutedRoutes(service, link, self._offer, time.monotonic)
         self._retries = Retries(self._name, time.monotonic)

@@ -1,6 +1,7 @@
-"""A thread that repeats one step until it is stopped, and outlasts the step's errors."""
+"""A thread that repeats steps until it is stopped, and outlasts their errors."""
 
 import logging
+import math
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -13,53 +14,41 @@ _LONGEST_PAUSE = 2.0
 _REMIND = 60.0
 
 
-class Loop(threading.Thread):
-    def __init__(
-        self,
-        name: str,
-        step: Callable[[], float | None],
-        finally_: Sequence[Callable[[], object]] = (),
-        bell: threading.Event | None = None,
-    ) -> None:
-        """`step` returns the seconds to wait, which `bell` cuts short, or None to end the loop."""
-        super().__init__(name=name, daemon=True)
-        self.bell = bell or threading.Event()
+class Step:
+    """One duty of a loop. `function` returns the seconds until its next turn, or None if it has ended."""
+
+    def __init__(self, name: str, function: Callable[[], float | None]) -> None:
+        self.name = name
         self.problem: str | None = None
-        self._step = step
-        self._finally = finally_
-        self._stopping = threading.Event()
+        self.wake_loop: Callable[[], object] = lambda: None
+        self._function = function
+        self._is_woken = False
+        self._due_at = 0.0
+        self._pause = 0.0
         self._logged_at = 0.0
 
-    def stop(self) -> None:
-        self._stopping.set()
-        self.bell.set()
+    def set(self) -> None:
+        """From any thread, cut its wait short. After an error it waits all the same."""
+        self._is_woken = True
+        self.wake_loop()
 
-    def run(self) -> None:
-        pause = 0.0
-        while True:
-            self.bell.clear()  # before the step, so that a ring during it is not missed
-            if self._stopping.is_set():
-                break
-            try:
-                wait = self._step()
-            except Exception as error:
-                if not self._stopping.is_set():
-                    self._failed(error)
-                pause = min(max(pause * 2, 0.05), _LONGEST_PAUSE)
-                self._stopping.wait(pause)
-                continue
+    @property
+    def due_at(self) -> float:
+        return 0.0 if self._is_woken and not self._pause else self._due_at
+
+    def take_turn(self, is_stopping: Callable[[], bool]) -> None:
+        self._is_woken = False  # before the step, so that a wake-up during it is not missed
+        try:
+            wait = self._function()
+        except Exception as error:
+            if not is_stopping():
+                self._failed(error)
+            wait = self._pause = min(max(self._pause * 2, 0.05), _LONGEST_PAUSE)
+        else:
             if self.problem is not None:
                 log.info("%s: working again", self.name)
-            self.problem, pause = None, 0.0
-            if wait is None:
-                break
-            if wait > 0:
-                self.bell.wait(wait)
-        for close in self._finally:
-            try:
-                close()
-            except Exception as error:
-                log.debug("%s: while stopping: %s", self.name, summary(error))
+            self.problem, self._pause = None, 0.0
+        self._due_at = math.inf if wait is None else time.monotonic() + wait
 
     def _failed(self, error: Exception) -> None:
         known, self.problem = self.problem, summary(error)
@@ -68,3 +57,47 @@ class Loop(threading.Thread):
             log.warning(
                 "%s: %s (retrying)", self.name, self.problem, exc_info=not isinstance(error, DostavkaError)
             )
+
+
+class Loop(threading.Thread):
+    """Several steps may share one loop, and with it one connection."""
+
+    def __init__(
+        self,
+        name: str,
+        steps: Sequence[Step],
+        finally_: Sequence[Callable[[], object]] = (),
+        wake_event: threading.Event | None = None,
+    ) -> None:
+        """A `wake_event` wakes all the steps."""
+        super().__init__(name=name, daemon=True)
+        self.steps = steps
+        self._wakes_all = wake_event is not None
+        self._wake_event = wake_event or threading.Event()
+        self._finally = finally_
+        self._is_stopping = False
+        for step in steps:
+            step.wake_loop = self._wake_event.set
+
+    def stop(self) -> None:
+        self._is_stopping = True
+        self._wake_event.set()
+
+    def run(self) -> None:
+        while True:
+            if self._wakes_all and self._wake_event.is_set():
+                for step in self.steps:
+                    step.set()
+            self._wake_event.clear()
+            for step in self.steps:
+                if not self._is_stopping and step.due_at <= time.monotonic():
+                    step.take_turn(lambda: self._is_stopping)
+            due_at = min(step.due_at for step in self.steps)
+            if self._is_stopping or due_at == math.inf:
+                break
+            self._wake_event.wait(max(0.0, due_at - time.monotonic()))
+        for close in self._finally:
+            try:
+                close()
+            except Exception as error:
+                log.debug("%s: while stopping: %s", self.name, summary(error))

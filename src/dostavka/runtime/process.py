@@ -6,7 +6,10 @@ import os
 import signal
 import sys
 from collections.abc import Callable
+from functools import partial
+from typing import Any
 
+from dostavka import forks
 from dostavka.runtime.runtime import Runtime
 
 log = logging.getLogger("dostavka")
@@ -21,6 +24,7 @@ def run_until_signal(runtime: Runtime, started: Callable[[Runtime], object] = id
         signal.signal(number, signal.SIG_DFL)  # a second one ends the process at once
 
     before = {number: signal.signal(number, note) for number in (signal.SIGTERM, signal.SIGINT)}
+    forks.in_child(partial(_restore, before))
     gc.freeze()  # the modules live for ever, so the collector need not walk them again
     try:
         with runtime.start():
@@ -28,9 +32,13 @@ def run_until_signal(runtime: Runtime, started: Callable[[Runtime], object] = id
             while not signals and not runtime.stuck.wait(0.2):
                 pass
     finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
+        _restore(before)
     if not signals:
         log.warning("restarting the process, to end the thread of a handler that overran its time limit")
         sys.stdout.flush()
         os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
+
+
+def _restore(handlers: dict[signal.Signals, Any]) -> None:
+    while handlers:
+        signal.signal(*handlers.popitem())

@@ -9,10 +9,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
+from dostavka.store.records import State
 from dostavka.store.sql import Sql
 
 RELEASED_AT_ONCE = 200
 _PARK_AHEAD = 5000
+_PENDING = (State.READY, State.WAITING, State.DEAD, State.PARKED)
 
 
 class Held(Protocol):
@@ -54,7 +56,7 @@ def absent(table: str, where: str) -> str:
     It probes the whole key once for each state: given a list of states, a planner may read the whole queue.
     """
     return " AND ".join(
-        f"(SELECT count(*) FROM {table} m WHERE m.state = {state} AND {where}) = 0" for state in range(4)
+        f"(SELECT count(*) FROM {table} m WHERE m.state = {state:d} AND {where}) = 0" for state in _PENDING
     )
 
 
@@ -95,7 +97,7 @@ def unblocked(sql: Sql, line: Line, rows: list[H]) -> list[H]:
         )
         if locked:
             sql.run(
-                f"UPDATE {line.table} SET state = 3 WHERE {line.rows} AND state = 0"
+                f"UPDATE {line.table} SET state = {State.PARKED:d} WHERE {line.rows} AND state = {State.READY:d}"
                 " AND seq BETWEEN :low AND :high AND seq > (SELECT min(h.seq) FROM {holds} h WHERE"
                 f" h.owner = :owner AND h.message_key = {line.table}.message_key AND h.seq IN :locked)",
                 name=line.name,
@@ -132,7 +134,7 @@ def release(sql: Sql, line: Line, keys: Sequence[str] | None = None) -> int:
 def _unpark(sql: Sql, line: Line, key: str, released: int) -> None:
     # A few at a time, the last one holding the rest: the next failure then parks few rows again.
     seqs = sql.column(
-        f"SELECT seq FROM {line.table} WHERE {line.rows} AND message_key = :key AND state = 3"
+        f"SELECT seq FROM {line.table} WHERE {line.rows} AND message_key = :key AND state = {State.PARKED:d}"
         f" ORDER BY seq {sql.dialect.first(RELEASED_AT_ONCE)}",
         name=line.name,
         key=key,
@@ -140,7 +142,7 @@ def _unpark(sql: Sql, line: Line, key: str, released: int) -> None:
     if seqs:
         these, values = among(sql, seqs)
         sql.run(
-            f"UPDATE {line.table} SET state = 0 WHERE {line.rows} AND state = 3 AND {these}",
+            f"UPDATE {line.table} SET state = {State.READY:d} WHERE {line.rows} AND state = {State.PARKED:d} AND {these}",
             name=line.name,
             **values,
         )
@@ -152,14 +154,17 @@ def _unpark(sql: Sql, line: Line, key: str, released: int) -> None:
         hold(sql, line, key, released)
 
 
-def wake_due(sql: Sql, line: Line) -> float | None:
+def wake_due(sql: Sql, line: Line, but_types: Sequence[str] = ()) -> float | None:
     """Make the retries that are due ready. Return the seconds until the next: 0 if any were, None if none."""
-    waiting = f"{line.rows} AND state = 1 AND due_at IS NOT NULL"
-    seconds = sql.value(f"SELECT min(due_at) - {{now}} FROM {line.table} WHERE {waiting}", name=line.name)
+    waiting = f"{line.rows} AND state = {State.WAITING:d} AND due_at IS NOT NULL"
+    if but_types:
+        waiting += " AND type NOT IN :types"
+    values = {"name": line.name, "types": list(but_types)}
+    seconds = sql.value(f"SELECT min(due_at) - {{now}} FROM {line.table} WHERE {waiting}", **values)
     if seconds is None or seconds > 0:
         return None if seconds is None else float(seconds)
     sql.run(
-        f"UPDATE {line.table} SET state = 0, due_at = NULL WHERE {waiting} AND due_at <= {{now}}",
-        name=line.name,
+        f"UPDATE {line.table} SET state = {State.READY:d}, due_at = NULL WHERE {waiting} AND due_at <= {{now}}",
+        **values,
     )
     return 0.0

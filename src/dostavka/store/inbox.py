@@ -6,16 +6,24 @@ counts as handled once its inbox row is gone, which happens only in its handler'
 
 from collections.abc import Sequence
 
+from dostavka.errors import Superseded
 from dostavka.store import holds
 from dostavka.store.holds import among, inbox_line
-from dostavka.store.records import INLINE_BYTES, Arrival, Delivery, Failure, State
+from dostavka.store.records import (
+    INLINE_BYTES,
+    PARTITIONS,
+    Arrival,
+    Delivery,
+    Failure,
+    Reason,
+    Receipt,
+    State,
+)
 from dostavka.store.sql import Row, Sql
 
-READY = "subscription = :subscription AND state = 0"
-
-
-class Superseded(Exception):
-    """Another process has dealt with one of these messages, so this transaction must not commit."""
+READY = f"subscription = :subscription AND state = {State.READY:d}"
+WAITING = f"subscription = :subscription AND state = {State.WAITING:d}"
+DEAD = f"subscription = :subscription AND state = {State.DEAD:d}"
 
 
 def receive(sql: Sql, subscription: str, arrivals: Sequence[Arrival]) -> int:
@@ -32,27 +40,32 @@ def runnable(sql: Sql, subscription: str, limit: int) -> int:
     return int(sql.value(f"SELECT count(*) FROM ({rows}) m", subscription=subscription))
 
 
-def _ready_query(sql: Sql, limit: int, but_keys: bool, but_seqs: bool) -> str:
-    # No cursor is kept between claims: a transaction that commits late has a lower number.
+def ready(
+    sql: Sql, subscription: str, limit: int, partitions: list[int], but_keys: list[str], but_seqs: list[int]
+) -> tuple[list[Delivery], bool]:
+    """The oldest messages of these partitions that can run, and whether there may be more."""
+    conditions = ""
+    if len(partitions) < PARTITIONS:
+        conditions += " AND {partition} IN :partitions"
+    if but_keys:
+        conditions += " AND (message_key IS NULL OR message_key NOT IN :keys)"
+    if but_seqs:
+        conditions += " AND seq + 0 NOT IN :seqs"  # `+ 0` keeps a long list out of the planning
     start = sql.dialect.claiming(sql)
-    return (
-        f"{'' if but_keys or but_seqs else start}SELECT seq, message_key, {holds.EARLIEST}, attempts, size,"
+    line = inbox_line(subscription)
+    # No cursor is kept between reads: a transaction that commits late has a lower number.
+    rows = sql.rows(
+        f"{'' if conditions else start}SELECT seq, message_key, {holds.EARLIEST}, attempts, size,"
         f" CASE WHEN size <= {INLINE_BYTES} THEN body END AS body,"
         f" CASE WHEN length(properties) <= {INLINE_BYTES} THEN properties END AS properties,"
-        f" id, source, type, suspicion, received_at FROM {{inbox}} m WHERE {READY}"
-        + (" AND (message_key IS NULL OR message_key NOT IN :keys)" if but_keys else "")
-        + (" AND seq + 0 NOT IN :seqs" if but_seqs else "")  # `+ 0` keeps a long list out of the planning
-        + f" ORDER BY seq {sql.dialect.first(limit)}"
+        f" id, source, type, suspicion, received_at, {{partition}} FROM {{inbox}} m WHERE {READY}{conditions}"
+        f" ORDER BY seq {sql.dialect.first(limit)}",
+        subscription=subscription,
+        owner=line.owner,
+        partitions=partitions,
+        keys=but_keys,
+        seqs=but_seqs,
     )
-
-
-def ready(
-    sql: Sql, subscription: str, limit: int, keys: list[str], seqs: list[int]
-) -> tuple[list[Delivery], bool]:
-    """The oldest messages that can run, leaving out these keys and numbers, and whether there may be more."""
-    line = inbox_line(subscription)
-    query = _ready_query(sql, limit, bool(keys), bool(seqs))
-    rows = sql.rows(query, subscription=subscription, owner=line.owner, keys=keys, seqs=seqs)
     return holds.unblocked(sql, line, [Delivery(*row) for row in rows]), len(rows) == limit
 
 
@@ -69,22 +82,42 @@ def content(sql: Sql, subscription: str, seq: int, state: State = State.READY) -
     return row
 
 
-def finish(sql: Sql, subscription: str, done: Sequence[Delivery]) -> None:
-    """Record the messages as handled. Of two transactions that ran one message, only one deletes its row."""
+def finish(sql: Sql, receipt: Receipt) -> list[str]:
+    """Record messages as handled. Of two transactions that ran one message, only one deletes its row.
+
+    Returns the statements that are left to send, in one round trip with the commit.
+    """
+    if statements := sql.dialect.receipt_statements(sql, receipt):
+        return statements
+    done = receipt.deliveries
     seqs = [delivery.seq for delivery in done]
     these, values = among(sql, seqs)
-    deleted = sql.run(f"DELETE FROM {{inbox}} WHERE {READY} AND {these}", subscription=subscription, **values)
-    if deleted != len(seqs):
-        raise Superseded
-    sql.run(
-        "{one_plan} INSERT INTO {handled} (subscription, at, seq, first_seq, messages, waited, seqs)"
-        " VALUES (:subscription, {now}, :high, :low, :messages, {now} - :received, :numbers)",
-        subscription=subscription,
-        messages=len(seqs),
-        received=done[0].received_at,
-        numbers=f",{','.join(map(str, seqs))},",
-        **values,
-    )
+    with sql.dialect.own_rights(sql):
+        sql.dialect.require_claim(sql, receipt)
+        # By id too, since after a failover a number may belong to another message.
+        deleted = sql.run(
+            f"DELETE FROM {{inbox}} WHERE {READY} AND coalesce(id, '') IN :ids AND {these}",
+            subscription=receipt.subscription,
+            ids=[delivery.id for delivery in done],
+            **values,
+        )
+        if deleted != len(seqs):
+            raise Superseded
+        sql.run(
+            "{one_plan} INSERT INTO {handled} (subscription, at, seq, first_seq, messages, waited, seqs)"
+            " VALUES (:subscription, {now}, :high, :low, :messages, {now} - :received, :numbers)",
+            subscription=receipt.subscription,
+            messages=len(seqs),
+            received=done[0].received_at,
+            numbers=f",{','.join(map(str, seqs))},",
+            **values,
+        )
+    return []
+
+
+def is_unflushed(sql: Sql, seq: int) -> bool:
+    """Whether a message's handler has committed, and the commit is not yet known to be on disk."""
+    return bool(sql.rows("SELECT 1 FROM {unflushed} WHERE seq = :seq", seq=seq))
 
 
 def fail(sql: Sql, subscription: str, failure: Failure) -> None:
@@ -99,13 +132,13 @@ def fail(sql: Sql, subscription: str, failure: Failure) -> None:
             delay=failure.delay,
             reason=str(failure.reason),
             error=failure.error,
-            passed=int(failure.passed),
+            passed=int(failure.releases_key),
             suspicion=int(failure.suspicion),
             subscription=subscription,
             seq=failure.seq,
         ):
             raise Superseded
-        if not failure.passed:
+        if not failure.releases_key:
             holds.hold(sql, inbox_line(subscription), failure.key, failure.seq)
         note(sql, subscription, failure.seq, failure.attempts, failure.reason, failure.error, failure.detail)
 
@@ -132,47 +165,55 @@ def note(
     )
 
 
-def suspect(sql: Sql, subscription: str, seqs: list[int]) -> list[Row]:
-    """Raise the suspicion on a dead process's messages. Return those that were alone in it when it died."""
+def postpone(sql: Sql, subscription: str, deliveries: Sequence[Delivery]) -> None:
+    """Make messages wait like retries that are due, with no attempt spent. At most one of each key."""
+    these, values = among(sql, [delivery.seq for delivery in deliveries])
+    with sql.transaction():
+        changed = sql.run(
+            f"UPDATE {{inbox}} SET state = {State.WAITING:d}, due_at = {{now}}, reason = coalesce(reason, :reason)"
+            f" WHERE {READY} AND {these}",
+            subscription=subscription,
+            reason=str(Reason.PROBE),
+            **values,
+        )
+        if changed != len(deliveries):
+            raise Superseded
+        for delivery in deliveries:
+            holds.hold(sql, inbox_line(subscription), delivery.key, delivery.seq)
+
+
+def set_suspicion(sql: Sql, subscription: str, seqs: list[int], suspicion: int) -> None:
     these, values = among(sql, seqs)
-    claimed, values["subscription"] = f"{READY} AND {these}", subscription
     sql.run(
-        f"UPDATE {{inbox}} SET suspicion = suspicion + 1 WHERE {claimed} AND suspicion IN (0, 2)", **values
-    )
-    return sql.rows(
-        f"SELECT seq, message_key, attempts, id, type FROM {{inbox}} WHERE {claimed} AND suspicion = 4",
+        f"UPDATE {{inbox}} SET suspicion = :suspicion WHERE {READY} AND {these}",
+        subscription=subscription,
+        suspicion=int(suspicion),
         **values,
     )
 
 
-def begin_trial(sql: Sql, subscription: str, seq: int) -> None:
-    """Commit the fact that a suspect is about to run, where it will outlive the process."""
-    sql.run(
-        f"UPDATE {{inbox}} SET suspicion = suspicion + 1 WHERE {READY} AND seq = :seq AND suspicion IN (1, 3)",
+def wake_probe(sql: Sql, subscription: str, type: str, partitions: list[int], newest: bool) -> int | None:
+    """Make one waiting message of a type ready ahead of its time: the newest, or the one due first."""
+    seq: int | None = sql.value(
+        f"SELECT seq FROM {{inbox}} WHERE {WAITING} AND due_at IS NOT NULL AND type = :type"
+        f" AND {{partition}} IN :partitions ORDER BY {'seq DESC' if newest else 'due_at'} {sql.dialect.first(1)}",
         subscription=subscription,
-        seq=seq,
-    )
-
-
-def hasten(sql: Sql, subscription: str) -> None:
-    """Make the next retry ready ahead of its time."""
-    waiting = "subscription = :subscription AND state = 1"
-    seq = sql.value(
-        f"SELECT seq FROM {{inbox}} WHERE {waiting} AND due_at IS NOT NULL ORDER BY due_at LIMIT 1",
-        subscription=subscription,
+        type=type,
+        partitions=partitions,
     )
     if seq is not None:
         sql.run(
-            f"UPDATE {{inbox}} SET state = 0, due_at = NULL WHERE {waiting} AND seq = :seq",
+            f"UPDATE {{inbox}} SET state = {State.READY:d}, due_at = NULL WHERE {WAITING} AND seq = :seq",
             subscription=subscription,
             seq=seq,
         )
+    return seq
 
 
 def refused(sql: Sql, subscription: str) -> list[Row]:
-    """The number and reason of each dead letter that a reader refused."""
+    """The number, reason and partition of each dead letter that a reader refused."""
     return sql.rows(
-        "SELECT seq, reason FROM {inbox} WHERE subscription = :subscription AND state = 2"
+        f"SELECT seq, reason, {{partition}} FROM {{inbox}} WHERE {DEAD}"
         " AND reason IN ('contract', 'unreadable') ORDER BY seq",
         subscription=subscription,
     )
@@ -182,8 +223,8 @@ def revive(sql: Sql, subscription: str, seq: int, event: str) -> bool:
     """Give a dead letter a fresh set of attempts. It keeps its number, and so its place in its key."""
     with sql.transaction():
         revived = sql.run(
-            "UPDATE {inbox} SET state = 0, attempts = 0, passed = 0, reason = NULL, error = NULL"
-            " WHERE subscription = :subscription AND state = 2 AND seq = :seq",
+            f"UPDATE {{inbox}} SET state = {State.READY:d}, attempts = 0, passed = 0, reason = NULL, error = NULL"
+            f" WHERE {DEAD} AND seq = :seq",
             subscription=subscription,
             seq=seq,
         )
@@ -196,7 +237,7 @@ def remove_dead(sql: Sql, subscription: str, seq: int, event: str) -> bool:
     """Delete a dead letter. Its receipt stays, so a repeat does not bring it back. Then call `holds.release`."""
     with sql.transaction():
         removed = sql.run(
-            "DELETE FROM {inbox} WHERE subscription = :subscription AND state = 2 AND seq = :seq",
+            f"DELETE FROM {{inbox}} WHERE {DEAD} AND seq = :seq",
             subscription=subscription,
             seq=seq,
         )

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from dostavka.errors import SchemaError
 from dostavka.store.dialects.base import Dialect
-from dostavka.store.schema import v1
+from dostavka.store.schema import v1, v2
 from dostavka.store.sql import Sql
 
 
@@ -12,7 +12,11 @@ def _first(dialect: Dialect) -> list[str]:
     return dialect.preamble() + [statement for table in v1.TABLES for statement in dialect.create(table)]
 
 
-STEPS: list[Callable[[Dialect], list[str]]] = [_first]
+def _second(dialect: Dialect) -> list[str]:
+    return [statement for table in v2.TABLES for statement in dialect.create(table)] + dialect.routines()
+
+
+STEPS: list[Callable[[Dialect], list[str]]] = [_first, _second]
 
 MISSING = "the dostavka_ tables are missing from the database; create them with `dostavka setup APP`"
 

@@ -10,6 +10,11 @@ SEPARATOR = "\x1f"
 INLINE_BYTES = 16_384
 """Larger bodies are left out of a claim and read later, which bounds its memory."""
 
+Lane = str | int
+
+PARTITIONS = 128
+"""A subscription's keys are hashed into this many partitions, which processes lease. A power of two."""
+
 RESENT = "x-dostavka-resent"
 FIRST_FILL = "x-dostavka-first-fill"
 
@@ -93,10 +98,12 @@ class Delivery:
     type: str
     suspicion: int
     received_at: float
-    probe: bool = False
+    partition: int
+    batch_limit: int | None = None
+    """The largest batch that it may join, once a batch with it has failed. It is not stored."""
 
     @property
-    def lane(self) -> str | int:
+    def lane(self) -> Lane:
         """What it is ordered within: its key, or only itself."""
         return self.key or self.seq
 
@@ -112,7 +119,8 @@ class Failure:
     error: str
     detail: str = ""
     delay: float | None = None
-    passed: bool = False
+    releases_key: bool = False
+    """Whether the key's later messages go on past this dead letter."""
     suspicion: int = 0
     exception: BaseException | None = field(default=None, compare=False, repr=False)
     """What the handler or its commit raised. It is not stored."""
@@ -128,7 +136,7 @@ class Reason(StrEnum):
     CONTRACT = "contract"  # unknown or invalid; released by a worker that can read it
     UNREADABLE = "unreadable"  # no identity could be found
     EXPIRED = "expired"  # resent, and older than the receipts
-    PROBE = "probe"  # tried while the subscription waits for a dependency; spends no attempt
+    PROBE = "probe"  # tried or postponed while its handler is slowed down; spends no attempt
     NACKED = "nacked"
     REFUSED = "refused"
 
@@ -137,7 +145,19 @@ class Suspicion(IntEnum):
     """How close a message has come to being blamed for a dead process. The numbers are stored."""
 
     NONE = 0
-    CLAIMED = 1  # its process died: run it in a transaction of its own
+    CLAIMED = 1  # its process died: keep it out of batches, and note when it starts
     STARTED = 2  # that run has begun
-    LIKELY = 3  # its process died again: run it with no other handler in the process
+    LIKELY = 3  # its process died during that run: run it with no other handler in the process
     ALONE = 4  # that run has begun, so a death now is its fault
+
+
+@dataclass(slots=True)
+class Receipt:
+    """The proof that a transaction handled these messages, to be written as its last statement."""
+
+    subscription: str
+    deliveries: list[Delivery]
+    process: str
+    token: str
+    """Of the claim under which the messages were read."""
+    waits_for_disk: bool

@@ -1,7 +1,6 @@
-"""Who is there: services, subscriptions with their bindings and claims, and live processes."""
+"""Who is there: services, subscriptions with their bindings, and live processes."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import Any
 
 from pydantic_core import from_json, to_json
@@ -101,58 +100,19 @@ def clear_gap(sql: Sql, name: str) -> None:
     sql.run("UPDATE {subscriptions} SET gap_at = NULL WHERE name = :name AND gap_at IS NOT NULL", name=name)
 
 
-@dataclass(slots=True)
-class Board:
-    """A subscription's shared state. `claims` maps a process to its keys and its messages' numbers."""
-
-    revision: int
-    paused: bool
-    tripped: bool
-    claims: dict[str, tuple[list[str], list[int]]]
-
-
-def read_board(sql: Sql, name: str) -> Board:
-    row = sql.row(
-        "SELECT revision, paused_at, tripped_at, claims FROM {subscriptions} WHERE name = :name", name=name
-    )
+def is_paused(sql: Sql, name: str) -> bool:
+    row = sql.row("SELECT paused_at FROM {subscriptions} WHERE name = :name", name=name)
     if row is None:
         raise SchemaError(f"the subscription {name} is missing from the database; run `dostavka setup APP`")
-    return Board(row[0], row[1] is not None, row[2] is not None, from_json(row[3]))
+    return row[0] is not None
 
 
-def write_claims(sql: Sql, name: str, board: Board, claims: dict[str, tuple[list[str], list[int]]]) -> bool:
-    """Replace the claims unless the board has changed since it was read. It holds no lock while it waits."""
-    written = sql.run(
-        "{one_plan} UPDATE {subscriptions} SET claims = :claims, revision = revision + 1"
-        " WHERE name = :name AND revision = :revision {lazy_commit}",
-        claims=to_json(claims).decode(),
-        name=name,
-        revision=board.revision,
-    )
-    if written:
-        board.revision += 1
-        board.claims = claims
-    return bool(written)
-
-
-def set_paused(sql: Sql, name: str, paused: bool) -> bool:
-    """Pause or resume a subscription's handlers. False if there is no such subscription."""
-    return _set_flag(sql, name, "paused_at", paused)
-
-
-def set_tripped(sql: Sql, name: str, tripped: bool) -> bool:
-    return _set_flag(sql, name, "tripped_at", tripped)
-
-
-def _set_flag(sql: Sql, name: str, column: str, on: bool) -> bool:
-    value = f"coalesce({column}, {{now}})" if on else "NULL"
-    return (
-        sql.run(
-            f"UPDATE {{subscriptions}} SET {column} = {value}, revision = revision + 1 WHERE name = :name",
-            name=name,
-        )
-        > 0
-    )
+def set_paused(sql: Sql, name: str, paused: bool) -> None:
+    """Pause or resume a subscription's handlers. Resuming also ends any slow-down."""
+    value = "coalesce(paused_at, {now})" if paused else "NULL"
+    sql.run(f"UPDATE {{subscriptions}} SET paused_at = {value} WHERE name = :name", name=name)
+    if not paused:
+        sql.run("DELETE FROM {slowdowns} WHERE subscription = :name", name=name)
 
 
 def renew_relay(sql: Sql, service: str, process: str, seconds: float) -> bool:

@@ -6,8 +6,8 @@ from typing import Literal
 from dostavka.store import holds, processors
 from dostavka.store.holds import Line
 from dostavka.store.outbox import CLOUDEVENTS
-from dostavka.store.records import Outgoing
-from dostavka.store.schema import v1
+from dostavka.store.records import Outgoing, State
+from dostavka.store.schema import TABLES
 from dostavka.store.sql import Sql
 
 
@@ -23,7 +23,10 @@ def unsent(sql: Sql, table: Literal["outbox", "scheduled"], service: str) -> lis
 
 def has_ready(sql: Sql, line: Line) -> bool:
     return bool(
-        sql.rows(f"SELECT 1 FROM {line.table} WHERE {line.rows} AND state = 0 LIMIT 1", name=line.name)
+        sql.rows(
+            f"SELECT 1 FROM {line.table} WHERE {line.rows} AND state = {State.READY:d} LIMIT 1",
+            name=line.name,
+        )
     )
 
 
@@ -32,7 +35,11 @@ def next_due(sql: Sql, service: str, subscriptions: Sequence[str]) -> float | No
     first = "SELECT min(due_at) - {now} FROM "
     waits = [sql.value(first + "{scheduled} WHERE service = :name", name=service)]
     for name in subscriptions:
-        waits.append(sql.value(first + "{inbox} WHERE subscription = :name AND state = 1", name=name))
+        retries = f"{{inbox}} WHERE subscription = :name AND state = {State.WAITING:d} AND due_at > {{now}}"
+        waits.append(sql.value(first + retries, name=name))
+        waits.append(
+            sql.value("SELECT min(ends_at) - {now} FROM {slowdowns} WHERE subscription = :name", name=name)
+        )
         if (due := processors.next_due(sql, name)) is not None:
             idle, checked_at, now = processors.read_clock(sql, name)
             waits.append((due - idle - (now - checked_at)) / processors.SECOND)
@@ -46,7 +53,7 @@ def erase(sql: Sql, service: str, subscriptions: list[str]) -> None:
         "subscription": subscriptions,
         "owner": [holds.outbox_line(service).owner, *subscriptions],
     }
-    for table in v1.TABLES:
+    for table in TABLES:
         for column, _, _ in table.parsed_columns():
             for name in owners.get(column, ()):
                 sql.run(f"DELETE FROM {{{table.name}}} WHERE {column} = :name", name=name)

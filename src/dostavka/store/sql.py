@@ -11,8 +11,6 @@ from contextlib import contextmanager
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
-from dostavka.errors import require
-
 if TYPE_CHECKING:
     from dostavka.store.dialects.base import Dialect
 
@@ -21,7 +19,6 @@ Row = tuple[Any, ...]
 ONE_PLAN = "/* one plan */"
 
 _MARKS = {"pysqlite": "?", "aiosqlite": "?", "asyncpg": "$"}
-_LIBPQ_SUCCESS = (1, 2)  # a command, a query
 
 
 class Sql:
@@ -35,12 +32,14 @@ class Sql:
         self.driver = driver
         self.tag = tag
         self.begun = begun
-        self.announced_pid: int | None = None
-        """Set on a PostgreSQL connection that the library keeps, until it is known whether a pooler is between."""
         self.keeps_plans = False
         self._mark = _MARKS.get(driver, "%s")
-        blocking = type(cursor).__module__ == "psycopg"  # an event loop's cursor is an adapter's
-        self._libpq = cursor.connection.pgconn if blocking else None
+        self.home: str | None = None
+        """Where the tables are, quoted. Set on handlers' connections, whose search path a handler may change."""
+        self.role: str | None = None
+        """The role that the connection began with. Set where a handler may change that."""
+        self.is_direct = False
+        """Set once it is known that no pooler is between, so that settings may outlive a transaction."""
 
     def rows(self, statement: str, /, **values: Any) -> list[Row]:
         return self.dialect.fetch(self._execute(*self.render(statement, values)))
@@ -65,39 +64,29 @@ class Sql:
         if len(rows) == 1:
             self._execute(*self.render(statement, rows[0]))
         elif rows:
-            names = self.dialect.parse(statement)[1]
+            names = self.dialect.parse(statement, self.home)[1]
             text = self.render(statement, rows[0])[0]
             self._execute_many(text, [tuple([row[name] for name in names]) for row in rows])
 
     def script(self, *statements: str) -> None:
         """Run finished statements, in one round trip where the driver can."""
-        if self._libpq is not None:
-            # This runs once for every message, and libpq itself takes a third of a cursor's time.
-            result = self._libpq.exec_(";".join(statements).encode())
-            if result.status not in _LIBPQ_SUCCESS:
-                raise require("psycopg.errors", "postgres").error_from_result(result)
-        elif self.driver == "psycopg":
-            self.cursor.execute(";".join(statements), prepare=False)
-        else:
-            for statement in statements:
-                self.cursor.execute(statement)
+        for statement in statements:
+            self.cursor.execute(statement)
 
     @contextmanager
-    def transaction(
-        self, isolation: str | None = None, *then: str, last: Sequence[str] = ()
-    ) -> Iterator[None]:
+    def transaction(self, isolation: None = None, *then: str) -> Iterator[None]:
         """Commit on success. After an error the link rolls back, so that it learns of a lost connection."""
         if self.begun:
             yield
             return
         self.begun = True
-        self.script(*self.dialect.begin(self.tag, isolation), *then)
+        self.script(*self.dialect.begin(self), *then)
         yield
-        self.script(*last, *self.dialect.end("COMMIT"))
+        self.script(*self.dialect.end("COMMIT"))
         self.begun = False
 
     def render(self, statement: str, values: dict[str, Any]) -> tuple[str, tuple[Any, ...]]:
-        pieces, names = self.dialect.parse(statement)
+        pieces, names = self.dialect.parse(statement, self.home)
         given = tuple([values[name] for name in names])
         if list not in map(type, given):
             return _marked("\0".join(pieces), self._mark), given

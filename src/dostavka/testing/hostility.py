@@ -1,14 +1,13 @@
 """What a bad day does to handlers, decided by a seed."""
 
 import random
-from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 from dostavka.errors import ConnectionLost
-from dostavka.handling.scheduler import Scheduler
-from dostavka.store.database import Link, Unit
-
-T = TypeVar("T")
+from dostavka.handling.context import Context
+from dostavka.handling.scheduler import Job
+from dostavka.handling.transaction import HandlerTransaction
+from dostavka.handling.worker import Worker
 
 
 class Crash(ConnectionLost):
@@ -21,7 +20,7 @@ class Hostility:
         self._crashes: dict[tuple[str, str, str], int] = {}
 
     def arrived(self, queue: str, source: str, id: str) -> None:
-        # Drawn on arrival, whose order does not depend on how fast the machine is, as that of groups does.
+        # Drawn on arrival, whose order does not depend on how fast the machine is, as that of batches does.
         self._crashes.setdefault((queue, source, id), self.random.choice((1, 1, 2)))
 
     def crashes(self, queue: str, source: str, id: str) -> bool:
@@ -31,24 +30,16 @@ class Hostility:
         return left > 0
 
 
-class CrashingLink:
-    """A worker's link that loses transactions after their handlers have run."""
+class CrashingWorker(Worker):
+    """Loses transactions after their handlers have run."""
 
-    def __init__(self, link: Link, queue: str, scheduler: Scheduler, hostility: Hostility) -> None:
-        self._link = link
-        self._queue = queue
-        self._scheduler = scheduler
+    def __init__(self, hostility: Hostility, *arguments: Any) -> None:
+        super().__init__(*arguments)
         self._hostility = hostility
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._link, name)
-
-    def handle(self, work: Callable[[Unit], T]) -> T:
-        def doomed(unit: Unit) -> T:
-            result = work(unit)
-            handled = [one for group in self._scheduler.groups for one in group.handled]
-            if sum(self._hostility.crashes(self._queue, one.source, one.id) for one in handled):
-                raise Crash("hostile mode lost this transaction before its commit")
-            return result
-
-        return self._link.handle(doomed)
+    def _commit(
+        self, job: Job, transaction: HandlerTransaction, contexts: list[Context], has_hooks: bool
+    ) -> None:
+        if sum(self._hostility.crashes(self._name, one.source, one.id) for one in contexts):
+            raise Crash("hostile mode lost this transaction before its commit")
+        super()._commit(job, transaction, contexts, has_hooks)

@@ -11,10 +11,9 @@ from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager, suppress
 from typing import Any
 
-from sqlalchemy import SingletonThreadPool, StaticPool
-
 from dostavka.declarations.observer import Observer
 from dostavka.errors import ConfigurationError, ConnectionLost, SchemaError, TransactionError
+from dostavka.integrations.sqlalchemy.compat import only_connection
 from dostavka.runtime.runtime import Only, Runtime
 from dostavka.service import Service
 from dostavka.store import migrations, registry, sandbox
@@ -76,14 +75,8 @@ def swap(stack: ExitStack, owner: object, **values: object) -> None:
 
 def require_no_transaction(service: Service) -> None:
     """On a database's only connection, the library's statements would commit what the test has left open."""
-    pool: Any = getattr(getattr(service.database, "engine", None), "pool", None)
-    if isinstance(pool, StaticPool):
-        record = vars(pool).get("connection")
-    elif isinstance(pool, SingletonThreadPool):
-        record = getattr(pool._conn, "current", lambda: None)()
-    else:
-        return
-    if record is not None and getattr(record.driver_connection, "in_transaction", False):
+    pool = getattr(getattr(service.database, "engine", None), "pool", None)
+    if getattr(only_connection(pool), "in_transaction", False):
         raise TransactionError(
             f"a transaction is open on the only connection of {service.name}'s in-memory database;"
             " commit it or roll it back before you call the harness"

@@ -1,25 +1,24 @@
 """One service's engine parts, stepped by hand on the caller's thread."""
 
+import contextvars
 from collections.abc import Callable
-from contextlib import suppress
-from typing import cast
+from functools import partial
 
-from dostavka.declarations.subscription import Subscription
-from dostavka.errors import ConfigurationError
-from dostavka.handling.dispatcher import Dispatcher
+from dostavka.errors import ConfigurationError, ConnectionLost
+from dostavka.handling.engine import Engine
 from dostavka.handling.presence import Presence
 from dostavka.handling.worker import Worker
 from dostavka.relay.relay import Relay
 from dostavka.service import Service
 from dostavka.store import holds, sandbox
 from dostavka.store.database import Link
-from dostavka.testing.hostility import Crash, CrashingLink, Hostility
+from dostavka.testing.hostility import CrashingWorker, Hostility
 from dostavka.testing.witness import Witness
 from dostavka.transports.port import Publisher
 
 
 class _Alone(Presence):
-    """No other process knows the test's namespace, so a claim outlasts even a stop in the debugger."""
+    """No other process knows the test's namespace, so a lease outlasts even a stop in the debugger."""
 
     def holds(self, epoch: int) -> bool:
         return True
@@ -36,13 +35,17 @@ class Stepper:
         self.service = service
         self.witness = witness
         self.presence = _Alone(service.full_name, [one.queue_name for one in service.handled])
-        self.link, self.handlers_link = self._link(0), self._link(1)
-        self.inboxes = [Inbox(self, one, hostility) for one in service.handled]
+        self.link = self._link()
+        worker_class = Worker if hostility is None else partial(CrashingWorker, hostility)
+        self.engine = Engine(
+            service, self.presence, lambda: self.link, commits_lazily=False, worker_class=worker_class
+        )
+        self.inboxes = [Inbox(self, worker) for worker in self.engine.workers]
         self._relay = Relay(service, self.presence.id, self.link, lambda: publisher(self))
 
-    def _link(self, slot: int) -> Link:
+    def _link(self) -> Link:
         try:
-            return self.service.database.link(self.presence.tag(slot))
+            return self.service.database.link(self.presence.new_tag())
         except ConfigurationError:  # an in-memory database has one connection, which a link can only borrow
             return self.service.database.link()
 
@@ -61,20 +64,17 @@ class Stepper:
 
     def disconnect(self) -> None:
         self.link.close()
-        self.handlers_link.close()
+        self.engine.close_pool()
 
 
 class Inbox:
-    def __init__(self, owner: Stepper, subscription: Subscription, hostility: Hostility | None) -> None:
+    def __init__(self, owner: Stepper, worker: Worker) -> None:
         self.service = owner.service
-        self.subscription = subscription
+        self.subscription = worker.dispatcher.subscription
         self.link = owner.link
-        self._line = holds.inbox_line(subscription.queue_name)
-        self._dispatcher = dispatcher = Dispatcher(owner.service, subscription, owner.presence, owner.link)
-        link = owner.handlers_link
-        if hostility is not None:
-            link = cast(Link, CrashingLink(link, subscription.queue_name, dispatcher.scheduler, hostility))
-        self._worker = Worker(owner.service, dispatcher, link, owner.presence.tag(1))
+        self._line = holds.inbox_line(self.subscription.queue_name)
+        self._engine = owner.engine
+        self._worker = worker
 
     def run_tasks(self) -> None:
         for task in self.subscription.tasks:
@@ -83,21 +83,24 @@ class Inbox:
 
     def work(self) -> bool:
         """Handle all that is due. True if any message was handled, or has failed."""
-        dispatcher, worked = self._dispatcher, False
+        worker, dispatcher, worked = self._worker, self._worker.dispatcher, False
         while True:
-            handled = dispatcher.moved
-            dispatcher.hurry()
+            handled = worker.handled
+            dispatcher.slowdowns.probe_at = 0.0
+            dispatcher.hurry(sweep=True)
             dispatcher.step()
             ran = False
-            while self._run_group():
+            while job := worker.scheduler.take():
+                self._engine.runner.run(partial(worker.run, job), contextvars.copy_context())
                 ran = True
-            if dispatcher.board.paused or (dispatcher.board.tripped and dispatcher.moved == handled):
-                return worked  # a tripped subscription always has another probe to make
+            if problem := self._engine.pool.problem:
+                self._engine.pool.problem = None
+                raise ConnectionLost(problem)
+            has_ready = self.link.run(sandbox.has_ready, self._line)
+            if dispatcher.is_paused or (
+                dispatcher.slowdowns.types and worker.handled == handled and not has_ready
+            ):
+                return worked  # a slowed-down handler always has another probe to make
             worked |= ran
-            if not ran and not self.link.run(sandbox.has_ready, self._line):
+            if not ran and not has_ready:
                 return worked
-
-    def _run_group(self) -> bool:
-        with suppress(Crash):
-            return self._worker.step() == 0
-        return True

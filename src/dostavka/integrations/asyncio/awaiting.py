@@ -9,7 +9,7 @@ from sqlalchemy.orm import Session, SessionTransaction
 from sqlalchemy.util import greenlet_spawn
 
 from dostavka.errors import TransactionError
-from dostavka.integrations.sqlalchemy.guard import Guard
+from dostavka.integrations.sqlalchemy.connection import GuardedConnection
 
 T = TypeVar("T")
 
@@ -21,10 +21,12 @@ def write(
 ) -> Coroutine[Any, Any, T]:
     """Return a coroutine that calls `work` with the blocking twin of what is given."""
     given = given() if isinstance(given, async_scoped_session) else given
-    target = given.sync_session if isinstance(given, AsyncSession) else given._proxied
+    target = given.sync_session if isinstance(given, AsyncSession) else given.sync_connection
+    if target is None:
+        raise TransactionError("this AsyncConnection is not started; use it in `async with`")
     ledgers, debt = [_ledger(target)], object()
     if isinstance(target, Session) and isinstance(bind := target.bind, Connection):
-        ledgers += [] if isinstance(bind.connection, Guard) else [_ledger(bind)]  # it may commit on its own
+        ledgers += [] if isinstance(bind, GuardedConnection) else [_ledger(bind)]  # it may commit on its own
     for ledger in ledgers:
         ledger.add(debt)
 
@@ -40,7 +42,7 @@ def write(
     return publish()
 
 
-def check(target: Session | Connection) -> None:
+def _check(target: Session | Connection) -> None:
     if target.__dict__.get(_OWED):
         raise TransactionError(
             "publish, send or cancel was called in this transaction and never awaited, so nothing is"
@@ -54,9 +56,10 @@ def _ledger(target: Session | Connection) -> set[object]:
     ledger: set[object] = target.__dict__.setdefault(_OWED, set())
     if isinstance(target, Session):
         if not known:
-            event.listen(target, "before_commit", check)
+            event.listen(target, "before_commit", _check)
             event.listen(target, "after_transaction_end", _session_ended)
-        target._autobegin_t()
+        if not target.in_transaction():
+            target.begin()
     else:
         if not known:
             event.listen(target, "commit", _check_connection)
@@ -69,7 +72,7 @@ def _ledger(target: Session | Connection) -> set[object]:
 
 def _check_connection(connection: Connection) -> None:
     try:
-        check(connection)
+        _check(connection)
     except TransactionError:
         _forget(connection)
         connection.connection.rollback()  # SQLAlchemy takes a failed commit to have ended the transaction

@@ -1,50 +1,50 @@
 """The database port on an AsyncEngine."""
 
 import asyncio
-import copy
 from collections.abc import Callable
+from functools import cached_property, partial
 from typing import Any
 
-from sqlalchemy import Engine, StaticPool
-from sqlalchemy.ext.asyncio import AsyncEngine
+from sqlalchemy.ext.asyncio import AsyncEngine, async_sessionmaker
 
+from dostavka.handling.connections import ConnectionPool
+from dostavka.handling.runner import Runner
+from dostavka.handling.transaction import HandlerTransaction
 from dostavka.integrations.asyncio.link import AsyncLink
 from dostavka.integrations.asyncio.loops import background_loop
+from dostavka.integrations.asyncio.runner import LoopRunner
+from dostavka.integrations.asyncio.transaction import AsyncTransaction, DefaultAsyncSession
 from dostavka.integrations.sqlalchemy.database import EngineDatabase
-from dostavka.integrations.sqlalchemy.engines import beside_pool
-from dostavka.integrations.sqlalchemy.unit import is_async
+from dostavka.integrations.sqlalchemy.engines import has_one_connection
+from dostavka.integrations.sqlalchemy.sessions import for_handlers
 from dostavka.store.database import Link
 
 
 class AsyncEngineDatabase(EngineDatabase):
-    def __init__(self, engine: AsyncEngine, schema: str | None = None) -> None:
-        super().__init__(engine.sync_engine, schema)
+    def __init__(self, engine: AsyncEngine, schema: str | None = None, factory: Any = None) -> None:
+        factory = factory or async_sessionmaker(engine, class_=DefaultAsyncSession, expire_on_commit=False)
+        super().__init__(engine.sync_engine, schema, factory)
         self.async_engine = engine
         self.loop: asyncio.AbstractEventLoop | None = None
         """The application's loop, while it runs the service."""
-        self._awaits = False
 
     def check_handler(self, handler: Callable[..., Any]) -> None:
-        self._awaits |= is_async(handler)
+        """Both kinds can run."""
 
     def link(self, tag: str = "") -> Link:
         if tag:
             self._check_pool()
-        # An in-memory database lives in its one connection, which aiosqlite lets any loop use.
-        engine = self.engine if isinstance(self.engine.pool, StaticPool) else _unpooled(self.engine)
-        return AsyncLink(engine, self.dialect, tag, self._handlers_loop)
+        # The application's pool belongs to another loop. But an in-memory database lives in its one
+        # connection, which aiosqlite lets any loop use.
+        return AsyncLink(self.engine, self.dialect, tag, borrows=has_one_connection(self.engine))
 
-    def _handlers_loop(self) -> asyncio.AbstractEventLoop | None:
-        return (self.loop or background_loop()) if self._awaits else None
+    def runner(self, has_async_handlers: bool) -> Runner:
+        return LoopRunner(lambda: (has_async_handlers and self.loop) or background_loop())
 
+    def handler_transaction(self, pool: ConnectionPool, not_before: float) -> HandlerTransaction:
+        return AsyncTransaction(pool, not_before, self.engine, self._handler_sessions)
 
-def _unpooled(engine: Engine) -> Engine:
-    """The engine with all its settings and listeners, but without its pool, which belongs to another loop."""
-    base = engine
-    while hasattr(base, "_proxied"):  # one made by execution_options() would set its parent's pool
-        base = base._proxied
-    twin = copy.copy(base)
-    twin.pool = beside_pool(engine)
-    twin.dispatch, twin._has_events = engine.dispatch, engine._has_events
-    twin._execution_options = engine._execution_options
-    return twin
+    @cached_property
+    def _handler_sessions(self) -> Callable[..., Any]:
+        inner = self.factory.kw.get("sync_session_class") or self.factory.class_.sync_session_class
+        return partial(self.factory, sync_session_class=for_handlers(inner))

@@ -5,11 +5,16 @@ from typing import Any, TypeVar
 
 from django.db import DatabaseError, connections, transaction
 
+from dostavka.declarations.subscription import is_async
 from dostavka.errors import ConfigurationError, SchemaError, TransactionError
+from dostavka.handling.connections import ConnectionPool, HandlerConnection
+from dostavka.handling.runner import Runner
+from dostavka.handling.transaction import HandlerTransaction
 from dostavka.integrations.django.connecting import place
+from dostavka.integrations.django.connection import DjangoConnection, TestCaseConnection
 from dostavka.integrations.django.link import DjangoLink
-from dostavka.integrations.django.transactions import in_atomic, ledger_of
-from dostavka.integrations.sqlalchemy.unit import is_async
+from dostavka.integrations.django.transaction import DjangoTransaction, TestCaseTransaction
+from dostavka.integrations.django.transactions import in_atomic, in_test_case, ledger_of
 from dostavka.store.database import Link
 from dostavka.store.dialects import dialect_for
 from dostavka.store.sql import Sql
@@ -40,6 +45,18 @@ class DjangoDatabase:
                 " declare it with plain def, and call async code through async_to_sync"
             )
 
+    def runner(self, has_async_handlers: bool) -> Runner:
+        return Runner()
+
+    def handler_connection(self, tag: str) -> HandlerConnection:
+        if in_test_case(connections[self.alias]):
+            return TestCaseConnection(self.alias, self.dialect)
+        return DjangoConnection(self.alias, self.dialect, tag)
+
+    def handler_transaction(self, pool: ConnectionPool, not_before: float) -> HandlerTransaction:
+        kind = TestCaseTransaction if in_test_case(connections[self.alias]) else DjangoTransaction
+        return kind(pool, not_before, self.alias)
+
     def write(
         self, session: Any, work: Callable[[Sql], T], service: str, committed: Callable[[], None] | None
     ) -> T:
@@ -49,7 +66,10 @@ class DjangoDatabase:
         try:
             # As for a model's save: if the caller hides an error, its change cannot commit alone.
             with transaction.mark_for_rollback_on_error(self.alias), connection.cursor() as cursor:
-                return work(Sql(cursor, self.dialect, "django", begun=True))
+                sql = Sql(cursor, self.dialect, "django", begun=True)
+                if isinstance(handler := getattr(connection, "owner", None), HandlerTransaction):
+                    return handler.write_now(sql, work)
+                return work(sql)
         except DatabaseError as error:
             if self.dialect.is_missing_table(error):
                 raise SchemaError(

@@ -48,7 +48,7 @@ def write(
         with Cursor(connection, row_factory=rows.tuple_row) as cursor:
             return run(cursor)
     require("greenlet", "asyncio")
-    from dostavka.integrations.asyncio.cursors import PsycopgCursor
+    from dostavka.store.drivers.psycopg import PsycopgCursor
 
     outcome: Future[T] = Future()
     outcome.set_running_or_notify_cancel()

@@ -3,20 +3,25 @@
 import inspect
 import os
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any, TypeVar
 from weakref import WeakSet
 
 from sqlalchemy import Connection, Engine, event
 from sqlalchemy.exc import DBAPIError, UnboundExecutionError
-from sqlalchemy.orm import Session, scoped_session
-from sqlalchemy.pool import SingletonThreadPool, StaticPool
+from sqlalchemy.orm import Session, scoped_session, sessionmaker
 
+from dostavka import forks
 from dostavka.errors import ConfigurationError, SchemaError, TransactionError
-from dostavka.integrations.sqlalchemy import pooler
-from dostavka.integrations.sqlalchemy.engines import check_driver
-from dostavka.integrations.sqlalchemy.guard import Guard
-from dostavka.integrations.sqlalchemy.link import EngineLink, place
-from dostavka.integrations.sqlalchemy.unit import queuing_unit
+from dostavka.handling.connections import ConnectionPool, HandlerConnection
+from dostavka.handling.runner import Runner
+from dostavka.handling.transaction import HandlerTransaction
+from dostavka.integrations.sqlalchemy import compat, pooler, recorded, waking
+from dostavka.integrations.sqlalchemy.connection import EngineConnection, GuardedConnection
+from dostavka.integrations.sqlalchemy.engines import check_driver, has_one_connection, place
+from dostavka.integrations.sqlalchemy.link import EngineLink
+from dostavka.integrations.sqlalchemy.sessions import DefaultSession, for_handlers
+from dostavka.integrations.sqlalchemy.transaction import SQLAlchemyTransaction, transaction_of
 from dostavka.store import registry
 from dostavka.store.database import Link
 from dostavka.store.dialects import dialect_for
@@ -26,7 +31,6 @@ from dostavka.store.sql import Sql
 
 T = TypeVar("T")
 
-_COMMITTED = "dostavka.committed"
 _CURSOR = "dostavka.cursor"
 _ENGINES: "WeakSet[Engine]" = WeakSet()
 _INHERITED: list[object] = []
@@ -41,10 +45,11 @@ class ConnectionSql(Sql):
 
     def _execute(self, text: str, arguments: tuple[Any, ...]) -> Any:
         connection = self._connection
-        watched = connection._has_events or connection.engine._has_events or connection._echo
         pooled: Any = connection.connection
-        direct = type(pooled.dbapi_connection).__module__ == "psycopg" and not isinstance(pooled, Guard)
-        if watched or not direct or not connection.in_transaction():
+        direct = type(pooled.dbapi_connection).__module__ == "psycopg" and not isinstance(
+            connection, GuardedConnection
+        )
+        if compat.is_watched(connection) or not direct or not connection.in_transaction():
             return connection.exec_driver_sql(text, arguments)
         # With nobody listening, a kept cursor saves as much as checking and encoding the message costs.
         cursor = pooled.info.get(_CURSOR)
@@ -53,16 +58,17 @@ class ConnectionSql(Sql):
         try:
             return cursor.execute(text, arguments)
         except BaseException as error:
-            connection._handle_dbapi_exception(error, text, arguments, None, None)
+            compat.raise_as_own(connection, error, text, arguments)
 
     def _execute_many(self, text: str, rows: list[tuple[Any, ...]]) -> None:
         self._connection.exec_driver_sql(text, rows)
 
 
 class EngineDatabase:
-    def __init__(self, engine: Engine, schema: str | None = None) -> None:
+    def __init__(self, engine: Engine, schema: str | None = None, factory: Any = None) -> None:
         check_driver(engine.dialect.name, engine.dialect.driver)
         self.engine = engine
+        self.factory = factory or sessionmaker(engine, class_=DefaultSession, expire_on_commit=False)
         self.dialect = dialect_for(engine.dialect.name, schema)
         self._known: WeakSet[Engine] = WeakSet([engine])
         _instrument(engine)
@@ -74,10 +80,24 @@ class EngineDatabase:
     def link(self, tag: str = "") -> Link:
         if tag:
             self._check_pool()
-        return EngineLink(self.engine, self.dialect, tag)
+        return EngineLink(self.engine, self.dialect, tag, borrows=not tag)
+
+    def runner(self, has_async_handlers: bool) -> Runner:
+        return Runner()
+
+    def handler_connection(self, tag: str) -> HandlerConnection:
+        return EngineConnection(self.engine, self.dialect, tag)
+
+    def handler_transaction(self, pool: ConnectionPool, not_before: float) -> HandlerTransaction:
+        return SQLAlchemyTransaction(pool, not_before, self.engine, self._handler_sessions)
+
+    @cached_property
+    def _handler_sessions(self) -> Callable[..., Any]:
+        factory: Callable[..., Any] = for_handlers(self.factory)
+        return factory
 
     def _check_pool(self) -> None:
-        if isinstance(self.engine.pool, StaticPool | SingletonThreadPool):
+        if has_one_connection(self.engine):
             raise ConfigurationError(
                 "a running service needs connections of its own, which an in-memory database or a"
                 " one-connection pool cannot give; use a file such as sqlite:///service.db"
@@ -102,62 +122,56 @@ class EngineDatabase:
             if "sqlalchemy" in packages and inspect.iscoroutinefunction(getattr(session, "commit", None)):
                 from dostavka.integrations.asyncio import awaiting
 
-                def write_in_turn(twin: Session | Connection) -> Any:
-                    if isinstance(twin, Connection) and (unit := queuing_unit(twin)):
-                        unit.sync_session.flush()
-                        unit.write_queued()
-                    return self.write(twin, work, service, committed)
-
-                return awaiting.write(session, write_in_turn)
-        return self.write_on(self._connection_of(session), work, service, committed)
+                return awaiting.write(session, lambda twin: self.write(twin, work, service, committed))
+        if isinstance(session, scoped_session):
+            session = session()
+        if not isinstance(session, Session | Connection):
+            raise TransactionError(
+                f"a message is written in an open transaction; pass its Session or Connection, not {type(session).__name__}"
+            )
+        # The entity's row is locked before the message takes its number, so numbers follow commit order.
+        if isinstance(session, Session) and not compat.is_flushing(session):
+            recorded.flush(session)
+        if handler := transaction_of(session):
+            handler.flush()
+        return self.write_on(self._connection_of(session), session, work, service, committed)
 
     def write_on(
         self,
         connection: Connection,
+        holder: Session | Connection,
         work: Callable[[Sql], T],
         service: str,
         committed: Callable[[], None] | None,
     ) -> T:
+        """As `write`, with no flush. `holder` is what the application commits."""
         sql = ConnectionSql(connection, self.dialect)
         if connection.engine not in self._known:
             self._admit(connection, sql, service)
-        pooled = connection.connection
-        if isinstance(pooled, Guard):
-            if pooled.unit is not None:
-                pooled.unit.wrote = True
-        elif _commits_alone(connection):
+        handler = transaction_of(connection)
+        if handler is None and _commits_alone(connection):
             raise TransactionError(
                 "this connection is in autocommit mode, so the message would commit without its change;"
                 " publish on one that has a transaction, without isolation_level='AUTOCOMMIT'"
             )
+        if committed is not None and handler is not None:
+            handler.wake_relays[service] = committed
         elif committed is not None:
-            pooled.info.setdefault(_COMMITTED, {})[service] = committed
+            waking.after_commit(holder, service, committed)
         try:
-            return work(sql)
+            return work(sql) if handler is None else handler.write_now(sql, work)
         except DBAPIError as error:
             if self.dialect.is_missing_table(error):
                 raise SchemaError(MISSING) from None
             raise
 
-    def _connection_of(self, session: object) -> Connection:
-        if isinstance(session, scoped_session):
-            session = session()
+    def _connection_of(self, session: Session | Connection) -> Connection:
         if isinstance(session, Connection):
             return session
-        if not isinstance(session, Session):
-            raise TransactionError(
-                f"a message is written in an open transaction; pass its Session or Connection, not {type(session).__name__}"
-            )
-        # The entity's row is locked before the message takes its number, so numbers follow commit order.
-        if not session._flushing:
-            session.flush()
-            if unit := queuing_unit(session):
-                unit.write_queued()
         try:
             return session.connection()
         except UnboundExecutionError:
-            binds = session.binds if hasattr(session, "binds") else vars(session)["_Session__binds"]  # 2.0
-            for bind in binds.values():
+            for bind in compat.binds_of(session):
                 if self.is_on(bind.engine):
                     return session.connection(bind_arguments={"bind": bind})
             raise TransactionError(f"this session is not bound to the service's database, {self}") from None
@@ -213,29 +227,16 @@ def _commits_alone(connection: Connection) -> bool:
 
 
 def _instrument(engine: Engine) -> None:
-    dialect: Any = engine.dialect
     pooler.watch(engine)
-    if dialect.name == "sqlite" and not event.contains(engine, "savepoint", _begin_before_savepoint):
+    if engine.dialect.name == "sqlite" and not event.contains(engine, "savepoint", _begin_before_savepoint):
         event.listen(engine, "savepoint", _begin_before_savepoint)
-    if not dialect.__dict__.setdefault("_dostavka", False):
-        dialect._dostavka = True
-        commit = dialect.do_commit
-
-        # SQLAlchemy's own "commit" event comes before the commit, when a woken relay would find nothing.
-        def commit_and_wake(pooled: Any) -> None:
-            commit(pooled)
-            if isinstance(info := getattr(pooled, "info", None), dict) and _COMMITTED in info:
-                for committed in info.pop(_COMMITTED).values():
-                    committed()
-
-        dialect.do_commit = commit_and_wake
 
 
 def _begin_before_savepoint(connection: Connection, name: str | None) -> None:
     # Python's sqlite3 begins only before a write, and releasing a savepoint that came first would commit.
     pooled: Any = connection.connection
     if (
-        not isinstance(pooled, Guard)
+        not isinstance(connection, GuardedConnection)
         and not pooled.driver_connection.in_transaction
         and not _commits_alone(connection)
     ):
@@ -245,10 +246,9 @@ def _begin_before_savepoint(connection: Connection, name: str | None) -> None:
 def _after_fork() -> None:
     # Two processes on one socket garble each other's statements, and closing it here would end the parent's.
     for engine in _ENGINES:
-        if not isinstance(engine.pool, StaticPool | SingletonThreadPool):
+        if not has_one_connection(engine):
             _INHERITED.append(engine.pool)
             engine.dispose(close=False)
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+forks.in_child(_after_fork)

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from sqlalchemy import URL, Engine, NullPool, create_engine, make_url
+from sqlalchemy import URL, Engine, SingletonThreadPool, StaticPool, create_engine, make_url
 from sqlalchemy.exc import ArgumentError
 
-from dostavka.errors import ConfigurationError, require
+from dostavka.errors import ConfigurationError, ConnectionLost, require, summary
 from dostavka.store.dialects import dialect_for
 
 # Each driver's module and the extra that brings it. A database's first driver is its default.
@@ -68,7 +68,16 @@ def engine_for(given: str | URL) -> object:
     return create_async_engine(url, connect_args=options)
 
 
-def beside_pool(engine: Engine) -> NullPool:
-    """Opens connections with the engine's settings and listeners, and takes nothing from its pool."""
-    pool = engine.pool
-    return NullPool(pool._creator, _dispatch=pool.dispatch, dialect=engine.dialect)
+def has_one_connection(engine: Engine) -> bool:
+    """As for an in-memory database, which no second connection could see."""
+    return isinstance(engine.pool, StaticPool | SingletonThreadPool)
+
+
+def place(engine: Engine) -> str:
+    """The engine's URL without its password, which may also be in the query."""
+    return engine.url.set(query={}).render_as_string(hide_password=True)
+
+
+def cannot_connect(engine: Engine, error: Exception) -> ConnectionLost:
+    cause = summary(getattr(error, "orig", None) or error)
+    return ConnectionLost(f"cannot connect to {place(engine)}: {cause}; check the URL and the server")

@@ -11,11 +11,11 @@ from sqlalchemy.orm.attributes import flag_dirty, instance_state
 from dostavka.contracts import Command, Event
 from dostavka.declarations.declaration import Declaration
 from dostavka.errors import ConfigurationError
-from dostavka.integrations.sqlalchemy import bulk, recorded
+from dostavka.integrations.sqlalchemy import bulk, compat, recorded
 from dostavka.integrations.sqlalchemy.database import EngineDatabase
-from dostavka.integrations.sqlalchemy.link import place
+from dostavka.integrations.sqlalchemy.engines import place
 from dostavka.integrations.sqlalchemy.recorded import LEDGERS, Ledger, State
-from dostavka.integrations.sqlalchemy.unit import queuing_unit
+from dostavka.integrations.sqlalchemy.transaction import transaction_of
 from dostavka.publishing.recording import Recorded, drafted, named_service, service_for
 
 
@@ -68,22 +68,26 @@ def _hold(state: State, messages: list[Recorded]) -> None:
     if session not in LEDGERS:
         LEDGERS[session] = Ledger(_write)
     LEDGERS[session].add(session, state, messages)
-    if not _is_flushing(session):
+    if not compat.is_flushing(session):
         flag_dirty(state.obj())  # also begins the transaction, whose rollback must take the messages
 
 
 def _write(session: Session, due: dict[Recorded, State]) -> None:
     """Write messages in the order given, with one statement for each run of one class."""
-    unit = queuing_unit(session)  # an async handler's own messages go between these, in call order
-    runs = itertools.groupby(due, lambda message: (due[message].mapper, message.order if unit else 0))
+    # An async handler's own messages go between these, in call order.
+    handler = transaction_of(session)
+    interleaves = handler is not None and handler.has_queued_writes
+    runs = itertools.groupby(due, lambda message: (due[message].mapper, message.order if interleaves else 0))
     for (mapper, order), run in runs:
-        if unit is not None:
-            unit.write_queued(before=order)
+        if handler is not None:
+            handler.write_queued(before=order)
         messages = list(run)
         service = _service_of(session, mapper)
         connection = session.connection(bind_arguments={"mapper": mapper})
         write = drafted(service, messages).write
-        service.database.write(connection, write, service.full_name, service.wake_relay)
+        if not isinstance(service.database, EngineDatabase):
+            raise ConfigurationError(f"{mapper.class_.__name__}.__service__ must be a service on SQLAlchemy")
+        service.database.write_on(connection, session, write, service.full_name, service.wake_relay)
         for message in messages:
             message.written = True
 
@@ -95,10 +99,6 @@ def _service_of(session: Session, mapper: Mapper[Any]) -> Declaration:
         lambda service: isinstance(service.database, EngineDatabase) and service.database.is_on(engine),
         place(engine),
     )
-
-
-def _is_flushing(session: Session) -> bool:
-    return session._flushing
 
 
 # Events of the classes that have the mixin.
@@ -161,7 +161,7 @@ def _after_flush(session: Session, context: object) -> None:
 
 
 def _before_commit(session: Session) -> None:
-    if (ledger := LEDGERS.get(session)) and ledger.has_waiting and not _is_flushing(session):
+    if (ledger := LEDGERS.get(session)) and ledger.has_waiting and not compat.is_flushing(session):
         recorded.flush(session)
 
 
@@ -187,7 +187,7 @@ def _after_transaction_end(session: Session, transaction: SessionTransaction) ->
 
 
 def _has_flushed_everything(session: Session, ended: SessionTransaction) -> bool:
-    succeeded = _is_flushing(session) and not ended.nested and session.is_active
+    succeeded = compat.is_flushing(session) and not ended.nested and session.is_active
     return succeeded and not (session.new or session.dirty or session.deleted)
 
 

@@ -5,7 +5,11 @@ from typing import Any
 from sqlalchemy import Engine, event
 from sqlalchemy.util import await_only
 
+from dostavka.integrations.sqlalchemy import compat
+from dostavka.store.drivers.compat import asyncpg_stop_caching_statements
+
 _PID = "SELECT pg_backend_pid()"
+"""A pooler announces a process id of its own making."""
 
 
 def watch(engine: Engine) -> None:
@@ -14,17 +18,12 @@ def watch(engine: Engine) -> None:
         event.listen(engine, "connect", listener, insert=True)  # ahead of SQLAlchemy's own first statements
 
 
-def announced_pid(driver: Any) -> int:
-    """A pooler announces a process id of its own making."""
-    return int(driver.get_server_pid() if hasattr(driver, "get_server_pid") else driver.info.backend_pid)
-
-
 def _psycopg(connection: Any, record: Any) -> None:
     driver = record.driver_connection
     threshold, driver.prepare_threshold = driver.prepare_threshold, None
     cursor = connection.cursor()
     cursor.execute(_PID)
-    direct = cursor.fetchone()[0] == announced_pid(driver)
+    direct = cursor.fetchone()[0] == driver.info.backend_pid
     cursor.close()
     connection.rollback()
     if direct:
@@ -33,7 +32,6 @@ def _psycopg(connection: Any, record: Any) -> None:
 
 def _asyncpg(connection: Any, record: Any) -> None:
     driver = record.driver_connection
-    if await_only(await_only(driver.prepare(_PID, name="")).fetchval()) != announced_pid(driver):
-        connection._prepared_statement_cache, connection._prepared_statement_name_func = None, str
-        driver._stmt_cache.set_max_size(0)
-        driver._stmt_cache_enabled = False
+    if await_only(await_only(driver.prepare(_PID, name="")).fetchval()) != driver.get_server_pid():
+        compat.stop_naming_asyncpg_statements(connection)
+        asyncpg_stop_caching_statements(driver)

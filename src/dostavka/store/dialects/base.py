@@ -4,15 +4,18 @@ import re
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar
 
 from dostavka.errors import ConfigurationError
-from dostavka.store.records import Arrival
+from dostavka.store.records import Arrival, Receipt, State
 from dostavka.store.schema.table import Table
 from dostavka.store.sql import Row, Sql
 
 _VALUE = re.compile(r"(?<![:\w]):([a-z_]+)")
+START = "dostavka_start"
+"""A savepoint at the start of a handler's transaction. It is gone if anything has ended that transaction."""
+
 _FRAGMENT = re.compile(r"\{([a-z_]+)\}")
 
 
@@ -27,24 +30,23 @@ class Dialect(ABC):
         "one_plan": "",  # starts a statement whose best plan does not depend on a table's size
         "lock": "FOR UPDATE",
         "skip_locked": "FOR UPDATE SKIP LOCKED",
-        "lazy_commit": "",  # ends the WHERE of a lone statement that need not survive the server's crash
     }
+    """Each dialect adds `partition`: a hash of an inbox row's key, or else its id, below `PARTITIONS`."""
     single_writer: ClassVar[bool] = False
     locks_gaps: ClassVar[bool] = False
     """Whether a change to a range of rows also locks the row after it, which may be another worker's."""
     by_index: ClassVar[tuple[str, ...]] = ()
     """Makes the open transaction read in an index's order, whatever the statistics say."""
     notifies: ClassVar[bool] = False
-    seal: ClassVar[tuple[str, ...]] = ()
-    """Makes any commit of the open transaction fail, until `unseal`."""
-    unseal: ClassVar[tuple[str, ...]] = ()
+    commits_lazily: ClassVar[bool] = False
+    """Whether one transaction can choose not to wait for the disk."""
 
     def __init__(self, schema: str | None = None) -> None:
         if schema is not None and self.name != "postgresql":
             raise ConfigurationError(f"schema= needs PostgreSQL, not {self.name}; remove it")
         self.schema = schema
         self.offset = 0.0
-        self._parsed: tuple[float, dict[str, tuple[list[str], list[str]]]] = 0.0, {}
+        self._parsed: tuple[float, dict[tuple[str, str | None], tuple[list[str], list[str]]]] = 0.0, {}
 
     def advance(self, seconds: float) -> None:
         """Move the clock forward, for tests."""
@@ -56,23 +58,26 @@ class Dialect(ABC):
     def table(self, name: str) -> str:
         return f"dostavka_{name}"
 
-    def parse(self, statement: str) -> tuple[list[str], list[str]]:
-        """The text between a statement's values, and their names."""
+    def parse(self, statement: str, home: str | None = None) -> tuple[list[str], list[str]]:
+        """The text between a statement's values, and their names. `home` says where the tables are."""
         offset, known = self._parsed  # the text holds the offset, so each has its own statements
         if offset != self.offset:
             offset, known = self._parsed = self.offset, {}
-        if (parsed := known.get(statement)) is None:
+        if (parsed := known.get((statement, home))) is None:
             parts = _VALUE.split(statement)
             pieces = [
-                _FRAGMENT.sub(lambda found: self._fragment(found[1], offset), part) for part in parts[::2]
+                _FRAGMENT.sub(lambda found: self._fragment(found[1], offset, home), part)
+                for part in parts[::2]
             ]
-            parsed = known[statement] = pieces, parts[1::2]
+            parsed = known[statement, home] = pieces, parts[1::2]
         return parsed
 
-    def _fragment(self, name: str, offset: float) -> str:
+    def _fragment(self, name: str, offset: float, home: str | None) -> str:
         if name == "now":
             return f"({self.clock} + {offset!r})" if offset else self.clock
-        return self.fragments[name] if name in self.fragments else self.table(name)
+        if name in self.fragments:
+            return self.fragments[name]
+        return f"{home}.dostavka_{name}" if home else self.table(name)
 
     def text_list(self, values: list[str]) -> tuple[str, list[str]]:
         """A parenthesised list with NUL for each placeholder, and its arguments."""
@@ -119,6 +124,13 @@ class Dialect(ABC):
         """DDL to run before the first table."""
         return []
 
+    def routines(self) -> list[str]:
+        """DDL for the stored functions that version 2 of the tables comes with."""
+        return []
+
+    def drop_routines(self) -> list[str]:
+        return []
+
     @abstractmethod
     def has_table(self, sql: Sql, name: str) -> bool: ...
 
@@ -127,25 +139,69 @@ class Dialect(ABC):
         """Exclude every other `setup` on this database, in a transaction if DDL can have one."""
 
     def connected(self, sql: Sql, driver_connection: Any) -> None:  # noqa: B027
-        """Prepare a connection that the library keeps for itself."""
+        """Prepare a connection that the library keeps, so that `connections` can find it by its tag."""
 
     @abstractmethod
-    def begin(self, tag: str, isolation: str | None) -> list[str]:
-        """Open a transaction that `transactions` can find by its tag.
+    def begin(self, sql: Sql) -> list[str]:
+        """Open one of the library's own transactions, at READ COMMITTED."""
 
-        `isolation` is the application's level, for handlers. None asks for READ COMMITTED.
+    def prepare_for_handlers(self, sql: Sql) -> float | None:
+        """Note what a handler could change on a new connection: `sql.home` and `sql.role`.
+
+        Returns the seconds after which the server ends a transaction that sits idle, if it does.
         """
+        return None
+
+    @abstractmethod
+    def begin_handler(self, sql: Sql, isolation: str) -> list[str]:
+        """Open a handler's transaction, in such a way that `commit_handler` can tell it from any other."""
+
+    def commit_handler(self) -> list[str]:
+        """Commit, or fail if the transaction is no longer the one that `begin_handler` opened."""
+        return [f"RELEASE SAVEPOINT {START}", "COMMIT"]
+
+    def rollback_handler(self) -> list[str]:
+        return ["ROLLBACK"]
+
+    def own_rights(self, sql: Sql) -> AbstractContextManager[None]:
+        """Within a handler's transaction, set aside any role that the handler has taken."""
+        return nullcontext()
+
+    def receipt_statements(self, sql: Sql, receipt: Receipt) -> list[str]:
+        """Finished statements that write a receipt or fail, if the dialect has a faster way than `inbox.finish`."""
+        return []
+
+    def require_claim(self, sql: Sql, receipt: Receipt) -> None:  # noqa: B027
+        """Raise `Superseded` if the server has crashed since the messages were read, and so may have lost commits."""
+
+    def flush(self, sql: Sql, process: str) -> None:  # noqa: B027
+        """Wait until a process's lazy commits are durable, and record their messages as handled."""
 
     def end(self, how: str) -> list[str]:
         """COMMIT or ROLLBACK, and undo whatever `begin` set."""
         return [how]
 
-    def transactions(self, sql: Sql, tag: str) -> list[int]:
-        """The connections in an open transaction whose tag is `tag`, or `tag`, a colon and a number."""
+    def connections(self, sql: Sql, tag: str) -> list[int]:
+        """The connections whose tag is `tag`, or `tag`, a colon and a number.
+
+        Behind a transaction pooler, only those that are in a transaction can be found.
+        """
         return []
 
     def terminate(self, sql: Sql, tag: str) -> None:  # noqa: B027
-        """End the connections that `transactions` finds."""
+        """End the connections that `connections` finds."""
+
+    def is_superseded(self, error: BaseException) -> bool:
+        """Whether a driver's error is that of `receipt_statements`, which found their message gone."""
+        return False
+
+    def is_stale_connection(self, error: BaseException) -> bool:
+        """Whether a driver's error would not happen on a new connection, as with an outdated cached plan."""
+        return False
+
+    def is_idle_timeout(self, error: BaseException) -> bool:
+        """Whether a driver's error says that the server ended a transaction for taking too long."""
+        return False
 
     def is_conflict(self, error: BaseException) -> bool:
         """Whether a driver's error is a deadlock or the like, which is no message's fault."""
@@ -188,7 +244,12 @@ class Dialect(ABC):
             rows: list[dict[str, Any]] = [
                 {name: getattr(arrival, name) for name in Arrival.__slots__}
                 | {"subscription": subscription, "now": now, "size": len(arrival.body)}
-                | ({"state": 2, "passed": 1} if arrival.reason else {"state": 0, "passed": 0})
+                | (
+                    {
+                        "state": int(State.DEAD if arrival.reason else State.READY),
+                        "passed": int(bool(arrival.reason)),
+                    }
+                )
                 for arrival in arrivals
                 if (arrival.id, arrival.source) not in known
             ]

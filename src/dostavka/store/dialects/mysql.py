@@ -7,17 +7,10 @@ from decimal import Decimal
 from typing import Any
 
 from dostavka.errors import ConfigurationError
-from dostavka.store.dialects.base import Dialect, causes
+from dostavka.store.dialects.base import START, Dialect, causes
+from dostavka.store.records import PARTITIONS
 from dostavka.store.schema.table import Table
 from dostavka.store.sql import Row, Sql
-
-COMMITS = re.compile(
-    r"(?:\s|--[^\n]*\n|#[^\n]*\n|/\*.*?\*/)*+(?:(?:CREATE|DROP)\b(?!\s+(?:OR\s+REPLACE\s+)?TEMPORARY|\s+PREPARE)"
-    r"|(?:ALTER|RENAME|TRUNCATE|LOCK|GRANT|REVOKE|FLUSH|OPTIMIZE|REPAIR|(?:ANALYZE|CHECK)\s+TABLE)\b"
-    r"|SET\s+(?:SESSION\s+|@@(?:SESSION\.)?)?autocommit\b)",
-    re.IGNORECASE | re.DOTALL,
-)
-"""Statements that commit the open transaction without saying so, which a handler must not run."""
 
 _OLDEST = {"MySQL": (8, 0, 13), "MariaDB": (10, 6, 0)}
 _VARBINARY = (15, 253, 254)  # the protocol's short string types; bodies come as blobs
@@ -43,13 +36,14 @@ class MySQL(Dialect):
     }
     # UNIX_TIMESTAMP goes through the session's time zone, where an hour occurs twice a year.
     clock = "(TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6)) / 1e6)"
+    fragments = Dialect.fragments | {"partition": f"(CRC32(coalesce(message_key, id)) & {PARTITIONS - 1})"}
 
-    def parse(self, statement: str) -> tuple[list[str], list[str]]:
+    def parse(self, statement: str, home: str | None = None) -> tuple[list[str], list[str]]:
         # On a short queue the planner would scan, and wait at every row that an open transaction has written.
         if delete := _DELETE.fullmatch(statement):
             statement = f"DELETE {delete[1]} FROM {_listed(delete[1], delete[2])}"
         # Only on the primary key does an UPDATE pass over locked rows that it would not change.
-        return super().parse(_UPDATE.sub(r"\g<0> FORCE INDEX (PRIMARY)", statement))
+        return super().parse(_UPDATE.sub(r"\g<0> FORCE INDEX (PRIMARY)", statement), home)
 
     def fetch(self, cursor: Any) -> list[Row]:
         description = getattr(cursor, "cursor", cursor).description  # a SQLAlchemy result wraps its cursor
@@ -101,28 +95,36 @@ class MySQL(Dialect):
         sql.script("SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED")
         if sql.value("SELECT @@character_set_client") in ("utf8", "utf8mb3"):
             sql.script("SET NAMES utf8mb4")
+        # A connection has no name that others can see, but the locks that it holds have.
+        for name in (sql.tag, sql.tag.rpartition(":")[0]):
+            sql.rows("SELECT GET_LOCK(CONCAT(:name, '#', CONNECTION_ID()), 0)", name=name)
 
-    def begin(self, tag: str, isolation: str | None) -> list[str]:
-        # A deadlock undoes the whole transaction. With autocommit on, a handler that swallowed it would
-        # go on to commit each further statement alone.
-        own, process = (f"CONCAT('{name}#', CONNECTION_ID())" for name in (tag, tag.rpartition(":")[0]))
+    def begin(self, sql: Sql) -> list[str]:
         return [
-            f"SET autocommit = 0, @dostavka_own = {own}, @dostavka_process = {process},"
-            f" @dostavka = GET_LOCK({own}, 0) + GET_LOCK({process}, 0), @dostavka_wait = @@wait_timeout"
             # A frozen process's locks may be in the way of the very start-up that would end them.
-            + ("" if isolation else ", wait_timeout = 10"),
-            f"SET TRANSACTION ISOLATION LEVEL {isolation or 'READ COMMITTED'}",
+            "SET @dostavka_wait = @@wait_timeout, wait_timeout = 10",
+            "SET TRANSACTION ISOLATION LEVEL READ COMMITTED",
             "START TRANSACTION",
         ]
 
     def end(self, how: str) -> list[str]:
-        return [
-            how,
-            "SET autocommit = 1, wait_timeout = @dostavka_wait,"
-            " @dostavka = RELEASE_LOCK(@dostavka_own) + RELEASE_LOCK(@dostavka_process)",
-        ]
+        return [how, "SET wait_timeout = @dostavka_wait"]
 
-    def transactions(self, sql: Sql, tag: str) -> list[int]:
+    def prepare_for_handlers(self, sql: Sql) -> float | None:
+        sql.home = "`{}`".format(sql.value("SELECT DATABASE()").replace("`", "``"))
+        limits = sql.rows(
+            "SHOW VARIABLES WHERE Variable_name IN ('wait_timeout', 'idle_transaction_timeout',"
+            " 'idle_write_transaction_timeout')"
+        )
+        return min(float(seconds) for _, seconds in limits if float(seconds))
+
+    def begin_handler(self, sql: Sql, isolation: str) -> list[str]:
+        # A deadlock undoes the whole transaction. With autocommit on, a handler that swallowed it would
+        # go on to commit each further statement alone.
+        level = [] if isolation == "READ COMMITTED" else [f"SET TRANSACTION ISOLATION LEVEL {isolation}"]
+        return ["SET autocommit = 0", *level, f"SAVEPOINT {START}"]
+
+    def connections(self, sql: Sql, tag: str) -> list[int]:
         return sql.column(
             "SELECT id FROM information_schema.processlist"
             " WHERE id <> CONNECTION_ID() AND IS_USED_LOCK(CONCAT(:tag, '#', id)) IS NOT NULL",
@@ -130,13 +132,17 @@ class MySQL(Dialect):
         )
 
     def terminate(self, sql: Sql, tag: str) -> None:
-        for connection in self.transactions(sql, tag):
+        for connection in self.connections(sql, tag):
             with suppress(Exception):  # it has ended since
                 sql.script(f"KILL {connection:d}")
 
     def is_conflict(self, error: BaseException) -> bool:
         # A stale snapshot, a lock wait, a deadlock, and the savepoint that a deadlock has taken with it.
         return bool(_codes(error) & {1020, 1205, 1213, 1305})
+
+    def is_stale_connection(self, error: BaseException) -> bool:
+        # The server, or this connection, is read-only, as a primary is after a switchover.
+        return bool(_codes(error) & {1290, 1792, 1836})
 
     def is_missing_table(self, error: BaseException) -> bool:
         return "dostavka_" in str(error) and 1146 in _codes(error)

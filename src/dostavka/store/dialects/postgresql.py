@@ -7,9 +7,9 @@ from typing import Any
 
 from pydantic_core import to_json
 
-from dostavka.errors import ConfigurationError
+from dostavka.errors import ConfigurationError, Superseded
 from dostavka.store.dialects.base import Dialect, causes
-from dostavka.store.records import Arrival
+from dostavka.store.records import PARTITIONS, Arrival, Receipt, State
 from dostavka.store.schema.table import Table
 from dostavka.store.sql import ONE_PLAN, Sql
 
@@ -39,6 +39,63 @@ _NOTIFY = f"""{{one_plan}} SELECT CASE WHEN has_sequence_privilege(name, 'SELECT
     THEN pg_sequence_last_value(CAST(name AS regclass)) END, pg_notify('{CHANNEL}', :payload)
     FROM pg_get_serial_sequence('{{outbox}}', 'seq') AS name"""
 
+# Stops a handler from running COMMIT itself. PostgreSQL evaluates WITH HOLD cursors at commit, and this
+# one's query always raises. We close it just before our own commit, which fails in any other transaction.
+_BLOCK_COMMIT = (
+    "DECLARE dostavka_blocker CURSOR WITH HOLD FOR SELECT"
+    " CAST('a handler must not commit; session ' || pg_backend_pid() AS int)"
+)
+_ALLOW_COMMIT = "CLOSE dostavka_blocker"
+
+_SUPERSEDED = "DV001"
+
+# A function, because the server keeps a function's plans for us, also behind a pooler, and because its
+# error can stop a COMMIT that was sent along with it. HOME stands for the schema of the tables.
+_WRITE_RECEIPT = f"""
+CREATE OR REPLACE FUNCTION HOME.dostavka_write_receipt(
+    text, bigint, text, text, text, text, boolean, double precision
+) RETURNS void LANGUAGE plpgsql SET enable_seqscan = off AS $function$
+DECLARE
+    the_subscription ALIAS FOR $1; the_seq ALIAS FOR $2; the_id ALIAS FOR $3; the_source ALIAS FOR $4;
+    the_process ALIAS FOR $5; the_token ALIAS FOR $6; waits_for_disk ALIAS FOR $7; the_time ALIAS FOR $8;
+    received double precision;
+BEGIN
+    DELETE FROM HOME.dostavka_inbox
+    WHERE subscription = the_subscription AND state = {State.READY:d} AND seq = the_seq
+        AND id = the_id AND source = the_source
+        AND EXISTS (SELECT FROM HOME.dostavka_claims c
+            WHERE c.subscription = the_subscription AND c.process = the_process AND c.token = the_token)
+    RETURNING received_at INTO received;
+    IF NOT FOUND THEN
+        RAISE 'another process has dealt with this message' USING ERRCODE = '{_SUPERSEDED}';
+    END IF;
+    /* The relay must not see a message that a crash could undo, even one that plain SQL or a trigger wrote. */
+    IF waits_for_disk OR current_setting('track_counts') = 'off'
+        OR pg_stat_get_xact_tuples_inserted('HOME.dostavka_outbox'::regclass) > 0
+    THEN
+        INSERT INTO HOME.dostavka_handled (subscription, at, seq, first_seq, messages, waited, seqs)
+        VALUES (the_subscription, the_time, the_seq, the_seq, 1, the_time - received, ',' || the_seq || ',');
+    ELSE
+        INSERT INTO HOME.dostavka_unflushed (process, seq, subscription, received_at)
+        VALUES (the_process, the_seq, the_subscription, received);
+        SET LOCAL synchronous_commit = off;
+    END IF;
+END $function$"""
+
+# This commit waits for the disk and for any synchronous standby. The log is written in order, so every
+# commit whose row it can see is durable by the time that its own rows can be seen.
+_FLUSH = """
+WITH flushed AS (DELETE FROM {unflushed} WHERE process = :process RETURNING subscription, seq, received_at)
+INSERT INTO {handled} (subscription, at, seq, first_seq, messages, waited, seqs)
+SELECT subscription, {now}, max(seq), min(seq), count(*), {now} - min(received_at),
+    ',' || string_agg(CAST(seq AS text), ',') || ','
+FROM flushed GROUP BY subscription
+"""
+
+_HOME = (
+    "SELECT CAST(CAST(relnamespace AS regnamespace) AS text) FROM pg_class WHERE oid = CAST('{}' AS regclass)"
+)
+
 _TAGGED = """FROM pg_stat_activity WHERE datname = current_database() AND pid <> pg_backend_pid()
     AND (application_name = :tag OR application_name LIKE :prefix)"""
 
@@ -59,16 +116,11 @@ class PostgreSQL(Dialect):
     clock = "date_part('epoch', statement_timestamp())"
     fragments = Dialect.fragments | {
         "one_plan": ONE_PLAN,
-        "lazy_commit": "AND set_config('synchronous_commit', 'off', true) = 'off'",
+        "partition": f"(hashtext(coalesce(message_key, id)) & {PARTITIONS - 1})",
     }
     notifies = True
     by_index = tuple(f"SET LOCAL {name} = off" for name in _SIZE_DEPENDENT)
-    # A commit reads every held cursor to its end, and this one cannot be read.
-    seal = (
-        "DECLARE dostavka_seal CURSOR WITH HOLD FOR SELECT"
-        " CAST('a handler must not commit; session ' || pg_backend_pid() AS int)",
-    )
-    unseal = ("CLOSE dostavka_seal",)
+    commits_lazily = True
 
     def __init__(self, schema: str | None = None) -> None:
         if schema is not None and not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_-]{0,62}", schema):
@@ -92,15 +144,15 @@ class PostgreSQL(Dialect):
 
     def claiming(self, sql: Sql) -> str:
         # Planning is most of a small claim's time. A plan can be kept if no table's size could change it.
-        if sql.announced_pid is not None and not sql.begun:
-            announced, sql.announced_pid = sql.announced_pid, None
-            if not self.is_pooled(sql, announced):
-                sql.script(*(f"SET {name} = off" for name in (*_SIZE_DEPENDENT, "enable_bitmapscan")))
-                sql.keeps_plans = True
+        if sql.is_direct and not sql.keeps_plans and not sql.begun:
+            sql.script(*(f"SET {name} = off" for name in (*_SIZE_DEPENDENT, "enable_bitmapscan")))
+            sql.keeps_plans = True
         return "{one_plan} " if sql.keeps_plans else ""
 
     def create(self, table: Table) -> Iterator[str]:
         yield from super().create(table)
+        if not table.survives_crash:
+            yield f"ALTER TABLE {self.table(table.name)} SET UNLOGGED"
         if table.hot:
             yield (
                 f"ALTER TABLE {self.table(table.name)} SET (autovacuum_vacuum_scale_factor = 0.02,"
@@ -114,6 +166,15 @@ class PostgreSQL(Dialect):
             f""" THEN CREATE SCHEMA "{self.schema}"; END IF; END $$"""
         )
         return [create] if self.schema else []
+
+    def routines(self) -> list[str]:
+        # The function names its tables in full, since it runs under the handler's search path.
+        home = _HOME.format(self.table("inbox"))
+        text = " ".join(_WRITE_RECEIPT.split())  # on one line, for tools that split a script at line ends
+        return [f"DO $do$ BEGIN EXECUTE replace($text${text}$text$, 'HOME', ({home})); END $do$"]
+
+    def drop_routines(self) -> list[str]:
+        return [f"DROP FUNCTION IF EXISTS {self.table('write_receipt')}"]
 
     def has_table(self, sql: Sql, name: str) -> bool:
         # Unlike to_regclass, the catalogue shows a table that another setup committed a moment ago.
@@ -136,33 +197,89 @@ class PostgreSQL(Dialect):
             sql.script("SET LOCAL lock_timeout = 0", "SELECT pg_advisory_xact_lock(7237123159852870497)")
             yield
 
-    def is_pooled(self, sql: Sql, announced_pid: int) -> bool:
-        """A pooler announces a process id of its own making."""
-        return bool(sql.value("SELECT pg_backend_pid()") != announced_pid)
+    def connected(self, sql: Sql, driver_connection: Any) -> None:
+        if sql.is_direct and sql.tag:
+            sql.script(f"SET application_name = '{sql.tag}'")
 
-    def begin(self, tag: str, isolation: str | None) -> list[str]:
-        statements = [f"BEGIN ISOLATION LEVEL {isolation or 'READ COMMITTED'}"]
-        if tag:
-            statements.append(f"SET LOCAL application_name = '{tag}'")
-        if isolation is None:
-            statements.append("SET LOCAL lock_timeout = '10s'")
+    def _tagging(self, sql: Sql) -> list[str]:
+        """Behind a pooler, a server connection is ours only for the length of a transaction."""
+        return [f"SET LOCAL application_name = '{sql.tag}'"] if sql.tag and not sql.is_direct else []
+
+    def begin(self, sql: Sql) -> list[str]:
+        return [
+            "BEGIN ISOLATION LEVEL READ COMMITTED",
+            *self._tagging(sql),
+            "SET LOCAL lock_timeout = '10s'",
             # A frozen process's locks may be in the way of the very start-up that would end them.
-            statements.append("SET LOCAL idle_in_transaction_session_timeout = '10s'")
-        return statements
+            "SET LOCAL idle_in_transaction_session_timeout = '10s'",
+        ]
 
-    def transactions(self, sql: Sql, tag: str) -> list[int]:
+    def prepare_for_handlers(self, sql: Sql) -> float | None:
+        sql.home, sql.role, milliseconds = sql.rows(
+            f"SELECT ({_HOME.format('{inbox}')}), current_setting('role'),"
+            " (SELECT setting FROM pg_settings WHERE name = 'idle_in_transaction_session_timeout')"
+        )[0]
+        return int(milliseconds) / 1000 or None
+
+    def begin_handler(self, sql: Sql, isolation: str) -> list[str]:
+        return [f"BEGIN ISOLATION LEVEL {isolation}", *self._tagging(sql), _BLOCK_COMMIT]
+
+    def commit_handler(self) -> list[str]:
+        return [_ALLOW_COMMIT, "COMMIT"]
+
+    @contextmanager
+    def own_rights(self, sql: Sql) -> Iterator[None]:
+        handlers_role = sql.value("{one_plan} SELECT current_setting('role')")
+        if sql.role is None or handlers_role == sql.role:
+            yield
+            return
+        sql.script(f"SET LOCAL role = {_literal(sql.role)}")
+        yield
+        sql.script(f"SET LOCAL role = {_literal(handlers_role)}")
+
+    def receipt_statements(self, sql: Sql, receipt: Receipt) -> list[str]:
+        if len(receipt.deliveries) > 1 or sql.role is None:
+            return []
+        one = receipt.deliveries[0]
+        now = self.parse("{now}")[0][0]
+        return [
+            "SET CONSTRAINTS ALL IMMEDIATE",  # deferred triggers must run under the handler's role, not ours
+            f"SET LOCAL role = {_literal(sql.role)}",
+            f"SELECT {sql.home}.dostavka_write_receipt('{receipt.subscription}', {one.seq:d}, {_literal(one.id)},"
+            f" {_literal(one.source)}, '{receipt.process}', '{receipt.token}', {receipt.waits_for_disk}, {now})",
+        ]
+
+    def require_claim(self, sql: Sql, receipt: Receipt) -> None:
+        claim = "{one_plan} SELECT 1 FROM {claims} WHERE subscription = :subscription AND token = :token"
+        if not sql.rows(claim, subscription=receipt.subscription, token=receipt.token):
+            raise Superseded
+
+    def flush(self, sql: Sql, process: str) -> None:
+        sql.run(("{one_plan}" if sql.keeps_plans else "") + _FLUSH, process=process)
+
+    def connections(self, sql: Sql, tag: str) -> list[int]:
         return sql.column(f"SELECT pid {_TAGGED}", tag=tag, prefix=f"{tag}:%")
 
     def terminate(self, sql: Sql, tag: str) -> None:
         sql.rows(f"SELECT pg_terminate_backend(pid) {_TAGGED}", tag=tag, prefix=f"{tag}:%")
 
     def is_conflict(self, error: BaseException) -> bool:
-        return any(getattr(cause, "sqlstate", None) in ("40001", "40P01") for cause in causes(error))
+        return bool(_codes(error) & {"40001", "40P01"})
+
+    def is_superseded(self, error: BaseException) -> bool:
+        return _SUPERSEDED in _codes(error)
+
+    def is_stale_connection(self, error: BaseException) -> bool:
+        codes = _codes(error)
+        is_read_only = "25006" in codes
+        has_outdated_plan = "0A000" in codes and any(map(_is_about_a_cached_plan, causes(error)))
+        return is_read_only or has_outdated_plan
+
+    def is_idle_timeout(self, error: BaseException) -> bool:
+        return bool(_codes(error) & {"25P03", "25P04"})
 
     def is_missing_table(self, error: BaseException) -> bool:
-        return "dostavka_" in str(error) and any(
-            getattr(c, "sqlstate", None) == "42P01" for c in causes(error)
-        )
+        return "dostavka_" in str(error) and "42P01" in _codes(error)
 
     def notify(self, sql: Sql, payload: str) -> int:
         return int(sql.value(_NOTIFY, payload=payload) or 0)
@@ -196,3 +313,19 @@ class PostgreSQL(Dialect):
             bodies=b"".join([a.body for a in arrivals]),
             properties=b"".join([a.properties for a in arrivals]),
         )
+
+
+def _literal(text: str) -> str:
+    """Text as a constant, whatever `standard_conforming_strings` is."""
+    return "E'" + text.replace("\\", "\\\\").replace("'", "''") + "'"
+
+
+def _codes(error: BaseException) -> set[str | None]:
+    return {getattr(cause, "sqlstate", None) for cause in causes(error)}
+
+
+def _is_about_a_cached_plan(error: Any) -> bool:
+    """By the server function that raised it, since the message depends on the server's language."""
+    of_psycopg = getattr(getattr(error, "diag", None), "source_function", None)
+    of_asyncpg = getattr(error, "server_source_function", None)
+    return "RevalidateCachedQuery" in (of_psycopg, of_asyncpg)

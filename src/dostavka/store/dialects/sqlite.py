@@ -7,8 +7,15 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from dostavka.store.dialects.base import Dialect, causes
+from dostavka.store.dialects.base import START, Dialect, causes
+from dostavka.store.records import PARTITIONS
 from dostavka.store.sql import Sql
+
+# SQLite has no hash function. Keys differ most at their ends.
+_HASH = " + ".join(
+    f"{weight} * coalesce(unicode(substr(coalesce(message_key, id), -{place})), 0)"
+    for place, weight in enumerate((13, 7, 31), 1)
+)
 
 
 class SQLite(Dialect):
@@ -29,6 +36,7 @@ class SQLite(Dialect):
     fragments = Dialect.fragments | {
         "lock": "",  # BEGIN IMMEDIATE has locked everything
         "skip_locked": "",
+        "partition": f"(({_HASH}) & {PARTITIONS - 1})",
         "body": "CAST(body AS BLOB)",  # plain SQL may have stored text
     }
     single_writer = True
@@ -60,9 +68,18 @@ class SQLite(Dialect):
                     raise
                 time.sleep(0.02)
 
-    def begin(self, tag: str, isolation: str | None) -> list[str]:
+    def begin(self, sql: Sql) -> list[str]:
         # A transaction that reads before it writes cannot wait for the write lock, so take it first.
         return ["BEGIN IMMEDIATE"]
+
+    def begin_handler(self, sql: Sql, isolation: str) -> list[str]:
+        return [*self.begin(sql), f"SAVEPOINT {START}"]
+
+    def commit_handler(self) -> list[str]:
+        return [f"RELEASE SAVEPOINT {START}", *self.end("COMMIT")]
+
+    def rollback_handler(self) -> list[str]:
+        return self.end("ROLLBACK")
 
     def end(self, how: str) -> list[str]:
         # The driver caches statements by their text, and a handler's own COMMIT must meet the authorizer.

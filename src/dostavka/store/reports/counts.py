@@ -19,9 +19,10 @@ def entered(line: Line) -> str:
 
 
 def subscriptions(sql: Sql, service: str) -> list[Row]:
-    """Each one's name, and when it was created, paused, tripped and found its queue deleted."""
+    """Each one's name, and when it was created, paused, slowed down and found its queue deleted."""
     return sql.rows(
-        "SELECT name, created_at, paused_at, tripped_at, gap_at FROM {subscriptions}"
+        "SELECT name, created_at, paused_at, (SELECT min(began_at) FROM {slowdowns} d"
+        " WHERE d.subscription = s.name AND d.ends_at > {now}), gap_at FROM {subscriptions} s"
         " WHERE service = :service ORDER BY name",
         service=service,
     )

@@ -25,6 +25,7 @@ class Table:
     key: str
     indexes: tuple[Index, ...] = ()
     hot: bool = False
+    survives_crash: bool = True
 
     def parsed_columns(self) -> Iterator[tuple[str, str, str]]:
         for line in self.columns.strip().splitlines():

@@ -1,0 +1,107 @@
+"""Puts the parts of handling together, for the runtime's threads or for a test that steps them by hand."""
+
+import contextvars
+import time
+from collections.abc import Callable
+from typing import Protocol, cast
+
+from dostavka.declarations.declaration import Declaration
+from dostavka.errors import ConnectionLost
+from dostavka.handling.connections import ConnectionPool, HandlerConnection
+from dostavka.handling.dispatcher import Dispatcher
+from dostavka.handling.executor import Executor
+from dostavka.handling.flusher import Flusher
+from dostavka.handling.presence import Presence
+from dostavka.handling.runner import Runner
+from dostavka.handling.transaction import HandlerTransaction, run_on_pool
+from dostavka.handling.watchdog import Watchdog
+from dostavka.handling.worker import Worker
+from dostavka.store.database import Link
+
+
+class Stack(Protocol):
+    """What an integration supplies so that handlers can run."""
+
+    def runner(self, has_async_handlers: bool) -> Runner: ...
+
+    def handler_connection(self, tag: str) -> HandlerConnection: ...
+
+    def handler_transaction(self, pool: ConnectionPool, not_before: float) -> HandlerTransaction: ...
+
+
+class Engine:
+    """Handling for all of a service's subscriptions in one process. It starts no thread of its own."""
+
+    def __init__(
+        self,
+        service: Declaration,
+        presence: Presence,
+        new_link: Callable[[], Link],
+        *,
+        commits_lazily: bool = True,
+        worker_class: Callable[..., Worker] = Worker,
+    ) -> None:
+        stack, dialect = cast(Stack, service.database), service.database.dialect
+        has_async_handlers = any(one.is_async for each in service.handled for one in each.handlers)
+        self.runner = stack.runner(has_async_handlers)
+        size = 1 if dialect.single_writer else service.connections
+        self.pool = ConnectionPool(size, self.runner, lambda: stack.handler_connection(presence.new_tag()))
+
+        self.dispatchers_link, self.flusher_link, self.watchdog_link = new_link(), new_link(), new_link()
+        is_lazy = commits_lazily and dialect.commits_lazily
+        self.flusher = Flusher(presence.id, self.flusher_link) if is_lazy else None
+        self.dispatchers = [
+            Dispatcher(service, subscription, presence, self.pool, self.dispatchers_link)
+            for subscription in service.handled
+        ]
+        self.workers = [
+            worker_class(service, dispatcher, self.pool, stack.handler_transaction, self.flusher)
+            for dispatcher in self.dispatchers
+        ]
+        self.executor = Executor(service.name, self.workers, self.pool)
+        self.watchdog = Watchdog(self.executor, self.watchdog_link)
+
+    def dispatch(self, dispatcher: Dispatcher) -> float:
+        wait = dispatcher.step()
+        self.executor.start_jobs()
+        return wait
+
+    def tend_pool(self) -> float:
+        """Raises while no connection for handlers can be opened. Nothing is started or leased meanwhile."""
+        if self.pool.problem:
+            try:
+                self._on_runner(lambda: run_on_pool(self.pool, lambda sql: None))
+            except ConnectionLost as error:
+                raise ConnectionLost(f"handlers have no connection: {error}") from None
+            self.pool.problem = None
+            for dispatcher in self.dispatchers:
+                dispatcher.hurry()
+        self._on_runner(self.pool.tidy)
+        return 0.1 if self.executor.running or self.pool.has_early_transactions else 0.5
+
+    def close_pool(self) -> None:
+        self._on_runner(self.pool.close)
+
+    def _on_runner(self, work: Callable[[], object]) -> None:
+        self.runner.run(work, contextvars.copy_context())
+
+    @property
+    def fatal_problem(self) -> str | None:
+        """What only a restart can mend."""
+        return (
+            "a handler is stuck past its time limit" if self.watchdog.has_stuck_jobs else self.runner.problem
+        )
+
+    def stop_starting_jobs(self) -> None:
+        """Other processes may have the partitions at once, except those in which a job is still running."""
+        self.executor.stop()
+        for dispatcher in self.dispatchers:
+            dispatcher.is_stopping = True
+            dispatcher.hurry()
+
+    def finish_jobs(self, deadline: float) -> None:
+        """Wait for the running jobs. At the deadline the watchdog gives up those that are left."""
+        self.watchdog.give_up_all_at = deadline
+        running = self.executor.running
+        while any(not job.is_given_up for job in list(running)) and time.monotonic() < deadline + 2:
+            time.sleep(0.005)

@@ -1,0 +1,146 @@
+"""Gives each job a thread, or a task if all of its subscription's handlers are async.
+
+All subscriptions share the threads, which start only when they would help: while handlers wait for
+something, and not when they would fight over the interpreter.
+"""
+
+import contextvars
+import logging
+import threading
+import time
+from collections import deque
+from functools import partial
+
+from dostavka.handling.connections import ConnectionPool
+from dostavka.handling.runner import Runner
+from dostavka.handling.scheduler import Job
+from dostavka.handling.worker import Worker
+
+log = logging.getLogger("dostavka")
+
+BLOCKED_AFTER = 0.05
+_BUSY_INTERPRETER = 0.85
+"""The share of one core up to which threads are added."""
+_IDLE_SECONDS = 30.0
+
+
+class Executor:
+    """Thread-safe."""
+
+    def __init__(self, name: str, workers: list[Worker], pool: ConnectionPool) -> None:
+        self.running: dict[Job, Worker] = {}
+        """Also the jobs that the watchdog has given up, until their code returns."""
+        self._name = name
+        self._pool = pool
+        self._runner: Runner = pool.runner
+        self._context = contextvars.copy_context()
+        self._on_tasks = [one for one in workers if self._runner.has_loop and one.is_async]
+        self._on_threads = deque(one for one in workers if one not in self._on_tasks)
+        self._lock = threading.Lock()
+        self._idle_threads: list[threading.Event] = []
+        self._busy_threads = 0
+        self._blocked_threads = 0
+        self._is_waking = False
+        self._is_stopped = False
+        # Moving averages for one job, in seconds.
+        self._wall = self._cpu = 0.0005
+
+    def start_jobs(self) -> None:
+        """Call whenever a job may have become ready to run."""
+        with self._lock:
+            jobs = [
+                (worker, job) for worker in self._on_tasks for job in iter(partial(self._take, worker), None)
+            ]
+            self._add_thread()
+        for worker, job in jobs:
+            self._runner.spawn(partial(self._run_as_task, worker, job), self._context.copy())
+
+    def count_blocked_threads(self) -> None:
+        """A handler that waits for long uses no processor, so its thread does not count as working."""
+        long_ago = time.monotonic() - BLOCKED_AFTER
+        self._blocked_threads = sum(
+            job.started_at < long_ago and worker not in self._on_tasks and not job.waits_for_connection
+            for job, worker in list(self.running.items())
+        )
+
+    def stop(self) -> None:
+        """Start no more jobs."""
+        with self._lock:
+            self._is_stopped = True
+            for wake_event in self._idle_threads:
+                wake_event.set()
+
+    def _take(self, worker: Worker) -> Job | None:
+        job = None if self._is_stopped else worker.scheduler.take()
+        if job is not None:
+            self.running[job] = worker
+        return job
+
+    def _run_as_task(self, worker: Worker, job: Job) -> None:
+        try:
+            worker.run(job)
+        finally:
+            del self.running[job]
+            self.start_jobs()
+
+    def _threads_wanted(self) -> float:
+        return max(1.0, _BUSY_INTERPRETER * self._wall / self._cpu) + 2 * self._blocked_threads
+
+    def _add_thread(self) -> None:
+        """One at a time. Once it has a job, it adds the next if that would help too."""
+        if self._is_waking or self._is_stopped or self._busy_threads + 1 > self._threads_wanted():
+            return
+        if self._busy_threads and self._pool.has_waiters:
+            return
+        if not any(worker.scheduler.can_start for worker in self._on_threads):
+            return
+        self._busy_threads += 1
+        self._is_waking = True
+        if self._idle_threads:
+            self._idle_threads.pop().set()
+        else:
+            threading.Thread(target=self._serve, name=f"{self._name} worker", daemon=True).start()
+
+    def _serve(self) -> None:
+        wake_event = threading.Event()
+        while True:
+            with self._lock:
+                self._is_waking = False
+            while found := self._next_job(wake_event):
+                self._run_on_thread(*found)
+            if self._is_stopped:
+                return
+            wake_event.wait(_IDLE_SECONDS)
+            with self._lock:
+                if wake_event in self._idle_threads:
+                    self._idle_threads.remove(wake_event)
+                    return
+            wake_event.clear()
+
+    def _next_job(self, wake_event: threading.Event) -> tuple[Worker, Job] | None:
+        """Subscriptions take turns. With no job, the thread counts as idle from here on."""
+        with self._lock:
+            # With some slack, so that a thread does not stop and start at every small change.
+            is_surplus = self._busy_threads > self._threads_wanted() + 0.5
+            for _ in range(0 if is_surplus else len(self._on_threads)):
+                worker = self._on_threads[0]
+                self._on_threads.rotate(-1)
+                if worker.scheduler.can_start and (job := self._take(worker)):
+                    self._add_thread()
+                    return worker, job
+            self._busy_threads -= 1
+            self._idle_threads.append(wake_event)
+            return None
+
+    def _run_on_thread(self, worker: Worker, job: Job) -> None:
+        cpu = time.thread_time()
+        try:
+            self._runner.run(partial(worker.run, job), self._context.copy())
+        except BaseException:
+            log.exception("%s: a worker failed", self._name)
+        finally:
+            del self.running[job]
+        waited = job.transaction.waited if job.transaction else 0.0
+        wall = min(time.monotonic() - job.started_at - waited, 4 * BLOCKED_AFTER)
+        self._wall += (wall - self._wall) / 32
+        self._cpu += (max(time.thread_time() - cpu, 1e-5) - self._cpu) / 32

@@ -1,0 +1,138 @@
+"""A handler's transaction on an AsyncEngine. An async handler gets an AsyncSession, and may publish without awaiting."""
+
+import asyncio
+import contextlib
+import inspect
+from collections import deque
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from sqlalchemy import Connection, Engine
+from sqlalchemy.ext.asyncio import AsyncSession
+from sqlalchemy.orm import Session
+from sqlalchemy.util import await_only
+from sqlalchemy.util.concurrency import in_greenlet
+
+from dostavka.declarations.subscription import Handler
+from dostavka.errors import TransactionError
+from dostavka.handling.transaction import ENDED, Commit, require_finished
+from dostavka.integrations.asyncio.loops import running_loop
+from dostavka.integrations.sqlalchemy.sessions import DefaultSession, HandlerSession
+from dostavka.integrations.sqlalchemy.transaction import SQLAlchemyTransaction
+from dostavka.publishing.recording import next_order
+from dostavka.store.sql import Sql
+
+
+class DefaultAsyncSession(AsyncSession):
+    """For a service that was given no factory."""
+
+    sync_session_class = DefaultSession
+
+    async def exec(self, statement: Any, **options: Any) -> Any:
+        """As on SQLModel's session."""
+        options["execution_options"] = {"prebuffer_rows": True, **options.get("execution_options", {})}
+        return await self.run_sync(DefaultSession.exec, statement, **options)  # type: ignore[arg-type]
+
+
+class AsyncTransaction(SQLAlchemyTransaction):
+    _async_session: AsyncSession
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._queued: deque[tuple[int, Callable[[Sql], object]]] = deque()
+        """The writes that nobody awaited, numbered as `record` numbers its messages."""
+        self._is_awaiting = False
+        self._task = asyncio.current_task() if running_loop() else None
+
+    @property
+    def session(self) -> Any:
+        session = self.sync_session
+        return self._async_session if self._is_awaiting else session
+
+    def _new_session(self) -> HandlerSession:
+        self._async_session = self._factory(join_transaction_mode="control_fully")
+        assert isinstance(self._async_session.sync_session, HandlerSession)
+        return self._async_session.sync_session
+
+    def connection_for(self, bind: Engine | Connection) -> Engine | Connection:
+        if bind not in self._connections and not in_greenlet():
+            return bind  # nothing can be awaited here, so the caller only wants to know the database
+        return super().connection_for(bind)
+
+    def call(self, handler: Handler, *arguments: Any) -> None:
+        if not handler.is_async:
+            super().call(handler, *arguments)
+            return
+        self._await_user_code(lambda: handler.function(*arguments))
+
+    def _call_hook(self, hook: Callable[[], object]) -> None:
+        self._await_user_code(hook)
+
+    def _await_user_code(self, function: Callable[[], object]) -> None:
+        self._is_awaiting = True
+        try:
+            result = function()
+            if inspect.isawaitable(result):
+                result = await_only(result if running_loop() else self._cancellable(result))
+        finally:
+            self._is_awaiting = False
+        require_finished(result)
+
+    async def _cancellable(self, awaitable: Awaitable[object]) -> object:
+        self._task = asyncio.current_task()
+        return await awaitable
+
+    def abort(self) -> str | None:
+        tag = super().abort()
+        if (task := self._task) is not None:
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                task.get_loop().call_soon_threadsafe(task.cancel)
+        return tag
+
+    # Messages that nobody awaited wait in a queue. It is written before anything that must come after them.
+
+    def write(self, work: Callable[[Sql], object]) -> None:
+        self.require_usable()
+        if self.is_committed:
+            raise TransactionError(ENDED)
+        self._queued.append((next_order(), work))
+        self.has_queued_writes = True
+        if in_greenlet():
+            self.flush()
+
+    def flush(self) -> None:
+        super().flush()
+        self.write_queued()
+
+    def write_queued(self, before: int | None = None) -> None:
+        while self._queued and (before is None or self._queued[0][0] < before):
+            self.write_now(self.sql, self._queued.popleft()[1])
+        self.has_queued_writes = bool(self._queued)
+
+    def on_new_savepoint(self) -> None:
+        # Sent at once, so that its rollback reaches the connection too, where the queue is dropped.
+        self._join(self.sync_session)
+
+    def on_savepoint(self, undoes: bool) -> None:
+        # What is queued came after the last savepoint began, and shares that stretch's fate.
+        if undoes:
+            self._queued.clear()
+        self.write_queued()
+
+    def commit(self, commit: Commit) -> None:
+        if self._queued and self.refusal is None:
+            self.flush()
+        super().commit(commit)
+
+    def _commit_session(self, session: Session) -> None:
+        if self._has_own_commit:
+            await_only(self._async_session.commit())
+        else:
+            session.commit()
+
+    def _is_commit_watched(self, session: Session) -> bool:
+        return self._has_own_commit or super()._is_commit_watched(session)
+
+    @property
+    def _has_own_commit(self) -> bool:
+        return type(self._async_session).commit is not AsyncSession.commit

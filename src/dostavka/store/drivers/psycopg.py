@@ -1,0 +1,105 @@
+"""psycopg 3, blocking and async."""
+
+from collections.abc import Callable
+from typing import Any
+
+from psycopg import AsyncCursor, Cursor, errors, generators, pq, rows
+from sqlalchemy.util import await_only
+
+from dostavka.store.dialects.base import Dialect
+from dostavka.store.dialects.postgresql import CHANNEL
+from dostavka.store.drivers.base import Driver
+from dostavka.store.sql import Row, Sql
+
+_IDLE = int(pq.TransactionStatus.IDLE)
+_FAILED = int(pq.ExecStatus.FATAL_ERROR)
+
+
+class PsycopgSql(Sql):
+    def __init__(
+        self, cursor: Any, dialect: Dialect, tag: str, native: Any, wait: Callable[[Any], Any]
+    ) -> None:
+        super().__init__(cursor, dialect, "psycopg", tag)
+        self._native = native
+        self._encoding = native.info.encoding
+        self._wait = wait
+
+    def script(self, *statements: str) -> None:
+        # This runs for every message, and a cursor would take three times as long. It would also send
+        # a BEGIN of its own. The connection's own way of waiting lets gevent run other greenlets.
+        pgconn = self._native.pgconn
+        pgconn.send_query(";".join(statements).encode(self._encoding))
+        for result in self._wait(generators.execute(pgconn)):
+            if result.status == _FAILED:
+                raise errors.error_from_result(result, self._encoding)
+
+
+class PsycopgDriver(Driver):
+    _is_listening = False
+
+    def sql(self, dialect: Dialect, tag: str = "") -> Sql:
+        # Not the connection's own kind of cursor: Django's would spell every body out in the statement's text.
+        cursor = Cursor(self.native, row_factory=rows.tuple_row)
+        return PsycopgSql(cursor, dialect, tag, self.native, self.native.wait)
+
+    def is_direct(self, sql: Sql) -> bool:
+        # A pooler announces a process id of its own making.
+        return bool(sql.value("SELECT pg_backend_pid()") == self.native.info.backend_pid)
+
+    @property
+    def in_transaction(self) -> bool:
+        return bool(self.native.pgconn.transaction_status != _IDLE)
+
+    @property
+    def socket(self) -> int:
+        return int(self.native.fileno())
+
+    def listen(self, sql: Sql, heard: Callable[[str], None], seconds: float) -> bool:
+        if self._is_listening:
+            self._hear(heard, seconds)
+        elif sql.is_direct:
+            sql.script(f"LISTEN {CHANNEL}")
+            self._is_listening = True
+        return self._is_listening
+
+    def _hear(self, heard: Callable[[str], None], seconds: float) -> None:
+        for notice in self.native.notifies(timeout=seconds):
+            heard(notice.payload)
+
+
+class AsyncPsycopgDriver(PsycopgDriver):
+    def sql(self, dialect: Dialect, tag: str = "") -> Sql:
+        native = self.native
+        return PsycopgSql(
+            PsycopgCursor(native), dialect, tag, native, lambda steps: await_only(native.wait(steps))
+        )
+
+    def _hear(self, heard: Callable[[str], None], seconds: float) -> None:
+        async def hear() -> None:
+            async for notice in self.native.notifies(timeout=seconds):
+                heard(notice.payload)
+
+        await_only(hear())
+
+
+class PsycopgCursor:
+    """A blocking cursor on an async connection, for use in a greenlet. SQLAlchemy's cannot choose what to prepare."""
+
+    def __init__(self, connection: Any) -> None:
+        self._cursor = AsyncCursor(connection, row_factory=rows.tuple_row)
+
+    @property
+    def rowcount(self) -> int:
+        return self._cursor.rowcount
+
+    def execute(self, text: str, arguments: Any = None, prepare: bool | None = None) -> None:
+        await_only(self._cursor.execute(text, arguments, prepare=prepare))
+
+    def executemany(self, text: str, rows: list[Row]) -> None:
+        await_only(self._cursor.executemany(text, rows))
+
+    def fetchall(self) -> list[Row]:
+        return await_only(self._cursor.fetchall())
+
+    def close(self) -> None:
+        await_only(self._cursor.close())

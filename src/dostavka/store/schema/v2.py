@@ -1,0 +1,59 @@
+"""What version 2 adds to the tables.
+
+It changes nothing that version 1 writes, so plain SQL and older releases can go on publishing. The
+columns `claims`, `revision` and `tripped_at` of `subscriptions` stay, and are no longer read.
+"""
+
+from dostavka.store.schema.table import Table
+
+TABLES = (
+    # Which process handles the keys of each partition. `wanted_by` is a process that has asked for it.
+    Table(
+        "leases",
+        """
+        subscription name NOT NULL
+        part small NOT NULL
+        process name NOT NULL
+        wanted_by name
+        """,
+        key="subscription, part",
+        hot=True,
+    ),
+    # `horizon` is the highest message number that a process has read, and so may be running. A crash
+    # of the server empties this table, which is how a process learns that its memory is out of date.
+    Table(
+        "claims",
+        """
+        subscription name NOT NULL
+        process name NOT NULL
+        token name NOT NULL
+        horizon big NOT NULL DEFAULT 0
+        """,
+        key="subscription, process",
+        hot=True,
+        survives_crash=False,
+    ),
+    # Messages whose commit did not wait for the disk. A commit that does wait moves them to `handled`.
+    Table(
+        "unflushed",
+        """
+        process name NOT NULL
+        seq big NOT NULL
+        subscription name NOT NULL
+        received_at time NOT NULL
+        """,
+        key="process, seq",
+        hot=True,
+    ),
+    # Message types whose handler keeps failing. Their retries wait until a probe succeeds, or `ends_at`.
+    Table(
+        "slowdowns",
+        """
+        subscription name NOT NULL
+        type name NOT NULL
+        began_at time NOT NULL
+        ends_at time NOT NULL
+        """,
+        key="subscription, type",
+    ),
+)
