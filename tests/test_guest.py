@@ -1,6 +1,8 @@
 """The library is a guest in the application's process: it leaves other libraries' classes as it found them."""
 
+import asyncio
 import inspect
+import itertools
 import subprocess
 import sys
 import tomllib
@@ -8,8 +10,16 @@ from pathlib import Path
 
 import psycopg
 import pytest
+from greenlet import greenlet
 from packaging.requirements import Requirement
+from sqlalchemy import MetaData, NullPool, Table, create_engine, make_url
+from sqlalchemy.exc import DataError
+from sqlalchemy.ext.asyncio import create_async_engine
+from sqlalchemy.orm import Session
+from sqlalchemy.util.concurrency import in_greenlet
 
+from dostavka.integrations.sqlalchemy import compat
+from dostavka.store.drivers import compat as drivers
 from tests.with_django.stack import configure
 
 USE_EVERYTHING = """
@@ -141,10 +151,39 @@ def test_psycopgs_statements_and_commits_take_its_lock():
         assert ".lock:" in inspect.getsource(method)
 
 
-@pytest.mark.parametrize(("extra", "library"), [("django", "django"), ("postgres", "psycopg")])
-def test_a_library_whose_private_names_we_use_has_an_upper_bound(extra, library):
+def test_sqlalchemys_and_the_drivers_private_names_exist(new_database):
+    url = make_url(new_database("postgresql"))
+    with create_engine(url, poolclass=NullPool, isolation_level="SERIALIZABLE").connect() as connection:
+        assert compat.configured_isolation(connection.engine) == "SERIALIZABLE"
+        assert not compat.is_watched(connection)
+        assert not compat.is_flushing(Session(connection))
+        assert compat.binds_of(Session(binds={Table("t", MetaData()): connection})) == [connection]
+        with pytest.raises(DataError):
+            compat.raise_as_own(connection, psycopg.DataError(), "SELECT 1", ())
+    with create_engine("sqlite://").connect() as connection:
+        assert compat.only_connection(connection.engine.pool) is connection.connection.driver_connection
+    with create_engine(new_database("mysql"), poolclass=NullPool).connect() as connection:
+        assert drivers.mysql_socket(connection.connection.driver_connection) > 2
+
+    async def on_asyncpg():
+        engine = create_async_engine(url.set(drivername="postgresql+asyncpg"), poolclass=NullPool)
+        async with engine.connect() as connection:
+            pooled = await connection.get_raw_connection()
+            adapted, native = pooled.dbapi_connection, pooled.driver_connection
+            assert drivers.asyncpg_socket(native) > 2
+            assert (native._top_xact, native._stmt_cache_enabled) == (None, True)
+            assert adapted._prepared_statement_cache is not None and adapted._prepared_statement_name_func
+            drivers.asyncpg_stop_caching_statements(native)
+
+    asyncio.run(on_asyncpg())
+    child = greenlet(in_greenlet)
+    compat.allow_awaiting_in(child)
+    assert child.switch() is True
+
+
+@pytest.mark.parametrize("library", ["sqlalchemy", "django", "psycopg", "asyncpg", "pymysql"])
+def test_a_library_whose_private_names_we_use_has_an_upper_bound(library):
     project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
-    [required] = [
-        one for one in map(Requirement, project["optional-dependencies"][extra]) if one.name == library
-    ]
-    assert "<" in {bound.operator for bound in required.specifier}
+    listed = itertools.chain(project["dependencies"], *project["optional-dependencies"].values())
+    bounds = [bound for one in map(Requirement, listed) if one.name == library for bound in one.specifier]
+    assert "<" in {bound.operator for bound in bounds}

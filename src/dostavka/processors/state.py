@@ -157,8 +157,7 @@ class Stateful(StatefulStep):
             # Timers due before this event fire first, with no grace. Had the key been quiet, idle time
             # might have fired them already, and a backlog must give the same order as a live stream.
             self.advance(key_state, time, emit, effects)
-        keyed: Keyed[Any] = Keyed(key_state, time, effects, has_timers=self.emits_on_time, firing=False)
-        self._call(self._on_event, value, keyed, emit)
+        self._call(self._on_event, value, key_state, time, emit, effects, firing=False)
 
     def advance(self, key_state: KeyState, time: int, emit: Emit, effects: Effects) -> None:
         while (due := self.next_due(key_state)) is not None and due <= time:
@@ -167,17 +166,28 @@ class Stateful(StatefulStep):
                 key_state.state = key_state.expires = None
             else:
                 del key_state.timers[name]
-                keyed: Keyed[Any] = Keyed(key_state, due, effects, has_timers=True, firing=True)
-                self._call(self._on_timer, name, keyed, emit)
+                self._call(self._on_timer, name, key_state, due, emit, effects, firing=True)
 
-    def _call(self, function: Handle, argument: Any, keyed: Keyed[Any], emit: Emit) -> None:
-        key_state, time = keyed._key_state, keyed._time
+    def _call(
+        self,
+        function: Handle,
+        argument: Any,
+        key_state: KeyState,
+        time: int | None,
+        emit: Emit,
+        effects: Effects,
+        *,
+        firing: bool,
+    ) -> None:
+        keyed: Keyed[Any] = Keyed(
+            key_state, time, effects, has_timers=firing or self.emits_on_time, firing=firing
+        )
         if (results := function(argument, keyed)) is not None:
             for result in as_results(function, results):
                 emit(result, time)
         if key_state.state is None or self._expire is None or time is None:
             key_state.expires = None
-        elif key_state.expires is None or not keyed._firing:
+        elif key_state.expires is None or not firing:
             # An event puts the expiry off. A timer does not, or a repeating one would keep state for ever.
             key_state.expires = max(time + self._expire, key_state.expires or time)
 

@@ -169,7 +169,7 @@ class Stream(Generic[T]):
             raise ConfigurationError("window takes Tumbling(size), Hopping(size, every=) or Sessions(gap)")
         if late is not None:
             _check_sink(late)
-        return Windows(self, shape, span("grace=", grace), late)
+        return Windows(self._with_stateful, shape, span("grace=", grace), late)
 
     def to(self, *sinks: Sink[T]) -> Processor:
         """End the chain.
@@ -220,8 +220,14 @@ class Stream(Generic[T]):
 class Windows(Generic[T]):
     """What `Stream.window` returns: windows that wait to be told what to compute."""
 
-    def __init__(self, stream: Stream[T], shape: Hopping | Sessions, grace: int, late: object) -> None:
-        self._stream = stream
+    def __init__(
+        self,
+        with_stateful: Callable[[StatefulStep], Stream[Any]],
+        shape: Hopping | Sessions,
+        grace: int,
+        late: object,
+    ) -> None:
+        self._with_stateful = with_stateful
         self._options = shape, grace, late
 
     def count(self) -> Stream[Window[int]]:
@@ -252,7 +258,7 @@ class Windows(Generic[T]):
         Returns:
             A stream with one `Window` for each window that closes.
         """
-        return self._stream._with_stateful(
+        return self._with_stateful(
             Windowing(*self._options, Codec(model, upgrade), plain("aggregate", add), merge)
         )
 

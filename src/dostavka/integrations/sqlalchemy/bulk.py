@@ -4,13 +4,12 @@ That call fires no event, and never shows the entities to the session. All that 
 values through `InstanceState.dict`, so an entity that has messages to lose gets a state that notices.
 """
 
-import sys
 from typing import Any
 
 from sqlalchemy.orm import InstanceState
 
 from dostavka.errors import TransactionError
-from dostavka.integrations.sqlalchemy import recorded
+from dostavka.integrations.sqlalchemy import compat, recorded
 from dostavka.publishing.skipped_code import calls_record
 
 _BULK_MODULE = "sqlalchemy.orm.bulk_persistence"
@@ -24,7 +23,7 @@ class WatchedState(InstanceState[Any]):
     @property
     def dict(self) -> Any:
         # An entity in a session is safe: the commit writes its messages.
-        if self.session_id is None and sys._getframe(1).f_globals.get("__name__") == _BULK_MODULE:
+        if self.session_id is None and compat.module_of_caller() == _BULK_MODULE:
             _refuse_if_messages_are_lost(self)
         return super().dict
 

@@ -3,6 +3,7 @@
 `tests/test_guest.py` checks that they exist, and `pyproject.toml` bounds SQLAlchemy's version.
 """
 
+import sys
 from collections.abc import Iterable
 from typing import Any, NoReturn
 
@@ -53,3 +54,8 @@ def stop_naming_asyncpg_statements(adapted: Any) -> None:
 def allow_awaiting_in(child: Any) -> None:
     """Let `await_only` work in a greenlet that we drive ourselves."""
     child.__sqlalchemy_greenlet_provider__ = True
+
+
+def module_of_caller() -> str | None:
+    """The module that called our caller. A bulk save fires no event, so only this shows that one is under way."""
+    return sys._getframe(2).f_globals.get("__name__")

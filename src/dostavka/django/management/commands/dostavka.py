@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import copy
 import re
+import sys
 from typing import Any
 
 import click
@@ -59,7 +60,7 @@ class Command(BaseCommand):
             raise SystemExit(error.returncode) from None
 
     def handle(self, *args: str, **options: Any) -> None:
-        with contextlib.redirect_stdout(self.stdout._out):  # type: ignore[type-var, unused-ignore]
+        with contextlib.redirect_stdout(options.get("stdout") or sys.stdout):
             self._run(list(args))
 
     def _run(self, arguments: list[str]) -> None:
