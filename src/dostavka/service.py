@@ -4,10 +4,10 @@ import inspect
 import re
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from dostavka import topology
-from dostavka.contracts import Message, Upcaster, spec_of
+from dostavka.contracts import Envelope, Message, Raw, Upcaster, spec_of
 from dostavka.declarations.declaration import Retention
 from dostavka.declarations.retry import Retry, require_number
 from dostavka.declarations.subscription import BATCH, GROUP, TIMEOUT, Handler, Subscription
@@ -85,6 +85,31 @@ class Service(Publisher):
         """Declare `handler(messages, ctx)`, called with up to `group` messages, in order per key."""
         return self._declare(subscription, contracts, True, retry, group, timeout, hold_key, revision)
 
+    def on_any(
+        self,
+        *patterns: str,
+        exchange: str | None = None,
+        envelope: Envelope | None = None,
+        subscription: str | None = None,
+        retry: Retry = Retry(),  # noqa: B008
+        timeout: float = TIMEOUT,
+        hold_key: bool = True,
+    ) -> Callable[[F], F]:
+        """Declare `handler(message, ctx)` for types that have no contract here. The message is a `Raw`.
+
+        Args:
+            patterns: The types, as in "order.*". `*` is any one word, and `#` any number of words.
+            exchange: Another system's exchange to bind the patterns to, in place of the namespace's.
+            envelope: The shape of the messages, if they are no CloudEvents.
+            subscription: As for `on`, like `retry`, `timeout` and `hold_key`.
+        """
+        if not patterns or inspect.isfunction(patterns[0]):
+            raise ConfigurationError(
+                'name the types that the handler takes, as in @service.on_any("order.*")'
+            )
+        contracts = [Raw.matching(pattern, exchange=exchange, envelope=envelope) for pattern in patterns]
+        return self.on(*contracts, subscription=subscription, retry=retry, timeout=timeout, hold_key=hold_key)
+
     def _declare(
         self, subscription: str | None, contracts: tuple[type[Message], ...], *options: Any
     ) -> Callable[[F], F]:
@@ -113,9 +138,24 @@ class Service(Publisher):
         return declare
 
     def subscription(
-        self, name: str | None = None, *, concurrency: int | None = None, queue: str | None = None
+        self,
+        name: str | None = None,
+        *,
+        concurrency: int | None = None,
+        queue: str | None = None,
+        other_types: Literal["keep", "skip"] | None = None,
+        reply_to: str | Sequence[str] | None = None,
     ) -> Subscription:
-        """Set a subscription's number of workers, or the existing `queue` of another system that it reads."""
+        """Set a subscription's options. Those that are not given stay as they are.
+
+        Args:
+            name: The subscription; by default the one named after the service.
+            concurrency: The most handlers that it runs at once, in each process.
+            queue: An existing queue of another system, which it reads in place of its own.
+            other_types: "skip" counts and drops the types that it has no handler for. By default they are
+                kept as dead letters, and hold their keys.
+            reply_to: The queues in which AMQP callers may ask for their answers, as shell-style patterns.
+        """
         name = self.name if name is None else name
         _check_name("a subscription's name", name)
         found = self.subscriptions.setdefault(
@@ -130,6 +170,15 @@ class Service(Publisher):
                     f"queue={queue!r} is read from a broker; give the service a broker= URL"
                 )
             found.foreign_queue = queue
+        if other_types is not None:
+            if other_types not in ("keep", "skip"):
+                raise ConfigurationError(f'other_types= must be "keep" or "skip", not {other_types!r}')
+            found.skips_other_types = other_types == "skip"
+        if reply_to is not None:
+            patterns = [reply_to] if isinstance(reply_to, str) else reply_to
+            if not isinstance(patterns, Sequence) or not all(isinstance(one, str) for one in patterns):
+                raise ConfigurationError('reply_to= takes patterns of queue names, such as "answers.*"')
+            found.reply_queues = tuple(patterns)
         return found
 
     def upcast(self, source: type[Message], target: type[Message]) -> Callable[[F], F]:

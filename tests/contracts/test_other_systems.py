@@ -294,6 +294,7 @@ def test_pipe_reads_batches_and_data_of_every_kind(tmp_path):
     lines = [
         event("1", datacontenttype="text/plain", data="21.5"),
         [event("2", data=[1]), event(None), event("1"), event("3", data_base64="/w==")],
+        [],
     ]
     processor = source("p", Raw.matching("#")).map(lambda raw: repr(raw.data)).to(JsonLines(tmp_path / "out"))
     outputs = list(Pipe(processor, io.BytesIO(b"\r\n".join(map(dump, lines)))))

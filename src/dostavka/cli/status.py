@@ -113,6 +113,8 @@ def _notes(report: Status) -> Iterator[str]:
             yield f"{one.name}: {one.queue_problem}"
         if one.skipped:
             yield f"{one.name} has skipped {render.plural(one.skipped, 'stale event')}"
+        if one.dropped:
+            yield f"{one.name} has skipped {render.plural(one.dropped, 'message')} of other types"
     for process in report.processes:
         for part, problem in process.problems.items() if process.live else ():
             yield f"process {process.pid}, {part}: {problem}"

@@ -11,3 +11,9 @@ def binds(binding_key: str, routing_key: str) -> bool:
         else:
             matched = {count + 1 for count in matched if count < len(words) and part in ("*", words[count])}
     return len(words) in matched
+
+
+def could_bind_commands(binding_key: str) -> bool:
+    """Whether it matches some command's routing key, which is "to.", its owner and its type."""
+    words = binding_key.split(".")
+    return words[0] in ("to", "*", "#") and (len(words) >= 3 or "#" in words)

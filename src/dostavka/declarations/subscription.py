@@ -4,11 +4,13 @@ import inspect
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from functools import cached_property
 from types import FunctionType
 from typing import Any
 
-from dostavka.contracts import Message, Reader, Upcaster, spec_of
+from dostavka.contracts import Message, Reader, Spec, Upcaster, spec_of
+from dostavka.contracts.routing import binds, could_bind_commands
 from dostavka.declarations.retry import Retry, require_number
 from dostavka.errors import ConfigurationError
 from dostavka.store.database import Link
@@ -96,12 +98,15 @@ class Subscription:
         """Its name in the database, and at the broker unless it reads a `foreign_queue`."""
         self.concurrency = concurrency
         self.foreign_queue: str | None = None
+        self.skips_other_types = False
+        self.reply_queues: tuple[str, ...] = ()
+        """Shell-style patterns of the queues that an AMQP caller may name in `reply_to`."""
         self.handlers: list[Handler] = []
         self.tasks: list[Task] = []
         self.internal: set[str] = set()
         """Types that the subscription sends to itself: never bound, and no part of its contracts."""
         self.by_contract: dict[type[Message], tuple[Handler, ...]] = {}
-        self.reader = Reader([], (), max_size)
+        self.reader = Reader([], (), max_size, namespace)
         self._by_type: dict[str, Handler] = {}
 
     @property
@@ -120,6 +125,7 @@ class Subscription:
 
     def add(self, handler: Handler, upcasters: Sequence[Upcaster]) -> None:
         for contract in handler.contracts:
+            self._check_spares_commands(spec_of(contract))
             for other in self.by_contract.get(contract, ()):
                 if handler.batch or other.batch or handler.revision != other.revision:
                     raise ConfigurationError(
@@ -132,7 +138,7 @@ class Subscription:
                         f" effect twice; declare it once, and import its file under one name"
                         f" (it is in {other.function.__module__} and {handler.function.__module__})"
                     )
-        self.reader = Reader([*self.by_contract, *handler.contracts], upcasters, self.reader.max_size)
+        self.reader = self._reader_of([*self.by_contract, *handler.contracts], upcasters)
         self.handlers.append(handler)
         for contract in handler.contracts:
             self.by_contract[contract] = (*self.by_contract.get(contract, ()), handler)
@@ -140,11 +146,39 @@ class Subscription:
             self._by_type[name] = min(handler, self._by_type.get(name, handler), key=lambda one: one.group)
 
     def use(self, upcasters: Sequence[Upcaster]) -> None:
-        self.reader = Reader(self.contracts, upcasters, self.reader.max_size)
+        self.reader = self._reader_of(self.contracts, upcasters)
+
+    def _reader_of(self, contracts: Sequence[type[Message]], upcasters: Sequence[Upcaster]) -> Reader:
+        return Reader(contracts, upcasters, self.reader.max_size, self.namespace)
+
+    def _check_spares_commands(self, spec: Spec) -> None:
+        """A command waits in the outbox until some queue takes it, so no queue but its owner's may."""
+        is_bound = (
+            self.foreign_queue is None and spec.binding_keys and spec.exchange in (None, self.namespace)
+        )
+        if spec.is_pattern and is_bound and could_bind_commands(spec.type):
+            raise ConfigurationError(
+                f"the pattern {spec.type!r} also fits the routing keys of commands, so it could take one that"
+                ' should wait for its owner; start it with a word, as in "order.#", and give several if need be'
+            )
+
+    def skips(self, type: str) -> bool:
+        return self.skips_other_types and not self.reader.takes(type)
+
+    def may_answer_in(self, queue: str) -> bool:
+        # RabbitMQ reports each mandatory publish to a direct reply-to as unrouted, so it would be sent for days.
+        is_direct = queue.startswith("amq.rabbitmq.reply-to")
+        is_name = queue.isprintable()  # the outbox's column could not hold every other
+        return is_name and not is_direct and any(fnmatchcase(queue, pattern) for pattern in self.reply_queues)
 
     def handler_of(self, type: str) -> Handler:
         """The handler whose settings stand for a message that has not been decoded yet."""
-        return self._by_type.get(type) or min(self.handlers, key=lambda handler: handler.group)
+        if handler := self._by_type.get(type):
+            return handler
+        for spec in self.reader.specs:
+            if spec.is_pattern and binds(spec.type, type):
+                return self._by_type[spec.type]
+        return min(self.handlers, key=lambda handler: handler.group)
 
     @property
     def queue(self) -> Queue:

@@ -8,13 +8,14 @@ from datetime import datetime, timedelta
 from typing import Any, NoReturn, Self
 
 from dostavka.contracts import ANYONE, Command, Decoded, Event, Message, Refusal, spec_of
+from dostavka.contracts.arrival import label
 from dostavka.declarations.declaration import Declaration
 from dostavka.declarations.subscription import Subscription
 from dostavka.errors import ConfigurationError, ContractError
 from dostavka.handling.transaction import HandlerTransaction
 from dostavka.publishing.drafts import Draft, draft
 from dostavka.store import outbox
-from dostavka.store.records import SEPARATOR, Delivery
+from dostavka.store.records import SEPARATOR, Delivery, route_to
 
 _KEYS = uuid.UUID("6f1f0c5e-6d0b-4b53-9f0e-0d05ad0a7ca1")
 
@@ -212,7 +213,13 @@ class Context:
         self._command("reply")
         # An envelope's ids are shared by all its senders. Any other id is unique only within its source.
         sender = self.source if self.decoded.envelope is None else ANYONE
-        return MessageId(self._write(draft(self.service, [event], cause=self, reply_to=sender))[0])
+        answer = draft(self.service, [event], cause=self, reply_to=sender)
+        queue = self.properties.get("reply_to")
+        if queue and self.subscription.may_answer_in(queue):
+            # An AMQP caller waits in a queue of its own, and knows its answer by the correlation id it chose.
+            correlation_id = label(self.properties.get("correlation_id")) or self.id
+            answer.rows[0] |= {"route": route_to("", queue), "correlation_id": correlation_id}
+        return MessageId(self._write(answer)[0])
 
     def refuse(self, reason: str) -> NoReturn:
         """End the handler, undo its writes, and answer the command with a `Refusal`."""

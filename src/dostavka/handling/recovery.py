@@ -10,8 +10,8 @@ from dostavka.errors import Superseded
 from dostavka.handling.policy import Action, History, Outcome, decide
 from dostavka.handling.presence import Presence, Silence
 from dostavka.handling.reports import failure_of
-from dostavka.intake.arrivals import identify
-from dostavka.store import inbox, leases
+from dostavka.intake.arrivals import unpack
+from dostavka.store import dropped, inbox, leases
 from dostavka.store.records import Reason, State
 from dostavka.store.sql import Sql
 
@@ -115,11 +115,13 @@ def readmit(sql: Sql, subscription: Subscription, seq: int, event: str) -> bool:
         return False
     properties = from_json(stored)
     properties.pop("undecodable", None)
-    arrival = identify(subscription, body, properties)
-    if arrival.reason:
+    arrivals, skipped = unpack(subscription, body, properties)
+    if any(arrival.reason and arrival.body == body for arrival in arrivals):
         return False
     with sql.transaction():
         if not inbox.remove_dead(sql, name, seq, event):
             return False
-        inbox.receive(sql, name, [arrival])
+        inbox.receive(sql, name, arrivals)
+        if skipped:
+            dropped.add(sql, name, skipped)
     return True

@@ -7,6 +7,7 @@ publishes and the receipt true together.
 import os
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 
 from pydantic_core import from_json
@@ -14,7 +15,7 @@ from pydantic_core import from_json
 from dostavka.contracts import Decoded, Refusal
 from dostavka.declarations.declaration import Declaration
 from dostavka.declarations.subscription import Handler
-from dostavka.errors import ConnectionLost, ContractError, Reject, Superseded
+from dostavka.errors import ConnectionLost, ContractError, DatabaseError, Reject, Superseded
 from dostavka.handling.connections import ConnectionPool
 from dostavka.handling.context import Context, Refused
 from dostavka.handling.dispatcher import Dispatcher
@@ -24,7 +25,7 @@ from dostavka.handling.policy import Outcome
 from dostavka.handling.scheduler import Job
 from dostavka.handling.transaction import ENDED, HandlerTransaction, log_hook_error, run_on_pool
 from dostavka.publishing.drafts import current_cause, current_service
-from dostavka.store import inbox, revisions
+from dostavka.store import dropped, inbox, revisions
 from dostavka.store.records import Delivery, Receipt, Suspicion
 
 NewTransaction = Callable[[ConnectionPool, float], HandlerTransaction]
@@ -254,8 +255,17 @@ class Worker:
         if isinstance(error, Superseded) or dialect.is_superseded(error):
             self.failures.read_again(job)
             return
+        if isinstance(error, Unreadable) and self._subscription.skips(failed[0].type):
+            self._drop(job, failed[0])
+            return
         cause = str(error) if isinstance(error, Unreadable) else error
         self.failures.settle(self._run_sql, job, failed, self._outcome_of(job, error), cause)
+
+    def _drop(self, job: Job, delivery: Delivery) -> None:
+        """Intake drops most skipped types. A replay, and a relay with no broker, put them in the inbox."""
+        with suppress(DatabaseError):  # it is still in the inbox then, and comes up again
+            self._run_sql(dropped.drop_stored, self._name, delivery)
+        self.failures.read_again(job)
 
     def _outcome_of(self, job: Job, error: BaseException) -> Outcome:
         """What happened to the connection counts before the error, since a handler may have hidden that."""

@@ -22,7 +22,10 @@ def unpack(
         arrivals = [identify(subscription, *member) for member in members]
     else:
         return [], 1
-    return arrivals, 0
+    if not subscription.skips_other_types:
+        return arrivals, 0
+    kept = [arrival for arrival in arrivals if arrival.reason or not subscription.skips(arrival.type)]
+    return kept, len(arrivals) - len(kept)
 
 
 def identify(subscription: Subscription, body: bytes, properties: Mapping[str, Any]) -> Arrival:

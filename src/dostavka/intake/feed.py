@@ -18,7 +18,7 @@ from dostavka.declarations.subscription import Subscription
 from dostavka.intake import storing
 from dostavka.intake.arrivals import unpack
 from dostavka.intake.connector import Connector, discard
-from dostavka.store import inbox, registry
+from dostavka.store import dropped, inbox, registry
 from dostavka.store.database import Link
 from dostavka.store.records import Arrival
 from dostavka.transports.port import Consumer, Incoming, TopologyLost
@@ -129,8 +129,14 @@ class Feed:
         return wait
 
     def _store(self) -> None:
-        arrivals = [arrival for delivery in self._unstored for arrival in self._arrivals(delivery)]
+        arrivals, skipped = [], 0
+        for delivery in self._unstored:
+            found, skipped_here = unpack(self._subscription, delivery.body, delivery.properties)
+            arrivals += self._admitted(delivery, found)
+            skipped += skipped_here
         self._room -= storing.store(self._link, self._name, arrivals)
+        if skipped:
+            self._link.run(dropped.add, self._name, skipped)
         count = len(self._unstored)
         self._unstored = []
         self._owes_ack = True
@@ -138,9 +144,8 @@ class Feed:
         if self._service.observer is not None:
             self._service.observer.received(self._name, count)
 
-    def _arrivals(self, delivery: Incoming) -> list[Arrival]:
-        """The inbox rows that one delivery gives."""
-        arrivals, _ = unpack(self._subscription, delivery.body, delivery.properties)
+    def _admitted(self, delivery: Incoming, arrivals: list[Arrival]) -> list[Arrival]:
+        """Those of a delivery's inbox rows that are to be stored."""
         for arrival in arrivals:
             if arrival.reason:
                 log.error("%s: a message is set aside as %s: %s", self._name, arrival.id, arrival.error)

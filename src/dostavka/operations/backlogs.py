@@ -8,7 +8,7 @@ from dostavka.declarations.declaration import Declaration
 from dostavka.errors import DostavkaError, clean, summary
 from dostavka.handling.presence import SILENT
 from dostavka.operations.common import Question, maybe_moment, moment, run, short_name, span
-from dostavka.store import holds, registry
+from dostavka.store import dropped, holds, registry
 from dostavka.store.records import State
 from dostavka.store.reports import counts
 from dostavka.store.sql import Sql
@@ -56,6 +56,8 @@ class SubscriptionStatus(Load):
     declared: bool
     """False once its handlers are gone from the code."""
     skipped: int
+    dropped: int
+    """Deliveries of types that it skips, and those that are no messages, such as heartbeats."""
     idle: float
     """Seconds since it last received a message, or since it was created."""
     paused_at: datetime | None
@@ -172,6 +174,7 @@ def _read(sql: Sql, service: Declaration) -> Status:
                 name=name,
                 declared=any(one.name == name for one in service.handled),
                 skipped=counts.skipped(sql, queue),
+                dropped=dropped.total(sql, queue),
                 idle=max(0.0, now - (counts.last_received(sql, queue) or created_at)),
                 paused_at=maybe_moment(paused_at),
                 tripped_at=maybe_moment(tripped_at),

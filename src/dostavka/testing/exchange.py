@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from dostavka.errors import ContractError
-from dostavka.intake.arrivals import identify
-from dostavka.store import inbox
-from dostavka.store.records import Outgoing, split_route
+from dostavka.intake.arrivals import unpack
+from dostavka.store import dropped, inbox
+from dostavka.store.records import Arrival, Outgoing, split_route
 from dostavka.testing.hostility import Hostility
 from dostavka.testing.sandbox import MARK
 from dostavka.testing.stepping import Inbox, Stepper
@@ -48,7 +48,7 @@ class Exchange:
         return [one for one in self.inboxes if _takes(one, properties)]
 
     def put(self, target: Inbox, body: bytes, properties: Properties) -> str:
-        """Store a delivery as intake does, and return its id."""
+        """Store a delivery as intake does, and return its id: the first of a batch, or "" if it is skipped."""
         message_id = self._store(target, body, properties)
         if self._hostility is not None:
             if self._hostility.random.random() < 0.5:
@@ -66,25 +66,36 @@ class Exchange:
 
     def _store(self, target: Inbox, body: bytes, properties: Properties) -> str:
         service, subscription = target.service, target.subscription
-        name, arrival = subscription.queue_name, identify(subscription, body, properties)
+        arrivals, skipped = unpack(subscription, body, properties)
         headers = properties.get("headers") or {}
-        if admit_resent(arrival, headers, subscription.namespace, subscription.routes, 0):
-            if self._hostility is not None:
-                self._hostility.arrived(name, arrival.source, arrival.id)
-            if target.link.run(inbox.receive, name, [arrival]) and arrival.reason:
-                error, reason = ContractError(arrival.error), str(arrival.reason)
-                self._failures.append(
-                    Failed(service.name, subscription.name, arrival.id, "", None, 0, reason, error, True)
-                )
+        for arrival in arrivals:
+            if admit_resent(arrival, headers, subscription.namespace, subscription.routes, 0):
+                self._receive(target, arrival)
+        if skipped:
+            target.link.run(dropped.add, subscription.queue_name, skipped)
         if service.observer is not None:
-            service.observer.received(name, 1)
-        return arrival.id
+            service.observer.received(subscription.queue_name, 1)
+        return arrivals[0].id if arrivals else ""
+
+    def _receive(self, target: Inbox, arrival: Arrival) -> None:
+        service, subscription = target.service, target.subscription
+        if self._hostility is not None:
+            self._hostility.arrived(subscription.queue_name, arrival.source, arrival.id)
+        if target.link.run(inbox.receive, subscription.queue_name, [arrival]) and arrival.reason:
+            error, reason = ContractError(arrival.error), str(arrival.reason)
+            self._failures.append(
+                Failed(service.name, subscription.name, arrival.id, "", None, 0, reason, error, True)
+            )
 
 
 def _takes(target: Inbox, properties: Properties) -> bool:
     subscription, exchange, key = target.subscription, properties["exchange"], properties["routing_key"]
     if subscription.foreign_queue is not None:  # its bindings are another system's, so its types must tell
         return key == subscription.foreign_queue or properties.get("type") in subscription.types
+    if any(
+        spec.type == properties.get("type") and not spec.binding_keys for spec in subscription.reader.specs
+    ):
+        return True  # a webhook, which no exchange routes
     namespace = declared(subscription.namespace)
     if not exchange and key in (subscription.queue_name, f"{namespace}.{subscription.name}"):
         return True

@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 from dostavka.declarations.declaration import Declaration
 from dostavka.errors import ConfigurationError, DostavkaError, summary
+from dostavka.intake import storing
 from dostavka.intake.arrivals import unpack
-from dostavka.store import inbox
+from dostavka.store import dropped
 from dostavka.webhooks.signatures import Headers, Signature, SignatureError
 
 log = logging.getLogger("dostavka")
@@ -82,9 +83,13 @@ class Receiver:
                 f"no handler has subscription={self._name!r}; import the handlers in the web process too"
             )
         queue = subscription.queue_name
-        arrivals, _ = unpack(subscription, request.body, request.properties)
-        service.database.link().run(inbox.receive, queue, arrivals)
-        service.wakeups.signal(service.database, queue)
+        arrivals, skipped = unpack(subscription, request.body, request.properties)
+        link = service.database.link()
+        if arrivals:
+            storing.store(link, queue, arrivals)
+            service.wakeups.signal(service.database, queue)
+        if skipped:
+            link.run(dropped.add, queue, skipped)
         for arrival in arrivals:
             if arrival.reason:
                 log.error("%s: a webhook is set aside as %s: %s", queue, arrival.id, arrival.error)

@@ -56,4 +56,6 @@ TABLES = (
         """,
         key="subscription, type",
     ),
+    # How many deliveries a subscription has dropped on purpose: other types, heartbeats and the like.
+    Table("dropped", "subscription name NOT NULL\nmessages big NOT NULL", key="subscription", hot=True),
 )
