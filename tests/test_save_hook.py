@@ -153,7 +153,6 @@ def test_nothing_short_of_a_rollback_loses_or_reorders_a_message(shop):
                 assert shop.outbox("id") == expected, (autoflush, name, then)
 
 
-@pytest.mark.xfail(strict=True, reason="publish does not call recorded.flush yet")
 @pytest.mark.parametrize("disturbance", ["refresh", "reload"])
 def test_publish_comes_after_a_message_whose_entity_was_loaded_again_with_no_flush(shop, disturbance):
     session = shop.session(autoflush=False)

@@ -102,8 +102,8 @@ def test_offline_sql_gives_tables_that_run_accepts(world_on, stack, tmp_path):
     schema = "mail" if stack.dialect == "postgresql" else None
     shop = world.subscriber("shop", schema=schema)
     page, config = project(tmp_path, world.url("shop"))
-    [(name, code)] = page.files.items()
-    page.write(name, re.sub(r"(grade\(\d)\)", rf"\1, schema={schema!r})", code))
+    for name, code in page.files.items():
+        page.write(name, re.sub(r"(grade\(\d)\)", rf"\1, schema={schema!r})", code))
 
     command.upgrade(config, "head", sql=True)
     apply(world, shop, config.output_buffer.getvalue())
@@ -134,7 +134,8 @@ def test_importing_the_library_in_env_is_enough_to_hide_its_tables(world_on, tmp
     shop.setup()
     world.query(shop, "DROP TABLE effects")
     page, _ = project(tmp_path, None)
-    (tmp_path / next(iter(page.files))).unlink()
+    for name in page.files:
+        (tmp_path / name).unlink()
     check = (sys.executable, "-m", "alembic", "-x", world.url("shop"), "check")
 
     assert "dostavka_outbox" in page.run(*check, status=255).stdout
