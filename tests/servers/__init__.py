@@ -2,6 +2,7 @@
 
 from .cluster import RabbitCluster
 from .databases import MariaDB, Postgres, create_database, drop_database
+from .mysql import MySQL
 from .packages import ensure
 from .pgbouncer import PgBouncer
 from .process import PASSWORD, USER, free_port
@@ -15,6 +16,7 @@ __all__ = [
     "PASSWORD",
     "USER",
     "MariaDB",
+    "MySQL",
     "PgBouncer",
     "Postgres",
     "Proxy",

@@ -1,6 +1,7 @@
 """`python -m tests.servers -- COMMAND` runs a command with one set of servers for all its processes.
 
 Without a command it prints the variables to export, and serves until it is interrupted.
+`--mysql`, as the first argument, starts Oracle's MySQL in place of MariaDB.
 """
 
 import contextlib
@@ -9,7 +10,7 @@ import signal
 import subprocess
 import sys
 
-from . import MariaDB, Postgres, RabbitMQ
+from . import MariaDB, MySQL, Postgres, RabbitMQ
 
 # The slowest to boot comes first.
 SERVERS = {
@@ -42,4 +43,8 @@ def main(command):
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[2:] if sys.argv[1:2] == ["--"] else sys.argv[1:]))
+    arguments = sys.argv[1:]
+    if arguments[:1] == ["--mysql"]:
+        SERVERS["DOSTAVKA_TEST_MYSQL"] = MySQL
+        del arguments[0]
+    sys.exit(main(arguments[1:] if arguments[:1] == ["--"] else arguments))
