@@ -111,7 +111,7 @@ def test_a_range_stands_for_a_list_only_without_a_gap(new_database, chosen):
     service = Service("shop", database=new_database("postgresql"))
 
     def matching(sql):
-        these, values = holds.among(sql, chosen)
+        these, values = sql.dialect.among(chosen)
         return sql.column(f"SELECT seq FROM generate_series(1, 5) seq WHERE {these}", **values)
 
     assert service.database.link().run(matching) == sorted(set(chosen))

@@ -11,6 +11,7 @@ from django.utils.module_loading import import_string
 
 from dostavka.errors import ConfigurationError
 from dostavka.service import Service
+from dostavka.store.dialects import dialect_for
 
 _KEYS = [name.upper() for name in inspect.signature(Service).parameters]
 
@@ -36,9 +37,8 @@ def options() -> dict[str, Any]:
 def the_service() -> Service:
     found = options()
     connection = found["database"] = connections[found["database"]]
-    if connection.vendor == "sqlite":
-        # A transaction that reads before it writes would fail at once whenever a worker had written since.
-        connection.settings_dict["OPTIONS"].setdefault("transaction_mode", "IMMEDIATE")
+    for name, value in dialect_for(connection.vendor).django_options.items():
+        connection.settings_dict["OPTIONS"].setdefault(name, value)
     contracts = found.pop("publishes", ())
     return Service(
         **found, publishes=[import_string(one) if isinstance(one, str) else one for one in contracts]

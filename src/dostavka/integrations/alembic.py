@@ -33,11 +33,7 @@ def downgrade(version: int, *, schema: str | None = None, discard: bool = False)
     names = [table.name for table in _CREATED[version]]
     if sql is not None and not discard:
         for name in _PENDING:
-            if (
-                name in names
-                and dialect.has_table(sql, name)
-                and sql.rows(f"SELECT 1 FROM {{{name}}} LIMIT 1")
-            ):
+            if name in names and dialect.has_table(sql, name) and sql.exists(f"{{{name}}}"):
                 raise SchemaError(
                     f"dostavka_{name} still holds messages; let the service finish them, or pass discard=True"
                 )

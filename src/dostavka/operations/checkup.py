@@ -11,7 +11,6 @@ from dostavka.operations.backlogs import Status, status
 from dostavka.operations.common import Question, command, run, short_name, span
 from dostavka.store import migrations, registry
 from dostavka.store.records import split_route
-from dostavka.store.reports import server
 from dostavka.transports.port import Broker, Queue
 
 
@@ -110,20 +109,23 @@ def _work(report: Status) -> Iterator[Finding]:
 
 def _transactions(service: Declaration, seconds: float) -> Iterator[Finding]:
     try:
-        old = run(service, server.old_transactions, seconds)
+        oldest = run(service, lambda sql: sql.dialect.open_transactions(sql))
     except DatabaseError as error:
         text = f"open transactions cannot be listed: {summary(error)}"
         yield Finding(
             "transactions", "warning", text, "grant PROCESS (MySQL) or pg_read_all_stats (PostgreSQL)"
         )
         return
-    for connection, age, end in old or ():
+    if oldest is None:
+        return
+    old = [(connection, age, end) for connection, age, end in oldest if age >= seconds]
+    for connection, age, end in old:
         text = (
             f"connection {connection} has had a transaction open for {span(age)};"
             " deleted rows pile up behind it and slow the queues"
         )
         yield Finding("transactions", "warning", text, f"have it commit, or end it with `{end}`")
-    if old == []:
+    if not old:
         yield Finding("transactions", "ok", f"none has been open for more than {span(seconds)}")
 
 

@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import importlib
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from itertools import groupby
@@ -14,6 +13,7 @@ from sqlalchemy import Table, bindparam
 from dostavka.errors import ConfigurationError
 from dostavka.handling.context import Context
 from dostavka.processors.sinks import Of, Sink
+from dostavka.store.dialects.base import Dialect
 
 Values = dict[str, Any]
 
@@ -111,20 +111,12 @@ class Upsert(_TableSink):
         if deleted:
             self._execute(ctx, self._delete, [deleted[key] for key in sorted(deleted, key=repr)])
         for columns, rows in groupby((kept[key] for key in sorted(kept, key=repr)), tuple):
-            self._execute(ctx, self._upsert(ctx.transaction.sql.dialect.name, columns), list(rows))
+            self._execute(ctx, self._upsert(ctx.transaction.sql.dialect, columns), list(rows))
 
-    def _upsert(self, dialect: str, columns: tuple[str, ...]) -> Any:
-        if (statement := self._upserts.get((dialect, *columns))) is None:
-            insert = importlib.import_module(f"sqlalchemy.dialects.{dialect}").insert(self.table)
+    def _upsert(self, dialect: Dialect, columns: tuple[str, ...]) -> Any:
+        if (statement := self._upserts.get((dialect.name, *columns))) is None:
             changed = [name for name in columns if name not in self._key] or self._key
-            if dialect in ("postgresql", "sqlite"):
-                changes = {name: insert.excluded[name] for name in changed}
-                statement = insert.on_conflict_do_update(
-                    index_elements=list(self.table.primary_key), set_=changes
-                )
-            else:
-                statement = insert.on_duplicate_key_update({name: insert.inserted[name] for name in changed})
-            self._upserts[dialect, *columns] = statement
+            statement = self._upserts[dialect.name, *columns] = dialect.upsert_statement(self.table, changed)
         return statement
 
 

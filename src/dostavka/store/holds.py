@@ -63,16 +63,6 @@ def absent(table: str, where: str) -> str:
 EARLIEST = "(SELECT min(h.seq) FROM {holds} h WHERE h.owner = :owner AND h.message_key = m.message_key)"
 
 
-def among(sql: Sql, seqs: list[int]) -> tuple[str, dict[str, object]]:
-    """The condition that a row has one of these numbers, and its values."""
-    low, high = min(seqs), max(seqs)
-    # With the range, even a plan that only filters on the list reads few rows. A list is slow to plan.
-    condition = "seq BETWEEN :low AND :high"
-    if sql.dialect.locks_gaps or len(set(seqs)) <= high - low:
-        condition += " AND seq IN :seqs"
-    return condition, {"low": low, "high": high, "seqs": seqs}
-
-
 def hold(sql: Sql, line: Line, key: str | None, seq: int) -> None:
     if key is not None:
         sql.run(
@@ -97,7 +87,7 @@ def unblocked(sql: Sql, line: Line, rows: list[H]) -> list[H]:
         )
         if locked:
             sql.run(
-                f"UPDATE {line.table} SET state = {State.PARKED:d} WHERE {line.rows} AND state = {State.READY:d}"
+                f"UPDATE {line.table} {{by_key}} SET state = {State.PARKED:d} WHERE {line.rows} AND state = {State.READY:d}"
                 " AND seq BETWEEN :low AND :high AND seq > (SELECT min(h.seq) FROM {holds} h WHERE"
                 f" h.owner = :owner AND h.message_key = {line.table}.message_key AND h.seq IN :locked)",
                 name=line.name,
@@ -140,9 +130,10 @@ def _unpark(sql: Sql, line: Line, key: str, released: int) -> None:
         key=key,
     )
     if seqs:
-        these, values = among(sql, seqs)
+        these, values = sql.dialect.among(seqs)
         sql.run(
-            f"UPDATE {line.table} SET state = {State.READY:d} WHERE {line.rows} AND state = {State.PARKED:d} AND {these}",
+            f"UPDATE {line.table} {{by_key}} SET state = {State.READY:d}"
+            f" WHERE {line.rows} AND state = {State.PARKED:d} AND {these}",
             name=line.name,
             **values,
         )
@@ -164,7 +155,7 @@ def wake_due(sql: Sql, line: Line, but_types: Sequence[str] = ()) -> float | Non
     if seconds is None or seconds > 0:
         return None if seconds is None else float(seconds)
     sql.run(
-        f"UPDATE {line.table} SET state = {State.READY:d}, due_at = NULL WHERE {waiting} AND due_at <= {{now}}",
+        f"UPDATE {line.table} {{by_key}} SET state = {State.READY:d}, due_at = NULL WHERE {waiting} AND due_at <= {{now}}",
         **values,
     )
     return 0.0

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from dostavka.errors import Superseded
 from dostavka.store import holds
-from dostavka.store.holds import among, inbox_line
+from dostavka.store.holds import inbox_line
 from dostavka.store.records import (
     INLINE_BYTES,
     PARTITIONS,
@@ -91,15 +91,16 @@ def finish(sql: Sql, receipt: Receipt) -> list[str]:
         return statements
     done = receipt.deliveries
     seqs = [delivery.seq for delivery in done]
-    these, values = among(sql, seqs)
     with sql.dialect.own_rights(sql):
         sql.dialect.require_claim(sql, receipt)
         # By id too, since after a failover a number may belong to another message.
-        deleted = sql.run(
-            f"DELETE FROM {{inbox}} WHERE {READY} AND coalesce(id, '') IN :ids AND {these}",
+        deleted = sql.dialect.delete(
+            sql,
+            "{inbox}",
+            f"{READY} AND coalesce(id, '') IN :ids",
+            seqs,
             subscription=receipt.subscription,
             ids=[delivery.id for delivery in done],
-            **values,
         )
         if deleted != len(seqs):
             raise Superseded
@@ -110,7 +111,8 @@ def finish(sql: Sql, receipt: Receipt) -> list[str]:
             messages=len(seqs),
             received=done[0].received_at,
             numbers=f",{','.join(map(str, seqs))},",
-            **values,
+            low=min(seqs),
+            high=max(seqs),
         )
     return []
 
@@ -124,7 +126,7 @@ def fail(sql: Sql, subscription: str, failure: Failure) -> None:
     """Record a failed attempt and hold the message's key, in the caller's transaction or a new one."""
     with sql.transaction():
         if not sql.run(
-            "UPDATE {inbox} SET state = :state, attempts = :attempts, due_at = {now} + :delay, failed_at = {now},"
+            "UPDATE {inbox} {by_key} SET state = :state, attempts = :attempts, due_at = {now} + :delay, failed_at = {now},"
             " reason = :reason, error = :error, passed = :passed,"
             f" suspicion = :suspicion WHERE {READY} AND seq = :seq",
             state=int(State.DEAD if failure.delay is None else State.WAITING),
@@ -167,10 +169,11 @@ def note(
 
 def postpone(sql: Sql, subscription: str, deliveries: Sequence[Delivery]) -> None:
     """Make messages wait like retries that are due, with no attempt spent. At most one of each key."""
-    these, values = among(sql, [delivery.seq for delivery in deliveries])
+    these, values = sql.dialect.among([delivery.seq for delivery in deliveries])
     with sql.transaction():
         changed = sql.run(
-            f"UPDATE {{inbox}} SET state = {State.WAITING:d}, due_at = {{now}}, reason = coalesce(reason, :reason)"
+            f"UPDATE {{inbox}} {{by_key}} SET state = {State.WAITING:d}, due_at = {{now}},"
+            " reason = coalesce(reason, :reason)"
             f" WHERE {READY} AND {these}",
             subscription=subscription,
             reason=str(Reason.PROBE),
@@ -183,9 +186,9 @@ def postpone(sql: Sql, subscription: str, deliveries: Sequence[Delivery]) -> Non
 
 
 def set_suspicion(sql: Sql, subscription: str, seqs: list[int], suspicion: int) -> None:
-    these, values = among(sql, seqs)
+    these, values = sql.dialect.among(seqs)
     sql.run(
-        f"UPDATE {{inbox}} SET suspicion = :suspicion WHERE {READY} AND {these}",
+        f"UPDATE {{inbox}} {{by_key}} SET suspicion = :suspicion WHERE {READY} AND {these}",
         subscription=subscription,
         suspicion=int(suspicion),
         **values,
@@ -203,7 +206,7 @@ def wake_probe(sql: Sql, subscription: str, type: str, partitions: list[int], ne
     )
     if seq is not None:
         sql.run(
-            f"UPDATE {{inbox}} SET state = {State.READY:d}, due_at = NULL WHERE {WAITING} AND seq = :seq",
+            f"UPDATE {{inbox}} {{by_key}} SET state = {State.READY:d}, due_at = NULL WHERE {WAITING} AND seq = :seq",
             subscription=subscription,
             seq=seq,
         )
@@ -223,7 +226,7 @@ def revive(sql: Sql, subscription: str, seq: int, event: str) -> bool:
     """Give a dead letter a fresh set of attempts. It keeps its number, and so its place in its key."""
     with sql.transaction():
         revived = sql.run(
-            f"UPDATE {{inbox}} SET state = {State.READY:d}, attempts = 0, passed = 0, reason = NULL, error = NULL"
+            f"UPDATE {{inbox}} {{by_key}} SET state = {State.READY:d}, attempts = 0, passed = 0, reason = NULL, error = NULL"
             f" WHERE {DEAD} AND seq = :seq",
             subscription=subscription,
             seq=seq,

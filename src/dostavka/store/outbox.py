@@ -7,7 +7,7 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 from dostavka.store import holds
-from dostavka.store.holds import among, outbox_line
+from dostavka.store.holds import outbox_line
 from dostavka.store.records import INLINE_BYTES, Failure, Outgoing, State
 from dostavka.store.sql import Row, Sql
 
@@ -116,14 +116,16 @@ def admit_due(sql: Sql, service: str) -> float | None:
         )
         if not rows:
             return 0.25
-        taken = "service = :service AND due_at <= :last AND seq IN :seqs"
-        values = {"service": service, "last": rows[-1][1], "seqs": [row[0] for row in rows]}
+        taken = "service = :service AND due_at <= :last"
+        values = {"service": service, "last": rows[-1][1]}
+        seqs = [row[0] for row in rows]
         sql.run(
             f"INSERT INTO {{outbox}} ({WRITTEN}, created_at) SELECT {WRITTEN}, {{now}} FROM {{scheduled}}"
-            f" WHERE {taken} ORDER BY due_at, seq",
+            f" WHERE {taken} AND seq IN :seqs ORDER BY due_at, seq",
+            seqs=seqs,
             **values,
         )
-        sql.run(f"DELETE FROM {{scheduled}} WHERE {taken}", **values)
+        sql.dialect.delete(sql, "{scheduled}", taken, seqs, **values)
     return 0.0
 
 
@@ -175,7 +177,7 @@ def _load_large_bodies(sql: Sql, service: str, messages: list[Outgoing]) -> bool
     large = {message.seq: message for message in messages if message.size > INLINE_BYTES}
     if not large:
         return True
-    these, values = among(sql, list(large))
+    these, values = sql.dialect.among(list(large))
     found = sql.rows(
         f"SELECT seq, {{body}} FROM {{outbox}} WHERE {_READY} AND {these}", service=service, **values
     )
@@ -195,22 +197,12 @@ def ready_before(sql: Sql, service: str, seq: int, limit: int) -> list[Place]:
 
 def archive(sql: Sql, service: str, seqs: list[int]) -> None:
     """Move confirmed messages to the history."""
-    these, values = among(sql, seqs)
-    sql.dialect.move(
-        sql,
-        "{outbox}",
-        "{sent}",
-        f"seq, {WRITTEN}, created_at",
-        f"{_READY} AND {these}",
-        service=service,
-        **values,
-    )
+    sql.dialect.move(sql, "{outbox}", "{sent}", f"seq, {WRITTEN}, created_at", _READY, seqs, service=service)
 
 
 def forget(sql: Sql, service: str, seqs: list[int]) -> None:
     """Drop confirmed copies of messages that are in the history already."""
-    these, values = among(sql, seqs)
-    sql.run(f"DELETE FROM {{outbox}} WHERE {_READY} AND {these}", service=service, **values)
+    sql.dialect.delete(sql, "{outbox}", _READY, seqs, service=service)
 
 
 def fail(sql: Sql, service: str, *failures: Failure) -> None:
@@ -226,7 +218,7 @@ def fail(sql: Sql, service: str, *failures: Failure) -> None:
 def _fail(
     sql: Sql, service: str, seqs: list[int], attempt: int, reason: str, error: str, delay: float | None
 ) -> None:
-    these, values = among(sql, seqs)
+    these, values = sql.dialect.among(seqs)
     sql.run(
         "INSERT INTO {holds} (owner, message_key, seq) SELECT :owner, message_key, seq FROM {outbox}"
         f" WHERE {_READY} AND message_key IS NOT NULL AND {these} "
@@ -236,7 +228,7 @@ def _fail(
         **values,
     )
     sql.run(
-        "UPDATE {outbox} SET state = :state, attempts = :attempt, due_at = {now} + :delay, failed_at = {now},"
+        "UPDATE {outbox} {by_key} SET state = :state, attempts = :attempt, due_at = {now} + :delay, failed_at = {now},"
         f" reason = :reason, error = :error WHERE {_READY} AND {these}",
         state=int(State.DEAD if delay is None else State.WAITING),
         attempt=attempt,
@@ -262,22 +254,22 @@ def waiting(sql: Sql, service: str, after: int, limit: int) -> list[Waiting]:
 def wake(sql: Sql, service: str, seqs: list[int]) -> None:
     for these, values in _among_near(sql, seqs):
         sql.run(
-            f"UPDATE {{outbox}} SET state = {State.READY:d}, due_at = NULL WHERE {_WAITING} AND {these}",
+            f"UPDATE {{outbox}} {{by_key}} SET state = {State.READY:d}, due_at = NULL WHERE {_WAITING} AND {these}",
             service=service,
             **values,
         )
 
 
 def _among_near(sql: Sql, seqs: list[int]) -> Iterator[tuple[str, dict[str, object]]]:
-    """As `among`, in groups of close numbers: a statement may read all that lies between its first and last."""
+    """As `Dialect.among`, in groups of close numbers: a statement may read all that lies between its first and last."""
     for _, near in groupby(sorted(seqs), lambda seq: seq // _NEAR):
-        yield among(sql, list(near))
+        yield sql.dialect.among(list(near))
 
 
 def rename(sql: Sql, service: str, messages: list[Outgoing]) -> None:
     for message in messages:
         sql.run(
-            f"UPDATE {{outbox}} SET id = :id, type = :type, message_key = :key WHERE {_READY} AND seq = :seq",
+            f"UPDATE {{outbox}} {{by_key}} SET id = :id, type = :type, message_key = :key WHERE {_READY} AND seq = :seq",
             id=message.id,
             type=message.type,
             key=message.key,
@@ -287,9 +279,9 @@ def rename(sql: Sql, service: str, messages: list[Outgoing]) -> None:
 
 
 def set_unrouted(sql: Sql, service: str, seqs: list[int]) -> None:
-    these, values = among(sql, seqs)
+    these, values = sql.dialect.among(seqs)
     sql.run(
-        f"UPDATE {{outbox}} SET state = {State.UNROUTED:d}, route = coalesce(route, type)"
+        f"UPDATE {{outbox}} {{by_key}} SET state = {State.UNROUTED:d}, route = coalesce(route, type)"
         f" WHERE {_READY} AND {these}",
         service=service,
         **values,
@@ -344,7 +336,7 @@ def reopen_route(sql: Sql, service: str, route: str, limit: int) -> None:
         )
         for these, values in _among_near(sql, seqs):
             sql.run(
-                f"UPDATE {{outbox}} SET state = {State.READY:d} WHERE {_UNROUTED} AND {these}",
+                f"UPDATE {{outbox}} {{by_key}} SET state = {State.READY:d} WHERE {_UNROUTED} AND {these}",
                 service=service,
                 **values,
             )

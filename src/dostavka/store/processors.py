@@ -5,9 +5,7 @@ Times here are whole microseconds, so that they compare alike in Python and in e
 
 import sqlite3
 from collections.abc import Sequence
-from typing import Any, NamedTuple
-
-from pydantic_core import to_json
+from typing import NamedTuple
 
 from dostavka.store.dialects.sqlite import SQLite
 from dostavka.store.inbox import READY
@@ -16,8 +14,8 @@ from dostavka.store.sql import Row, Sql
 
 SECOND = 1_000_000
 
-_VALUES = ("state", "pending", "due")
-_COLUMNS = ", ".join(_VALUES)
+_STATES = next(table for table in TABLES if table.name == "states")
+_COLUMNS = "state, pending, due"
 _STAGE = "subscription = :subscription AND stage = :stage"
 
 
@@ -32,19 +30,10 @@ class Stored(NamedTuple):
 NOTHING = Stored()
 
 
-def _among(sql: Sql, keys: list[str]) -> tuple[str, Any]:
-    """A condition on `:keys`, and their value."""
-    if sql.dialect.name != "postgresql":
-        return "message_key IN :keys", keys
-    # Given a join and no statistics yet, the planner compares every row with every key.
-    listed = "SELECT json_array_elements_text(CAST(CAST(:keys AS text) AS json))"
-    return f"message_key = ANY(ARRAY({listed}))", to_json(keys).decode()
-
-
 def load(sql: Sql, subscription: str, stage: int, keys: list[str], lock: bool = True) -> dict[str, Stored]:
     # MySQL would also lock the gaps where new keys go, and every two workers would deadlock.
-    locking = "{lock}" if lock and sql.dialect.name == "postgresql" else ""
-    among, listed = _among(sql, keys)
+    locking = "{lock}" if lock and not sql.dialect.locks_gaps else ""
+    among, listed = sql.dialect.among_keys(keys)
     rows = sql.rows(
         f"SELECT message_key, {_COLUMNS} FROM {{states}} WHERE {among} AND {_STAGE} {locking}",
         keys=listed,
@@ -57,31 +46,21 @@ def load(sql: Sql, subscription: str, stage: int, keys: list[str], lock: bool = 
 def save(sql: Sql, subscription: str, stage: int, changes: dict[str, Stored]) -> None:
     place = {"subscription": subscription, "stage": stage}
     if gone := [key for key, stored in changes.items() if stored == NOTHING]:
-        among, listed = _among(sql, gone)
+        among, listed = sql.dialect.among_keys(gone)
         sql.run(f"DELETE FROM {{states}} WHERE {among} AND {_STAGE}", keys=listed, **place)
-    rows = [{"k": key, **stored._asdict()} for key, stored in sorted(changes.items()) if stored != NOTHING]
-    insert = f"INSERT INTO {{states}} (message_key, subscription, stage, {_COLUMNS})"
-    upsert = sql.dialect.upsert(["message_key", "subscription", "stage"], _VALUES)
-    if sql.dialect.name == "postgresql" and len(rows) > 1:
-        sql.run(
-            f"{insert} SELECT k, :subscription, :stage, {_COLUMNS}"
-            " FROM json_to_recordset(CAST(CAST(:rows AS text) AS json))"
-            f" AS r(k text, state text, pending text, due bigint) {upsert}",
-            rows=to_json(rows).decode(),
-            **place,
-        )
-    else:
-        marks = ", ".join(f":{name}" for name in _VALUES)
-        sql.many(
-            f"{insert} VALUES (:k, :subscription, :stage, {marks}) {upsert}", [row | place for row in rows]
-        )
+    rows = [
+        {"message_key": key, **place, **stored._asdict()}
+        for key, stored in sorted(changes.items())
+        if stored != NOTHING
+    ]
+    sql.dialect.upsert_rows(sql, _STATES, rows)
 
 
 def page(sql: Sql, subscription: str, after: str, limit: int) -> list[Row]:
     """The key, stage, state and pending work of the next keys in order, with all the stages of each."""
     keys = sql.column(
         "SELECT DISTINCT message_key FROM {states} WHERE message_key > :after AND subscription = :subscription"
-        f" ORDER BY message_key LIMIT {limit:d}",
+        f" ORDER BY message_key {sql.dialect.limit(limit)}",
         after=after,
         subscription=subscription,
     )
@@ -116,7 +95,7 @@ def take_due(sql: Sql, subscription: str, stage: int, idle: int, limit: int) -> 
         **place,
     )
     if keys:
-        among, listed = _among(sql, keys)
+        among, listed = sql.dialect.among_keys(keys)
         sql.run(f"UPDATE {{states}} SET due = NULL WHERE {among} AND {_STAGE}", keys=listed, **place)
     return keys
 
@@ -180,14 +159,12 @@ def backlog(sql: Sql, subscription: str, internal: list[str]) -> Backlog:
 
 def is_unsent(sql: Sql, namespace: str, types: list[str], seconds: float) -> bool:
     """Whether a message of these types has waited that long in an outbox of this database."""
-    return bool(
-        sql.rows(
-            "SELECT 1 FROM {outbox} WHERE state IN (0, 1) AND type IN :types AND created_at < {now} - :seconds"
-            f" AND substr(service, 1, {len(namespace) + 1}) = :prefix LIMIT 1",
-            types=types,
-            seconds=seconds,
-            prefix=f"{namespace}.",
-        )
+    return sql.exists(
+        "{outbox} WHERE state IN (0, 1) AND type IN :types AND created_at < {now} - :seconds"
+        f" AND substr(service, 1, {len(namespace) + 1}) = :prefix",
+        types=types,
+        seconds=seconds,
+        prefix=f"{namespace}.",
     )
 
 
@@ -201,7 +178,7 @@ def add_late(sql: Sql, subscription: str, records: Sequence[str]) -> None:
 def late(sql: Sql, subscription: str, after: int, limit: int) -> list[Row]:
     return sql.rows(
         "SELECT entry, at, record FROM {late} WHERE subscription = :subscription AND entry > :after"
-        f" ORDER BY entry LIMIT {limit:d}",
+        f" ORDER BY entry {sql.dialect.limit(limit)}",
         subscription=subscription,
         after=after,
     )
@@ -222,7 +199,7 @@ def scratch() -> tuple[sqlite3.Connection, Sql]:
     sql.script(
         "PRAGMA journal_mode = OFF",
         "PRAGMA cache_size = -8000",
-        *dialect.create(next(table for table in TABLES if table.name == "states")),
+        *dialect.create(_STATES),
         "CREATE TABLE seen (id TEXT, source TEXT, PRIMARY KEY (id, source)) WITHOUT ROWID",
         "BEGIN",
     )

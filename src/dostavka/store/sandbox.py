@@ -22,12 +22,7 @@ def unsent(sql: Sql, table: Literal["outbox", "scheduled"], service: str) -> lis
 
 
 def has_ready(sql: Sql, line: Line) -> bool:
-    return bool(
-        sql.rows(
-            f"SELECT 1 FROM {line.table} WHERE {line.rows} AND state = {State.READY:d} LIMIT 1",
-            name=line.name,
-        )
-    )
+    return sql.exists(f"{line.table} WHERE {line.rows} AND state = {State.READY:d}", name=line.name)
 
 
 def next_due(sql: Sql, service: str, subscriptions: Sequence[str]) -> float | None:

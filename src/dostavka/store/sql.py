@@ -52,6 +52,10 @@ class Sql:
         rows = self.rows(statement, **values)
         return rows[0][0] if rows else None
 
+    def exists(self, rows: str, /, **values: Any) -> bool:
+        """Whether there is any row, given what would follow FROM."""
+        return bool(self.value(f"SELECT CASE WHEN EXISTS (SELECT 1 FROM {rows}) THEN 1 ELSE 0 END", **values))
+
     def column(self, statement: str, /, **values: Any) -> list[Any]:
         return [row[0] for row in self.rows(statement, **values)]
 

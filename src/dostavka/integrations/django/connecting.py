@@ -6,7 +6,7 @@ from django.db import connections
 from sqlalchemy import URL
 
 from dostavka.errors import ConnectionLost, MissingExtra, summary
-from dostavka.integrations.sqlalchemy.engines import LIBPQ_OPTIONS
+from dostavka.store.dialects import dialect_for
 
 _DRIVERS = {"psycopg": "psycopg", "sqlite3": "pysqlite", "pymysql": "pymysql", "MySQLdb": "mysqldb"}
 
@@ -16,7 +16,7 @@ def own_connection(alias: str, backend: Any = None) -> Any:
     usual: Any = connections[alias]
     options = {name: value for name, value in usual.settings_dict["OPTIONS"].items() if name != "pool"}
     settings = usual.settings_dict | {
-        "OPTIONS": (LIBPQ_OPTIONS if usual.vendor == "postgresql" else {}) | options,
+        "OPTIONS": dialect_for(usual.vendor).connect_options(driver_name(usual)) | options,
         "AUTOCOMMIT": True,
         "CONN_MAX_AGE": None,
         "CONN_HEALTH_CHECKS": False,

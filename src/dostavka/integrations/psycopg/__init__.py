@@ -70,7 +70,7 @@ def _check_transaction(connection: Connection[Any] | AsyncConnection[Any]) -> No
 
 def _admit(connection: Connection[Any] | AsyncConnection[Any], url: URL, sql: Sql, service: str) -> None:
     info = connection.info
-    alike = sql.dialect.name == "postgresql" and url.database in (None, info.dbname)
+    alike = "psycopg" in sql.dialect.drivers and url.database in (None, info.dbname)
     same = (info.dbname, info.host, info.port) == (url.database, url.host, url.port or 5432)
     # Another address may still be this database, as through a pooler. Then the service is registered there.
     if not (alike and (same or registry.has_service(sql, service))):

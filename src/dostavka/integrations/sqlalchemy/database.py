@@ -1,7 +1,6 @@
 """The database port on a SQLAlchemy engine."""
 
 import inspect
-import os
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any, TypeVar
@@ -24,8 +23,9 @@ from dostavka.integrations.sqlalchemy.sessions import DefaultSession, for_handle
 from dostavka.integrations.sqlalchemy.transaction import SQLAlchemyTransaction, transaction_of
 from dostavka.store import registry
 from dostavka.store.database import Link
-from dostavka.store.dialects import dialect_for
+from dostavka.store.dialects import DIALECTS, dialect_for
 from dostavka.store.dialects.base import Dialect
+from dostavka.store.drivers import driver_for
 from dostavka.store.migrations import MISSING
 from dostavka.store.sql import Sql
 
@@ -149,7 +149,7 @@ class EngineDatabase:
         if connection.engine not in self._known:
             self._admit(connection, sql, service)
         handler = transaction_of(connection)
-        if handler is None and _commits_alone(connection):
+        if handler is None and _commits_alone(connection, self.dialect):
             raise TransactionError(
                 "this connection is in autocommit mode, so the message would commit without its change;"
                 " publish on one that has a transaction, without isolation_level='AUTOCOMMIT'"
@@ -199,48 +199,35 @@ class EngineDatabase:
 
 
 def _address(engine: Engine) -> tuple[object, ...]:
-    url = engine.url
-    if engine.dialect.name == "sqlite":
-        in_memory = url.database in (None, "", ":memory:")
-        return "sqlite", id(engine.pool) if in_memory else os.path.realpath(url.database or "")
-    return (
-        engine.dialect.name,
-        url.database,
-        url.host or url.query.get("host"),
-        url.port or url.query.get("port"),
+    """The kind of database, its name, and where it is."""
+    address = (
+        dialect_for(engine.dialect.name).address(engine.url) if engine.dialect.name in DIALECTS else None
     )
+    return engine.dialect.name, *(address or [id(engine.pool)])
 
 
-def _commits_alone(connection: Connection) -> bool:
+def _commits_alone(connection: Connection, dialect: Dialect) -> bool:
     if not connection.in_transaction():
         connection.begin()  # as the first statement would; a "begin" listener may open the transaction
-    pooled: Any = connection.connection
-    driver = pooled.dbapi_connection
-    if connection.dialect.name == "sqlite":
-        automatic = driver.isolation_level is None or getattr(driver, "autocommit", None) is True
-        return automatic and not pooled.driver_connection.in_transaction
-    if connection.dialect.driver == "pymysql":
-        return (
-            bool(driver.get_autocommit()) and not driver.server_status & 1
-        )  # the bit of an open transaction
-    return driver.autocommit is True
+    return dialect.commits_alone(connection.connection.dbapi_connection)
 
 
 def _instrument(engine: Engine) -> None:
     pooler.watch(engine)
-    if engine.dialect.name == "sqlite" and not event.contains(engine, "savepoint", _begin_before_savepoint):
+    needs_begin = dialect_for(engine.dialect.name).begin_before_savepoint is not None
+    if needs_begin and not event.contains(engine, "savepoint", _begin_before_savepoint):
         event.listen(engine, "savepoint", _begin_before_savepoint)
 
 
 def _begin_before_savepoint(connection: Connection, name: str | None) -> None:
-    # Python's sqlite3 begins only before a write, and releasing a savepoint that came first would commit.
-    pooled: Any = connection.connection
+    dialect = dialect_for(connection.dialect.name)
     if (
-        not isinstance(connection, GuardedConnection)
-        and not pooled.driver_connection.in_transaction
-        and not _commits_alone(connection)
+        dialect.begin_before_savepoint is not None
+        and not isinstance(connection, GuardedConnection)
+        and not driver_for(connection.connection.dbapi_connection).in_transaction
+        and not _commits_alone(connection, dialect)
     ):
-        connection.exec_driver_sql("BEGIN IMMEDIATE")
+        connection.exec_driver_sql(dialect.begin_before_savepoint)
 
 
 def _after_fork() -> None:

@@ -13,6 +13,9 @@ DIALECTS: dict[str, type[Dialect]] = {
     "sqlite": SQLite,
 }
 
+SPELLINGS = {"postgres": "postgresql"}
+"""Names that hosts put in URLs, and that SQLAlchemy does not know."""
+
 
 def dialect_for(name: str, schema: str | None = None) -> Dialect:
     if name not in DIALECTS:

@@ -7,6 +7,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar
 
+import sqlalchemy
+
 from dostavka.errors import ConfigurationError
 from dostavka.store.records import Arrival, Receipt, State
 from dostavka.store.schema.table import Table
@@ -21,17 +23,21 @@ _FRAGMENT = re.compile(r"\{([a-z_]+)\}")
 
 class Dialect(ABC):
     name: ClassVar[str]
+    drivers: ClassVar[dict[str, tuple[str, str]]]
+    """By SQLAlchemy's name for it, each driver's module and the extra that brings it. The first is the default."""
     types: ClassVar[dict[str, str]]
     """The column types of `schema.table`, and the identity column's whole definition."""
     clock: ClassVar[str]
     """The server's time in seconds since 1970. All processes share it, so their own clocks may differ."""
     fragments: ClassVar[dict[str, str]] = {
         "body": "body",  # an outbox row's, as bytes
+        "by_key": "",  # follows the queue table of an UPDATE, which must find its rows by the table's key
         "one_plan": "",  # starts a statement whose best plan does not depend on a table's size
         "lock": "FOR UPDATE",
         "skip_locked": "FOR UPDATE SKIP LOCKED",
     }
     """Each dialect adds `partition`: a hash of an inbox row's key, or else its id, below `PARTITIONS`."""
+    has_schemas: ClassVar[bool] = False
     single_writer: ClassVar[bool] = False
     locks_gaps: ClassVar[bool] = False
     """Whether a change to a range of rows also locks the row after it, which may be another worker's."""
@@ -40,13 +46,29 @@ class Dialect(ABC):
     notifies: ClassVar[bool] = False
     commits_lazily: ClassVar[bool] = False
     """Whether one transaction can choose not to wait for the disk."""
+    begin_before_savepoint: ClassVar[str | None] = None
+    """Opens the application's transaction, if the driver would not do so for a savepoint."""
+    django_options: ClassVar[dict[str, Any]] = {}
+    """Defaults for the `OPTIONS` of a service's alias."""
 
     def __init__(self, schema: str | None = None) -> None:
-        if schema is not None and self.name != "postgresql":
+        if schema is not None and not self.has_schemas:
             raise ConfigurationError(f"schema= needs PostgreSQL, not {self.name}; remove it")
         self.schema = schema
         self.offset = 0.0
         self._parsed: tuple[float, dict[tuple[str, str | None], tuple[list[str], list[str]]]] = 0.0, {}
+
+    def connect_options(self, driver: str) -> dict[str, Any]:
+        """Defaults for the connections that the library opens from a URL or from Django's settings."""
+        return {}
+
+    def address(self, url: sqlalchemy.URL) -> tuple[object, ...] | None:
+        """The database's name, then where it is. None if only the connection that made it can reach it."""
+        return url.database, url.host or url.query.get("host"), url.port or url.query.get("port")
+
+    def commits_alone(self, connection: Any) -> bool:
+        """Whether the next statement on the application's DB-API connection would commit by itself."""
+        return connection.autocommit is True
 
     def advance(self, seconds: float) -> None:
         """Move the clock forward, for tests."""
@@ -86,9 +108,26 @@ class Dialect(ABC):
     def fetch(self, cursor: Any) -> list[Row]:
         return list(cursor.fetchall())
 
-    def first(self, count: int) -> str:
-        """A LIMIT for a query that must walk its index in order and stop."""
+    def limit(self, count: int) -> str:
+        """What follows a query's ORDER BY to keep its first rows."""
         return f"LIMIT {count:d}"
+
+    def first(self, count: int) -> str:
+        """As `limit`, for a query that must walk its index in order and stop."""
+        return self.limit(count)
+
+    def among(self, seqs: list[int]) -> tuple[str, dict[str, object]]:
+        """The condition that a row has one of these numbers, and its values."""
+        low, high = min(seqs), max(seqs)
+        # With the range, even a plan that only filters on the list reads few rows. A list is slow to plan.
+        condition = "seq BETWEEN :low AND :high"
+        if self.locks_gaps or len(set(seqs)) <= high - low:
+            condition += " AND seq IN :seqs"
+        return condition, {"low": low, "high": high, "seqs": seqs}
+
+    def among_keys(self, keys: list[str]) -> tuple[str, object]:
+        """The condition that a row has one of these message keys, and the value of its `:keys`."""
+        return "message_key IN :keys", keys
 
     def claiming(self, sql: Sql) -> str:
         """What starts a claim's query. It may tune the connection, on which no handler ever runs."""
@@ -98,6 +137,22 @@ class Dialect(ABC):
         """The end of an INSERT that, if the key exists, overwrites `columns` or else does nothing."""
         changes = ", ".join(f"{column} = excluded.{column}" for column in columns)
         return f"ON CONFLICT ({', '.join(key)}) DO " + (f"UPDATE SET {changes}" if columns else "NOTHING")
+
+    def upsert_rows(self, sql: Sql, table: Table, rows: Sequence[dict[str, Any]]) -> None:
+        """Insert or overwrite rows, in order. Each has all the table's columns."""
+        names = [name for name, _, _ in table.parsed_columns()]
+        values = ", ".join(f":{name}" for name in names)
+        sql.many(self._upsert_from(table, f"VALUES ({values})"), rows)
+
+    def _upsert_from(self, table: Table, source: str) -> str:
+        names = [name for name, _, _ in table.parsed_columns()]
+        key = table.key.split(", ")
+        ending = self.upsert(key, [name for name in names if name not in key])
+        return f"INSERT INTO {{{table.name}}} ({', '.join(names)}) {source} {ending}"
+
+    @abstractmethod
+    def upsert_statement(self, table: sqlalchemy.Table, columns: Sequence[str]) -> sqlalchemy.Executable:
+        """An insert into one of the application's tables that overwrites `columns` if the primary key exists."""
 
     def columns(self, table: Table) -> list[str]:
         return [
@@ -191,6 +246,13 @@ class Dialect(ABC):
     def terminate(self, sql: Sql, tag: str) -> None:  # noqa: B027
         """End the connections that `connections` finds."""
 
+    def open_transactions(self, sql: Sql) -> list[tuple[int, float, str]] | None:
+        """The oldest few of others' transactions: each one's connection, its age, and the statement that ends it.
+
+        None if the database cannot say. No statement's text is read, since it may hold the application's data.
+        """
+        return None
+
     def is_superseded(self, error: BaseException) -> bool:
         """Whether a driver's error is that of `receipt_statements`, which found their message gone."""
         return False
@@ -217,13 +279,23 @@ class Dialect(ABC):
     def tidy(self, sql: Sql, table: str) -> None:  # noqa: B027
         """Reclaim the space of a queue table's deleted rows, if they slow its scans."""
 
-    def move(self, sql: Sql, source: str, target: str, columns: str, where: str, **values: Any) -> None:
-        """Move rows to another table atomically."""
+    def delete(self, sql: Sql, table: str, where: str, seqs: list[int], /, **values: Any) -> int:
+        """Delete a queue table's rows that have these numbers and meet a condition. Return how many."""
+        these, numbers = self.among(seqs)
+        return sql.run(f"DELETE FROM {table} WHERE {where} AND {these}", **values, **numbers)
+
+    def move(
+        self, sql: Sql, source: str, target: str, columns: str, where: str, seqs: list[int], /, **values: Any
+    ) -> None:
+        """As `delete`, and atomically put the rows in another table."""
+        these, numbers = self.among(seqs)
         with sql.transaction():
             sql.run(
-                f"INSERT INTO {target} ({columns}) SELECT {columns} FROM {source} WHERE {where}", **values
+                f"INSERT INTO {target} ({columns}) SELECT {columns} FROM {source} WHERE {where} AND {these}",
+                **values,
+                **numbers,
             )
-            sql.run(f"DELETE FROM {source} WHERE {where}", **values)
+            self.delete(sql, source, where, seqs, **values)
 
     def receive(self, sql: Sql, subscription: str, arrivals: Sequence[Arrival]) -> int:
         """Give each of these distinct messages a receipt and an inbox row, in order, unless it has a receipt."""

@@ -6,6 +6,8 @@ from contextlib import contextmanager, suppress
 from decimal import Decimal
 from typing import Any
 
+import sqlalchemy
+
 from dostavka.errors import ConfigurationError
 from dostavka.store.dialects.base import START, Dialect, causes
 from dostavka.store.records import PARTITIONS
@@ -15,12 +17,12 @@ from dostavka.store.sql import Row, Sql
 _OLDEST = {"MySQL": (8, 0, 13), "MariaDB": (10, 6, 0)}
 _VARBINARY = (15, 253, 254)  # the protocol's short string types; bodies come as blobs
 _SETUP = "LEFT(CONCAT('dostavka setup ', DATABASE()), 64)"
-_UPDATE = re.compile(r"^UPDATE \{(?:outbox|inbox)\}")
-_DELETE = re.compile(r"DELETE FROM (\{(?:outbox|inbox|scheduled)\}) WHERE (.* AND seq IN :\w+)")
+_IN_TRANSACTION = 1  # a bit of the server's status
 
 
 class MySQL(Dialect):
     name = "mysql"
+    drivers = {"pymysql": ("pymysql", "mysql")}
     locks_gaps = True
     types = {
         "identity": "bigint NOT NULL AUTO_INCREMENT",
@@ -36,14 +38,14 @@ class MySQL(Dialect):
     }
     # UNIX_TIMESTAMP goes through the session's time zone, where an hour occurs twice a year.
     clock = "(TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6)) / 1e6)"
-    fragments = Dialect.fragments | {"partition": f"(CRC32(coalesce(message_key, id)) & {PARTITIONS - 1})"}
-
-    def parse(self, statement: str, home: str | None = None) -> tuple[list[str], list[str]]:
-        # On a short queue the planner would scan, and wait at every row that an open transaction has written.
-        if delete := _DELETE.fullmatch(statement):
-            statement = f"DELETE {delete[1]} FROM {_listed(delete[1], delete[2])}"
+    fragments = Dialect.fragments | {
         # Only on the primary key does an UPDATE pass over locked rows that it would not change.
-        return super().parse(_UPDATE.sub(r"\g<0> FORCE INDEX (PRIMARY)", statement), home)
+        "by_key": "FORCE INDEX (PRIMARY)",
+        "partition": f"(CRC32(coalesce(message_key, id)) & {PARTITIONS - 1})",
+    }
+
+    def commits_alone(self, connection: Any) -> bool:
+        return bool(connection.get_autocommit()) and not connection.server_status & _IN_TRANSACTION
 
     def fetch(self, cursor: Any) -> list[Row]:
         description = getattr(cursor, "cursor", cursor).description  # a SQLAlchemy result wraps its cursor
@@ -53,6 +55,12 @@ class MySQL(Dialect):
     def upsert(self, key: Sequence[str], columns: Sequence[str] = ()) -> str:
         changes = ", ".join(f"{column} = VALUES({column})" for column in columns)
         return f"ON DUPLICATE KEY UPDATE {changes or f'{key[0]} = {key[0]}'}"
+
+    def upsert_statement(self, table: sqlalchemy.Table, columns: Sequence[str]) -> sqlalchemy.Executable:
+        from sqlalchemy.dialects.mysql import insert
+
+        statement = insert(table)
+        return statement.on_duplicate_key_update({name: statement.inserted[name] for name in columns})
 
     def create(self, table: Table) -> Iterator[str]:
         # DDL commits, so each table is one statement that an interrupted setup can repeat.
@@ -136,6 +144,15 @@ class MySQL(Dialect):
             with suppress(Exception):  # it has ended since
                 sql.script(f"KILL {connection:d}")
 
+    def open_transactions(self, sql: Sql) -> list[tuple[int, float, str]]:
+        rows = sql.rows(
+            "SELECT p.id, TIMESTAMPDIFF(SECOND, t.trx_started, CONVERT_TZ(UTC_TIMESTAMP(), '+00:00', 'SYSTEM')) AS age"
+            " FROM information_schema.innodb_trx t JOIN information_schema.processlist p"
+            " ON p.id = t.trx_mysql_thread_id WHERE p.db = DATABASE() AND p.id <> CONNECTION_ID()"
+            " ORDER BY age DESC LIMIT 10"
+        )
+        return [(connection, float(age), f"KILL {connection:d}") for connection, age in rows]
+
     def is_conflict(self, error: BaseException) -> bool:
         # A stale snapshot, a lock wait, a deadlock, and the savepoint that a deadlock has taken with it.
         return bool(_codes(error) & {1020, 1205, 1213, 1305})
@@ -147,22 +164,34 @@ class MySQL(Dialect):
     def is_missing_table(self, error: BaseException) -> bool:
         return "dostavka_" in str(error) and 1146 in _codes(error)
 
-    def move(self, sql: Sql, source: str, target: str, columns: str, where: str, **values: Any) -> None:
+    def delete(self, sql: Sql, table: str, where: str, seqs: list[int], /, **values: Any) -> int:
+        return sql.run(f"DELETE {table} FROM {_listed(table)} WHERE {where}", seqs=seqs, **values)
+
+    def move(
+        self, sql: Sql, source: str, target: str, columns: str, where: str, seqs: list[int], /, **values: Any
+    ) -> None:
         with sql.transaction():
+            # The lock keeps two relays from copying the same rows.
             sql.run(
-                f"INSERT INTO {target} ({columns}) SELECT {columns} FROM {_listed(source, where)} FOR UPDATE",
+                f"INSERT INTO {target} ({columns}) SELECT {columns} FROM {_listed(source)} WHERE {where} FOR UPDATE",
+                seqs=seqs,
                 **values,
             )
-            sql.run(f"DELETE FROM {source} WHERE {where}", **values)
+            self.delete(sql, source, where, seqs, **values)
 
 
-def _listed(table: str, where: str) -> str:
-    """The rows of a condition that ends in `seq IN :list`, as a join that looks up each one and touches no other."""
-    where, _, numbers = where.rpartition(" AND seq IN ")
-    return (
-        f"JSON_TABLE(JSON_ARRAY {numbers}, '$[*]' COLUMNS (listed_seq bigint PATH '$')) listed STRAIGHT_JOIN {table}"
-        f" FORCE INDEX ({'PRIMARY' if table == '{inbox}' else 'dostavka_number'}) ON seq = listed_seq WHERE {where}"
+def _listed(table: str) -> str:
+    """A queue table's rows with the numbers in `:seqs`, as a join that looks up each one and touches no other.
+
+    Given `seq IN :seqs` on a short queue, the planner would scan, and wait at every row that an open
+    transaction has written.
+    """
+    # Within a subquery, because MySQL refuses FOR UPDATE beside JSON_TABLE and MariaDB has no FOR UPDATE OF.
+    numbers = (
+        "SELECT listed_seq FROM JSON_TABLE(JSON_ARRAY :seqs, '$[*]' COLUMNS (listed_seq bigint PATH '$')) j"
     )
+    index = "PRIMARY" if table == "{inbox}" else "dostavka_number"
+    return f"({numbers}) listed STRAIGHT_JOIN {table} FORCE INDEX ({index}) ON seq = listed_seq"
 
 
 def check_server(version: str, charset: str) -> None:

@@ -1,11 +1,14 @@
 """SQLite in WAL mode: many processes on one host, one writer at a time."""
 
+import os
 import sqlite3
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
+
+import sqlalchemy
 
 from dostavka.store.dialects.base import START, Dialect, causes
 from dostavka.store.records import PARTITIONS
@@ -20,6 +23,7 @@ _HASH = " + ".join(
 
 class SQLite(Dialect):
     name = "sqlite"
+    drivers = {"pysqlite": ("sqlite3", "all"), "aiosqlite": ("aiosqlite", "asyncio")}
     types = {
         # Without AUTOINCREMENT a deleted row's number is used again.
         "identity": "INTEGER PRIMARY KEY AUTOINCREMENT",
@@ -40,6 +44,30 @@ class SQLite(Dialect):
         "body": "CAST(body AS BLOB)",  # plain SQL may have stored text
     }
     single_writer = True
+    # Python's sqlite3 begins only before a write, and releasing a savepoint that came first would commit.
+    begin_before_savepoint = "BEGIN IMMEDIATE"
+    # A transaction that reads before it writes would fail at once whenever a worker had written since.
+    django_options = {"transaction_mode": "IMMEDIATE"}
+
+    def connect_options(self, driver: str) -> dict[str, Any]:
+        return {"timeout": 30}
+
+    def address(self, url: sqlalchemy.URL) -> tuple[object, ...] | None:
+        if not url.database or url.database == ":memory:":
+            return None
+        return (os.path.realpath(url.database),)
+
+    def commits_alone(self, connection: Any) -> bool:
+        automatic = connection.isolation_level is None or getattr(connection, "autocommit", None) is True
+        native = getattr(connection, "driver_connection", connection)  # aiosqlite's comes in an adapter
+        return automatic and not native.in_transaction
+
+    def upsert_statement(self, table: sqlalchemy.Table, columns: Sequence[str]) -> sqlalchemy.Executable:
+        from sqlalchemy.dialects.sqlite import insert
+
+        statement = insert(table)
+        changes = {name: statement.excluded[name] for name in columns}
+        return statement.on_conflict_do_update(index_elements=list(table.primary_key), set_=changes)
 
     def has_table(self, sql: Sql, name: str) -> bool:
         return bool(sql.rows("SELECT 1 FROM sqlite_master WHERE name = :name", name=self.table(name)))

@@ -51,7 +51,7 @@ def holds(sql: Sql, line: Line, limit: int) -> list[Row]:
     """The held keys and the number of the message that each waits for, oldest first."""
     return sql.rows(
         "SELECT message_key, min(seq) FROM {holds} WHERE owner = :owner GROUP BY message_key"
-        f" ORDER BY min(seq) LIMIT {limit:d}",
+        f" ORDER BY min(seq) {sql.dialect.limit(limit)}",
         owner=line.owner,
     )
 

@@ -57,7 +57,7 @@ def _by_number(sql: Sql, line: Line, condition: str, seqs: list[int]) -> dict[in
 
 def dead(sql: Sql, line: Line, seqs: range) -> Iterator[tuple[Pending, str | None]]:
     """The dead letters with these numbers in order, each with its last traceback, read a page at a time."""
-    traceback = "(SELECT j.detail FROM {journal} j WHERE j.seq = m.seq ORDER BY j.entry + 0 DESC LIMIT 1)"
+    traceback = f"(SELECT j.detail FROM {{journal}} j WHERE j.seq = m.seq ORDER BY j.entry + 0 DESC {sql.dialect.limit(1)})"
     start = seqs.start
     while rows := sql.rows(
         f"SELECT {_columns(line)}, {'NULL' if is_outbox(line) else traceback} FROM {line.table} m"
@@ -108,7 +108,8 @@ def as_bytes(body: Any) -> bytes:
 def journal(sql: Sql, seq: int, limit: int = 200) -> list[Row]:
     """The time, attempt, event, error and traceback of a message's latest entries, oldest first."""
     return sql.rows(
-        f"SELECT at, attempt, event, error, detail FROM {{journal}} WHERE seq = :seq ORDER BY entry DESC LIMIT {limit:d}",
+        f"SELECT at, attempt, event, error, detail FROM {{journal}} WHERE seq = :seq"
+        f" ORDER BY entry DESC {sql.dialect.limit(limit)}",
         seq=seq,
     )[::-1]
 
@@ -127,8 +128,7 @@ def repairs_since(sql: Sql, seqs: range, since: float) -> set[str]:
 def was_seen(sql: Sql, message_id: str) -> bool:
     """Whether a message with this id has been received or sent here, or waits to be sent again."""
     return any(
-        sql.rows(f"SELECT 1 FROM {table} WHERE id = :id LIMIT 1", id=message_id)
-        for table in ("{receipts}", "{sent}", "{outbox}")
+        sql.exists(f"{table} WHERE id = :id", id=message_id) for table in ("{receipts}", "{sent}", "{outbox}")
     )
 
 
@@ -136,7 +136,8 @@ def revive_outgoing(sql: Sql, service: str, seq: int) -> bool:
     """It keeps its number and its hold, so its key's later messages still follow it."""
     return bool(
         sql.run(
-            f"UPDATE {{outbox}} SET state = {State.READY:d}, attempts = 0, due_at = NULL, reason = NULL, error = NULL"
+            f"UPDATE {{outbox}} {{by_key}} SET state = {State.READY:d}, attempts = 0, due_at = NULL,"
+            " reason = NULL, error = NULL"
             f" WHERE service = :service AND {_DEAD} AND seq = :seq",
             service=service,
             seq=seq,
@@ -159,7 +160,7 @@ def make_due(sql: Sql, line: Line, seq: int) -> bool:
     """End a retry's pause. It keeps its hold, so its key's later messages still follow it."""
     return bool(
         sql.run(
-            f"UPDATE {line.table} SET state = {State.READY:d}, due_at = NULL"
+            f"UPDATE {line.table} {{by_key}} SET state = {State.READY:d}, due_at = NULL"
             f" WHERE {line.rows} AND {_WAITING} AND seq = :seq",
             name=line.name,
             seq=seq,

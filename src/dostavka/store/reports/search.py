@@ -70,7 +70,8 @@ def find(
         row
         for place in places
         for row in sql.rows(
-            f"SELECT coalesce(id, ''), {place} GROUP BY coalesce(id, '') ORDER BY 2 DESC, max(seq) DESC LIMIT {limit:d}",
+            f"SELECT coalesce(id, ''), {place} GROUP BY coalesce(id, '')"
+            f" ORDER BY 2 DESC, max(seq) DESC {sql.dialect.limit(limit)}",
             service=service,
             subscriptions=subscriptions,
             **values,
@@ -89,7 +90,9 @@ def written_content(sql: Sql, service: str, message_id: str) -> list[Row]:
         "{scheduled} WHERE service = :service",
         "{outbox} WHERE service = :service",
     ):
-        statement = f"SELECT source, body, headers FROM {place} AND id = :id LIMIT 10"
+        statement = (
+            f"SELECT source, body, headers FROM {place} AND id = :id ORDER BY seq + 0 {sql.dialect.limit(10)}"
+        )
         if rows := sql.rows(statement, service=service, id=message_id):
             return rows
     return []
@@ -114,7 +117,7 @@ def _written(sql: Sql, service: str, where: str, limit: int, **values: Any) -> l
         for place in places
         for row in sql.rows(
             "SELECT seq, id, source, type, message_key, coalesce(route, type), correlation_id, causation_id,"
-            f" created_at, {place} AND {where} ORDER BY seq + 0 LIMIT {limit:d}",
+            f" created_at, {place} AND {where} ORDER BY seq + 0 {sql.dialect.limit(limit)}",
             service=service,
             **values,
         )
