@@ -20,7 +20,7 @@ packed = threading.Event()
 def pack(event: OrderPlaced, ctx: Context) -> None:
     # Commits together with the message's receipt, so a repeat packs no second parcel.
     ctx.session.execute(text("INSERT INTO parcels VALUES (:id)"), {"id": event.order_id})
-    packed.set()
+    ctx.on_commit(packed.set)
 
 
 shop.setup()

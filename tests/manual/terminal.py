@@ -18,6 +18,7 @@ VARYING = {
     "ID": r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}",
     "TIME": r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d([.,]\d+)?Z?",
     "DURATION": r"\b\d+(\.\d+)? ?(ms|s)\b",
+    "SCHEMA": r"\(version \d+\)",
     "DATABASE": r"(sqlite|postgresql)\S*://\S+",
     "BROKER": r"amqp://\S+",
     "FOLDER": r"\S*/(?=\w+\.py:)",
