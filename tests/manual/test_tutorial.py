@@ -31,7 +31,7 @@ def install(text, folder):
 def replay_in_the_console(address):
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=servers.ensure("chromium"), args=OFFLINE)
-        tab = browser.new_page(viewport={"width": 1000, "height": 330})
+        tab = browser.new_page(viewport={"width": 1000, "height": 420})
         tab.goto(address)
         tab.get_by_role("link", name="Dead letters").first.click()
         tab.get_by_text("KeyError: 'samovar'").wait_for()
