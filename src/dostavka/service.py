@@ -1,6 +1,7 @@
 """What a user declares: a service, its handlers, and the messages that it writes."""
 
 import inspect
+import logging
 import re
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
@@ -13,7 +14,7 @@ from dostavka.declarations.retry import Retry, require_number
 from dostavka.declarations.subscription import BATCH, GROUP, TIMEOUT, Handler, Subscription
 from dostavka.errors import ConfigurationError, require
 from dostavka.integrations.databases import database_for
-from dostavka.publishing.publisher import Publisher
+from dostavka.publishing.publisher import PublishingService
 from dostavka.publishing.recording import SERVICES
 from dostavka.runtime import asgi
 from dostavka.runtime.process import run_until_signal
@@ -23,7 +24,7 @@ from dostavka.transports.port import Broker
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-class Service(Publisher):
+class Service(PublishingService):
     """Creating one does no I/O, so it is safe at import time."""
 
     def __init__(
@@ -192,9 +193,14 @@ class Service(Publisher):
 
         return declare
 
-    def setup(self) -> None:
-        """Create or upgrade the tables and declare the topology, as `dostavka setup` does."""
-        topology.setup(self)
+    def setup(self, *, take_over: bool = False) -> None:
+        """Create or upgrade the tables and declare the topology, as `dostavka setup` does.
+
+        A queue that belongs to another service or database raises `TopologyError`. Pass `take_over=True`
+        if this database replaces that one. A binding with no handler is not removed at once: it retires.
+        """
+        for bound in topology.setup(self, take_over).retiring:
+            logging.getLogger("dostavka").warning("%s", topology.retiring_advice(bound))
 
     def start(self, only: Only = None) -> Runtime:
         """Run in background threads of this process. Stop the result, or use it in a `with` block."""

@@ -2,38 +2,66 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import dataclass
 from datetime import UTC, datetime
 
+from dostavka import bindings
+from dostavka.bindings import Bound
 from dostavka.declarations.declaration import Declaration
 from dostavka.declarations.subscription import Subscription
 from dostavka.store import migrations, queues, registry
 from dostavka.store.database import Link
-from dostavka.store.records import split_route
 from dostavka.store.sql import Sql
-from dostavka.transports.port import Binding, Broker, Declared, Owner, Queue, TopologyLost
+from dostavka.transports.port import Broker, Declared, Owner, Queue, TopologyLost
 
 log = logging.getLogger("dostavka")
 
 
-def setup(service: Declaration, take_over: bool = False) -> int:
-    """Create or upgrade the tables, declare the topology and drop stale bindings. Return the old version."""
+@dataclass(frozen=True)
+class Changes:
+    """What a `setup` has done."""
+
+    version_before: int
+    added: list[Bound]
+    retiring: list[Bound]
+    """All that are retiring now, since this `setup` or an earlier one."""
+    removed: list[Bound]
+
+
+def setup(service: Declaration, take_over: bool = False) -> Changes:
+    """Create or upgrade the tables, declare the topology, and retire the bindings that are not wanted."""
     link = service.database.link()
-    found = link.run(migrations.migrate)
+    version_before = link.run(migrations.migrate)
+    before = link.run(bindings.recorded, service)
+    active_before = before - link.run(bindings.retiring, service)
+
+    # What is wanted is bound before anything is removed, so no message falls between.
+    link.run(bindings.unmark_wanted, service)
     link.run(register, service, service.handled)
     if service.broker is not None:
         declare(service.broker, link, service.handled, take_over)
-    wanted = {(one.queue_name, route) for one in service.handled for route in one.routes}
-    for queue, route in set(link.run(registry.bindings, service.full_name)) - wanted:
-        if service.broker is not None:
-            service.broker.unbind(queue, [_binding(route)])
-        link.run(registry.unbind, queue, route)  # last, so that a failure above leaves it for the next setup
-    return found
+    bindings.retire_unwanted(service, link)
+    bindings.remove_expired(service, link)
+
+    wanted = bindings.wanted(service)
+    after = link.run(bindings.recorded, service)
+    return Changes(
+        version_before, sorted(wanted - active_before), sorted(after - wanted), sorted(before - after)
+    )
+
+
+def retiring_advice(bound: Bound) -> str:
+    return (
+        f"{bound.subscription} has no handler for {bound.routing_key} in this code, so that binding is retiring:"
+        " its messages are kept until no process has handled it for the retention period"
+    )
 
 
 def register(sql: Sql, service: Declaration, subscriptions: list[Subscription]) -> None:
     registry.register_service(sql, service.full_name, service.describe())
     for subscription in subscriptions:
-        registry.register_subscription(sql, subscription.queue_name, service.full_name, subscription.routes)
+        routes = bindings.to_add(sql, service, subscription)
+        registry.register_subscription(sql, subscription.queue_name, service.full_name, routes)
 
 
 def declare(
@@ -56,9 +84,9 @@ def recorded_queue(sql: Sql, subscription: Subscription) -> Queue:
     if subscription.foreign_queue is not None:
         return subscription.queue
     name = subscription.queue_name
-    bindings = tuple(_binding(route) for route in sorted(registry.routes(sql, name)))
+    bound = tuple(bindings.binding_of(route) for route in sorted(registry.routes(sql, name)))
     return Queue(
-        name, bindings, declared=Declared(queues.declared(sql, name)), owner=Owner(*queues.owner(sql, name))
+        name, bound, declared=Declared(queues.declared(sql, name)), owner=Owner(*queues.owner(sql, name))
     )
 
 
@@ -75,11 +103,6 @@ def record_gap(sql: Sql, subscription: Subscription, error: TopologyLost) -> Non
         since = registry.set_gap(sql, name)
         queues.set_declared(sql, name, Declared.NOTHING)
         log.error("%s", gap_advice(subscription.name, since))
-
-
-def _binding(route: str) -> Binding:
-    exchange, routing_key = split_route(route)
-    return Binding(exchange or "", routing_key)
 
 
 def gap_advice(subscription: str, since: float) -> str:

@@ -106,10 +106,12 @@ def test_a_type_without_subscribers_holds_back_nothing(world):
     until(lambda: world.count(shop, "outbox", State.UNROUTED) == 3)
 
 
-def test_setup_removes_the_bindings_of_handlers_that_are_gone(world):
+def test_setup_removes_the_bindings_of_handlers_that_have_been_gone_for_the_retention_period(world):
     shop = world.service("shop")
     world.subscriber("catalog", Step, Other).setup()
     catalog = world.subscriber("catalog", Step)
+    catalog.setup()
+    world.query(catalog, "UPDATE dostavka_retiring SET handled_at = handled_at - 8 * 86400")
     world.start(shop, catalog)
     world.publish(shop, Other(key="a", n=0), Step(key="a", n=1))
 

@@ -120,12 +120,13 @@ def test_a_message_that_a_constraint_refuses_is_set_aside(world, channel):
     assert "'bad'" in letter.error and "picky" in letter.error
 
 
-@pytest.mark.parametrize("mebibytes", [9, pytest.param(20, marks=pytest.mark.chaos)])
-def test_a_message_too_large_for_a_packet_is_kept_whole(rabbitmq, new_world, channel, mebibytes):
+@pytest.mark.parametrize(("mebibytes", "parts"), [(9, 1), pytest.param(20, 21, marks=pytest.mark.chaos)])
+def test_a_message_too_large_for_a_packet_is_kept_whole(rabbitmq, new_world, channel, mebibytes, parts):
     world = new_world(rabbitmq, "mysql")
     catalog, bad = world.subscriber(), event(id="bad", data={"key": "b", "note": "x" * (mebibytes << 20)})
     catalog.setup()
 
     letters = between_good_ones(world, channel, catalog, bad)
 
+    assert len(letters) == parts
     assert b"".join(letter.body for letter in letters) == bad

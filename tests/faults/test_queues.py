@@ -7,7 +7,7 @@ import threading
 
 import pytest
 
-from dostavka import Reject, operations, topology
+from dostavka import Reject, operations
 from dostavka.errors import TopologyError
 from dostavka.intake import feed
 from dostavka.store.records import State
@@ -191,7 +191,7 @@ def test_a_queue_belongs_to_one_database_or_its_copy_until_another_takes_it_over
             with pytest.raises(TopologyError, match=r"catalog on another database.*--take-over"):
                 service.setup()
         with pytest.raises(TopologyError, match="stop its processes"):
-            topology.setup(empty, take_over=True)
+            empty.setup(take_over=True)
     [(created_at,)] = world.query(catalog, "SELECT created_at FROM dostavka_subscriptions")
     restored.database.link().run(
         lambda sql: sql.run("UPDATE {subscriptions} SET created_at = :at", at=created_at)
@@ -201,7 +201,7 @@ def test_a_queue_belongs_to_one_database_or_its_copy_until_another_takes_it_over
     world.publish(shop, Step(key="a", n=0))
     until(lambda: catalog.broker.inspect(catalog.full_name) == QueueState(1, 0))
 
-    topology.setup(empty, take_over=True)
+    empty.setup(take_over=True)
 
     empty.setup()
     assert catalog.broker.inspect(catalog.full_name).messages == 1

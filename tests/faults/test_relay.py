@@ -95,6 +95,7 @@ def test_a_full_queue_is_probed_and_not_flooded_and_later_gets_everything_in_ord
     until(lambda: world.query(shop, tried_often) != [(0,)])
     world.publish(shop, Other(key="free", n=0))
     world.expect(catalog, {"free": [0]})
+    assert [one.level for one in operations.doctor(shop) if "test.step" in one.text] == ["error"]
     assert 300 <= depth(channel, healthy) < 340
 
     channel.queue_delete(full)
@@ -220,3 +221,17 @@ def test_resend_reads_the_history_in_pages_and_keeps_the_order_of_writing(new_wo
     assert world.query(shop, "SELECT id::int FROM dostavka_outbox ORDER BY seq") == [
         (n,) for n in range(10, 3990)
     ]
+
+
+def test_a_relay_takes_over_though_the_databases_clock_has_been_set_back(world):
+    shop, catalog = world.service("shop"), world.subscriber()
+    shop.setup()
+    # As the dead leader left it, by a clock that was an hour ahead of today's.
+    world.query(
+        shop, "UPDATE dostavka_services SET relay = 'dead', relay_until = extract(epoch FROM now()) + 3600"
+    )
+    world.start(catalog, shop)
+
+    world.publish(shop, Step(key="a", n=0))
+
+    world.expect(catalog, {"a": [0]}, timeout=15)

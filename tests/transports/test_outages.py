@@ -92,6 +92,27 @@ sys.stdin.read()
 """
 
 
+FORKS = """
+import os, sys
+from dostavka.transports.port import Queue
+from dostavka.transports.rabbitmq import RabbitMQ
+consumer = RabbitMQ([sys.argv[1]], "unused").consumer(Queue(sys.argv[2]))
+assert consumer.take(20)
+if os.fork() == 0:
+    sys.stdin.read()
+os._exit(0)
+"""
+
+
+def test_a_forked_child_does_not_keep_its_dead_parents_place(rabbitmq, broker, queue, publisher, closing):
+    publisher.send([message(b"held")])
+    with subprocess.Popen(
+        [sys.executable, "-c", FORKS, rabbitmq, queue.name], stdin=subprocess.PIPE
+    ) as parent:
+        assert parent.wait() == 0
+        assert [each.body for each in closing(broker.consumer(queue)).take(10)] == [b"held"]
+
+
 @pytest.mark.chaos
 def test_a_frozen_consumer_loses_its_place_within_a_minute(rabbitmq, broker, queue, publisher, closing):
     publisher.send([message(b"held")])

@@ -3,6 +3,7 @@
 import click
 
 from dostavka import topology
+from dostavka.bindings import Bound
 from dostavka.cli.common import emit_json, json_option, load_service, say
 from dostavka.store import migrations
 
@@ -25,14 +26,33 @@ def setup(app: str, as_sql: bool, from_version: int, take_over: bool, as_json: b
         else:
             say("".join(f"{statement};\n" for statement in statements))
         return
-    before, version = topology.setup(service, take_over), len(migrations.STEPS)
+    changes = topology.setup(service, take_over)
+    before, version = changes.version_before, len(migrations.STEPS)
     queues = {one.queue.name: one.types for one in service.handled}
     if as_json:
         emit_json(
-            {"service": service.name, "version_before": before, "version": version, "subscriptions": queues}
+            {
+                "service": service.name,
+                "version_before": before,
+                "version": version,
+                "subscriptions": queues,
+                "added": _listed(changes.added),
+                "retiring": _listed(changes.retiring),
+                "removed": _listed(changes.removed),
+            }
         )
         return
     change = "are up to date" if before == version else "are upgraded" if before else "are created"
     say(f"{service.name}: the tables {change} (version {version}) in {service.database}")
     for queue, types in queues.items():
         say(f"{queue} receives {', '.join(types)}")
+    for bound in changes.added if before else ():  # with new tables, everything above is new
+        say(f"{bound.subscription} is now bound to {bound.routing_key}")
+    for bound in changes.retiring:
+        say(topology.retiring_advice(bound))
+    for bound in changes.removed:
+        say(f"{bound.subscription} is no longer bound to {bound.routing_key}")
+
+
+def _listed(bindings: list[Bound]) -> list[dict[str, str]]:
+    return [{"subscription": bound.subscription, "routing_key": bound.routing_key} for bound in bindings]

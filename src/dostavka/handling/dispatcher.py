@@ -15,6 +15,7 @@ from dostavka.handling import recovery
 from dostavka.handling.connections import ConnectionPool
 from dostavka.handling.partitions import Partitions
 from dostavka.handling.presence import Presence
+from dostavka.handling.retired import RetiredTypes
 from dostavka.handling.scheduler import Claim, Scheduler
 from dostavka.handling.slowdowns import Slowdowns
 from dostavka.store import holds, inbox, leases, registry
@@ -46,6 +47,7 @@ class Dispatcher:
         self.scheduler = Scheduler(subscription, presence.holds)
         self.slowdowns = Slowdowns(name)
         self.partitions = Partitions(name, presence, self.scheduler)
+        self.retired = RetiredTypes(service, subscription)
         self.is_paused = False
         self.is_stopping = False
         self.wake: Callable[[], object] = lambda: None
@@ -206,6 +208,7 @@ class Dispatcher:
 
     def _sweep(self, sql: Sql) -> None:
         started = time.monotonic()
+        self.retired.sweep(sql)
         holds.release(sql, self._inbox)
         # Another process, with other code, would refuse these again. So they are released only here.
         if elsewhere := self._refused.release_readable(sql, self.partitions.mine):

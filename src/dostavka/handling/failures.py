@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from dostavka.declarations.observer import Observer
@@ -54,6 +55,8 @@ class Failures:
         failure = None
         if decision.action in (Action.RETRY, Action.DEAD_LETTER):
             failure = reports.failure_of(first, handler, decision, cause)
+            if outcome is Outcome.UNREADABLE and first.type in self._dispatcher.retired:
+                failure = replace(failure, releases_key=True)
         if decision.action is Action.RUN_AGAIN:
             log.warning(
                 "%s: %r %r lost the connection or its transaction, and runs again with no attempt spent: %s",

@@ -7,22 +7,19 @@ is set aside when it keeps failing while the database accepts a harmless one.
 
 import hashlib
 import logging
-from collections.abc import Iterator
 from dataclasses import replace
 
 from dostavka.contracts import bounded
 from dostavka.errors import DatabaseError, summary
 from dostavka.store import inbox
 from dostavka.store.database import Link
-from dostavka.store.records import Arrival
+from dostavka.store.records import Arrival, Reason
 from dostavka.store.sql import Sql
 
 log = logging.getLogger("dostavka")
 
-UNSTORABLE = "unstorable"
-"""The reason of its dead letter."""
 _TRIES = 3
-_PART_BYTES = 1 << 20
+_PIECE_BYTES = 1 << 20
 # A driver raises ValueError itself for text that the connection's encoding lacks.
 _REFUSALS = (DatabaseError, ValueError)
 _HARMLESS = Arrival("probe", "dostavka", "", None, None, b"", b"{}")
@@ -38,6 +35,8 @@ def store(link: Link, subscription: str, arrivals: list[Arrival]) -> int:
         try:
             return link.run(inbox.receive, subscription, arrivals)
         except _REFUSALS as error:
+            if link.run(lambda sql: sql.dialect).is_conflict(error):
+                raise  # a lock was in the way, which is no message's fault
             cause = summary(error)
         _require_working(link, subscription)
     if len(arrivals) == 1:
@@ -60,46 +59,41 @@ def _require_working(link: Link, subscription: str) -> None:
 
 
 def _set_aside(link: Link, subscription: str, arrival: Arrival, cause: str) -> None:
+    """Store it as a dead letter, in the first of ever plainer forms that is accepted. Each keeps all its bytes."""
     error = f"the database cannot store {arrival.type!a} {arrival.id!a} with the key {arrival.key!a}: {_ascii(cause)}"
-    *preferred, last = _dead_letters(replace(arrival, reason=UNSTORABLE, error=error))
-    for letters in preferred:
-        try:
-            link.run(inbox.receive, subscription, letters)
-            break
-        except _REFUSALS:
-            continue
-    else:
-        for letter in last:
-            link.run(inbox.receive, subscription, [letter])
     log.error("%s: a message is set aside: %s", subscription, error)
+    letter = replace(arrival, reason=Reason.UNSTORABLE, error=error, correlation_id=None)
+    in_ascii = replace(
+        letter,
+        id=bounded(_ascii(letter.id)),
+        source=bounded(_ascii(letter.source)),
+        type=bounded(_ascii(letter.type)),
+        key=letter.key and bounded(_ascii(letter.key)),
+    )
+    # Named by its content, so that a redelivery is the same dead letter.
+    name = "sha256:" + hashlib.sha256(letter.body + letter.properties).hexdigest()[:32]
+    nameless = replace(letter, id=name, source="", type="", key=None)
+
+    for form in (in_ascii, nameless):
+        try:
+            link.run(inbox.receive_piecewise, subscription, form, _PIECE_BYTES)
+            return
+        except _REFUSALS:
+            _require_working(link, subscription)
+    for part in _parts(nameless):
+        link.run(inbox.receive, subscription, [part])
 
 
-def _dead_letters(arrival: Arrival) -> Iterator[list[Arrival]]:
-    """Ever plainer forms of a message, each of which keeps all its bytes."""
-    # 1. Under its own names, spelt in ASCII.
-    yield [
+def _parts(letter: Arrival) -> list[Arrival]:
+    """A dead letter for each piece of a body that is too large for a row. The first has the properties."""
+    starts = range(0, max(len(letter.body), 1), _PIECE_BYTES)
+    return [
         replace(
-            arrival,
-            id=bounded(_ascii(arrival.id)),
-            source=bounded(_ascii(arrival.source)),
-            type=bounded(_ascii(arrival.type)),
-            key=arrival.key and bounded(_ascii(arrival.key)),
-            correlation_id=None,
-        )
-    ]
-    # 2. Named by its content, so that a redelivery is the same dead letter.
-    name = "sha256:" + hashlib.sha256(arrival.body + arrival.properties).hexdigest()[:32]
-    nameless = replace(arrival, id=name, source="", type="", key=None, correlation_id=None)
-    yield [nameless]
-    # 3. In parts. The first has the properties.
-    starts = range(0, max(len(arrival.body), 1), _PART_BYTES)
-    yield [
-        replace(
-            nameless,
-            id=f"{name}#{number}",
-            body=arrival.body[start : start + _PART_BYTES],
-            properties=arrival.properties if number == 1 else b"{}",
-            error=f"{arrival.error} (part {number} of {len(starts)} of its body)",
+            letter,
+            id=f"{letter.id}#{number}",
+            body=letter.body[start : start + _PIECE_BYTES],
+            properties=letter.properties if number == 1 else b"{}",
+            error=f"{letter.error} (part {number} of {len(starts)} of its body)",
         )
         for number, start in enumerate(starts, 1)
     ]

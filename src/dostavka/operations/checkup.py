@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Literal
 
+from dostavka import bindings
 from dostavka.declarations.declaration import Declaration
 from dostavka.errors import BrokerUnavailable, DatabaseError, DostavkaError, SchemaError, summary
 from dostavka.operations.backlogs import Status, status
 from dostavka.operations.common import Question, command, run, short_name, span
-from dostavka.store import migrations, registry
+from dostavka.store import migrations, outbox
 from dostavka.store.records import split_route
 from dostavka.transports.port import Broker, Queue
 
@@ -31,7 +32,12 @@ def doctor(
         report = status(service, broker_timeout=None)
         findings.append(Finding("database", "ok", f"connected to {service.database}"))
         findings.append(Finding("schema", "ok", f"the tables are at version {len(migrations.STEPS)}"))
-        findings += [*_bindings(service), *_work(report), *_transactions(service, old_transaction)]
+        findings += [
+            *_bindings(service),
+            *_work(report),
+            *_nacked_routes(service),
+            *_transactions(service, old_transaction),
+        ]
     except SchemaError as error:
         findings.append(_failed("schema", error, command("setup")))
     except DatabaseError as error:
@@ -51,19 +57,34 @@ def _failed(check: str, error: DostavkaError, otherwise: str) -> Finding:
 
 
 def _bindings(service: Declaration) -> Iterator[Finding]:
-    wanted = {(one.queue_name, route) for one in service.handled for route in one.routes}
-    made = set(run(service, registry.bindings, service.full_name))
-    for queue, route in sorted(wanted ^ made):
-        name, key = short_name(service, queue), split_route(route)[1]
-        if (queue, route) in wanted:
+    wanted, made = bindings.wanted(service), run(service, bindings.recorded, service)
+    retiring = run(service, bindings.retiring, service)
+    for bound in sorted(wanted | made):
+        name, key = short_name(service, bound.subscription), bound.routing_key
+        if bound not in made:
             yield Finding(
                 "bindings", "error", f"{name} handles {key} but is not bound to it", command("setup")
             )
-        else:
+        elif bound in retiring and bound in wanted:
+            text = f"{name} handles {key}, but a setup by other code has marked that binding as retiring"
+            yield Finding("bindings", "warning", text, command("setup"))
+        elif bound in retiring:
+            text = f"{name} no longer handles {key}; its messages are kept as dead letters"
+            fix = "discard them; the binding goes by itself after the retention period"
+            yield Finding("bindings", "warning", text, fix)
+        elif bound not in wanted:
             text = f"{name} has a stale binding to {key}, which it does not handle"
             yield Finding("bindings", "warning", text, command("setup"))
-    if wanted and wanted == made:
+    if wanted and wanted == made and not wanted & retiring:
         yield Finding("bindings", "ok", "those that setup made match the handlers")
+
+
+def _nacked_routes(service: Declaration) -> Iterator[Finding]:
+    oldest = run(service, outbox.waiting, service.full_name, 0, 1000)
+    for route in sorted({row.route for row in oldest}):
+        text = f"the broker nacks messages for {split_route(route)[1]}, so they and their keys wait in the outbox"
+        fix = "a queue that is bound to it is full or unavailable: drain it, or raise its max-length"
+        yield Finding("routes", "error", text, fix)
 
 
 def _work(report: Status) -> Iterator[Finding]:

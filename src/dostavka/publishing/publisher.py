@@ -32,7 +32,7 @@ class Options(Timing, total=False):
     correlation_id: str | None
 
 
-class Publisher(Declaration):
+class PublishingService(Declaration):
     @overload
     def publish(self, session: Async, event: Event, **options: Unpack[Options]) -> Later[str]: ...
     @overload

@@ -1,11 +1,14 @@
 """Trims history in small batches, and keeps the queue tables compact."""
 
+import contextlib
 import logging
 import random
 import time
 from collections.abc import Callable
 
+from dostavka import bindings
 from dostavka.declarations.declaration import Declaration
+from dostavka.errors import BrokerUnavailable
 from dostavka.store import history
 from dostavka.store.database import Link
 
@@ -18,6 +21,7 @@ _TIDY_AFTER = 100_000
 class Cleaner:
     def __init__(self, service: Declaration, link: Link, moved: Callable[[], dict[str, int]] = dict) -> None:
         """`moved` counts the rows that this process has taken out of each queue table."""
+        self._service = service
         self._link = link
         self._moved = moved
         self._tidied: dict[str, int] = {}
@@ -43,6 +47,8 @@ class Cleaner:
         if self.trim():
             return time.monotonic() - started  # rest as long as it took, to leave room for real work
         self._trim_at = started + _INTERVAL * random.uniform(0.5, 1)
+        with contextlib.suppress(BrokerUnavailable):  # the relay and the intake report that
+            bindings.remove_expired(self._service, self._link)
         self._link.close()
         return 1.0
 

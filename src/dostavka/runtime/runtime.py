@@ -58,6 +58,7 @@ class Runtime:
         self.engine: Engine | None = None
         self._only = only
         self._subscriptions = [] if only == "relay" else service.handled
+        self._routes = {one.queue_name: sorted(one.routes) for one in self._subscriptions}
         self.presence = Presence(
             service.full_name, [one.queue_name for one in self._subscriptions], self._report
         )
@@ -217,7 +218,12 @@ class Runtime:
         relay = None if self.relay is None else "leading" if self.relay.leading else "standby"
         dispatchers = self.engine.dispatchers if self.engine else []
         stalled = [one.name for one in dispatchers if one.is_stalled]
-        return {"relay": relay, "problems": self.health().problems, "stalled": stalled}
+        return {
+            "relay": relay,
+            "problems": self.health().problems,
+            "stalled": stalled,
+            "routes": self._routes,
+        }
 
     def stop(self, timeout: float = 20.0) -> None:
         """Let running handlers and their commit hooks finish, for up to `timeout` seconds. Hand the rest back."""

@@ -5,8 +5,9 @@ counts as handled once its inbox row is gone, which happens only in its handler'
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 
-from dostavka.errors import Superseded
+from dostavka.errors import DatabaseError, Superseded
 from dostavka.store import holds
 from dostavka.store.holds import inbox_line
 from dostavka.store.records import (
@@ -24,6 +25,7 @@ from dostavka.store.sql import Row, Sql
 READY = f"subscription = :subscription AND state = {State.READY:d}"
 WAITING = f"subscription = :subscription AND state = {State.WAITING:d}"
 DEAD = f"subscription = :subscription AND state = {State.DEAD:d}"
+_HOLDING = f"{DEAD} AND reason = '{Reason.CONTRACT}' AND passed = 0"
 
 
 def receive(sql: Sql, subscription: str, arrivals: Sequence[Arrival]) -> int:
@@ -32,6 +34,31 @@ def receive(sql: Sql, subscription: str, arrivals: Sequence[Arrival]) -> int:
     for arrival in arrivals:
         distinct.setdefault((arrival.id, arrival.source), arrival)
     return sql.dialect.receive(sql, subscription, list(distinct.values())) if distinct else 0
+
+
+def receive_piecewise(sql: Sql, subscription: str, letter: Arrival, piece_bytes: int) -> None:
+    """Store a dead letter whose body is too large for one statement."""
+    with sql.transaction():
+        if not receive(sql, subscription, [replace(letter, body=b"")]):
+            return
+        values = {"subscription": subscription, "id": letter.id, "source": letter.source}
+        seq = sql.value(
+            "SELECT seq FROM {receipts} WHERE id = :id AND subscription = :subscription AND source = :source",
+            **values,
+        )
+        for start in range(0, len(letter.body), piece_bytes):
+            sql.run(
+                f"UPDATE {{inbox}} SET body = {sql.dialect.concatenated('body', ':piece')}, size = :size"
+                f" WHERE {DEAD} AND seq = :seq",
+                piece=letter.body[start : start + piece_bytes],
+                size=len(letter.body),
+                seq=seq,
+                **values,
+            )
+        # Outside strict mode, MySQL empties a value that outgrows its packet size, and only warns.
+        size = sql.value(f"SELECT length(body) FROM {{inbox}} WHERE {DEAD} AND seq = :seq", seq=seq, **values)
+        if size != len(letter.body):
+            raise DatabaseError(f"the database kept {size} of a message's {len(letter.body)} bytes")
 
 
 def runnable(sql: Sql, subscription: str, limit: int) -> int:
@@ -220,6 +247,25 @@ def refused(sql: Sql, subscription: str) -> list[Row]:
         " AND reason IN ('contract', 'unreadable') ORDER BY seq",
         subscription=subscription,
     )
+
+
+def refused_types(sql: Sql, subscription: str) -> list[Row]:
+    """The types of the refused dead letters that hold their keys, each with its newest one's number."""
+    return sql.rows(
+        f"SELECT type, max(seq) FROM {{inbox}} WHERE {_HOLDING} GROUP BY type", subscription=subscription
+    )
+
+
+def release_keys_of(sql: Sql, subscription: str, type: str) -> None:
+    """Let the keys go on past a type's refused dead letters. Then call `holds.release`."""
+    seqs = sql.column(
+        f"SELECT seq FROM {{inbox}} WHERE {_HOLDING} AND type = :type", subscription=subscription, type=type
+    )
+    for start in range(0, len(seqs), 1000):
+        these, values = among(sql, seqs[start : start + 1000])
+        sql.run(
+            f"UPDATE {{inbox}} SET passed = 1 WHERE {DEAD} AND {these}", subscription=subscription, **values
+        )
 
 
 def revive(sql: Sql, subscription: str, seq: int, event: str) -> bool:

@@ -1,7 +1,9 @@
-"""What the database remembers of each subscription's queue at the broker."""
+"""What the database remembers of each subscription's queue and bindings."""
 
 from dostavka.errors import SchemaError
-from dostavka.store.sql import Sql
+from dostavka.store.sql import Row, Sql
+
+_BINDING = "subscription = :name AND route = :route"
 
 
 def owner(sql: Sql, name: str) -> tuple[str, int]:
@@ -22,3 +24,40 @@ def set_declared(sql: Sql, name: str, level: int) -> None:
         sql.run(
             "UPDATE {subscriptions} SET declared = :level WHERE name = :name", level=int(level), name=name
         )
+
+
+def retiring(sql: Sql, service: str, unhandled_for: float | None = None) -> list[Row]:
+    """The subscription and route of each binding that `setup` has marked, or of those unhandled for so long."""
+    return sql.rows(
+        "SELECT r.subscription, r.route FROM {retiring} r JOIN {subscriptions} s ON s.name = r.subscription"
+        " WHERE s.service = :service"
+        + ("" if unhandled_for is None else " AND r.handled_at < {now} - :seconds"),
+        service=service,
+        seconds=unhandled_for,
+    )
+
+
+def mark_retiring(sql: Sql, name: str, route: str) -> None:
+    sql.run(
+        "INSERT INTO {retiring} (subscription, route, handled_at) VALUES (:name, :route, {now}) "
+        + sql.dialect.upsert(["subscription", "route"]),
+        name=name,
+        route=route,
+    )
+
+
+def unmark_retiring(sql: Sql, name: str, route: str) -> None:
+    sql.run(f"DELETE FROM {{retiring}} WHERE {_BINDING}", name=name, route=route)
+
+
+def note_handled(sql: Sql, name: str, route: str) -> None:
+    sql.run(f"UPDATE {{retiring}} SET handled_at = {{now}} WHERE {_BINDING}", name=name, route=route)
+
+
+def unbind_if_retiring(sql: Sql, name: str, route: str) -> None:
+    """A `setup` may have taken the mark away just now. The next declaration then binds the queue again."""
+    sql.run(
+        f"DELETE FROM {{bindings}} WHERE {_BINDING} AND EXISTS (SELECT 1 FROM {{retiring}} WHERE {_BINDING})",
+        name=name,
+        route=route,
+    )

@@ -135,6 +135,7 @@ class Reason(StrEnum):
     CRASHED = "crashed"
     CONTRACT = "contract"  # unknown or invalid; released by a worker that can read it
     UNREADABLE = "unreadable"  # no identity could be found
+    UNSTORABLE = "unstorable"  # the database refused it as it came
     EXPIRED = "expired"  # resent, and older than the receipts
     PROBE = "probe"  # tried or postponed while its handler is slowed down; spends no attempt
     NACKED = "nacked"

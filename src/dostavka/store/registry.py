@@ -60,12 +60,6 @@ def bindings(sql: Sql, service: str) -> list[Row]:
     )
 
 
-def unbind(sql: Sql, subscription: str, route: str) -> None:
-    sql.run(
-        "DELETE FROM {bindings} WHERE route = :route AND subscription = :name", route=route, name=subscription
-    )
-
-
 def subscribers(sql: Sql) -> list[Row]:
     """The route and subscription of every binding."""
     return sql.rows("SELECT route, subscription FROM {bindings}")
@@ -80,14 +74,6 @@ def receiver(sql: Sql, name: str) -> tuple[set[str], float] | None:
     if declaration is None:
         return None
     return routes(sql, name), float(from_json(declaration)["receipts"])
-
-
-def was_declared(sql: Sql, name: str) -> bool:
-    return bool(sql.value("SELECT declared FROM {subscriptions} WHERE name = :name", name=name))
-
-
-def set_declared(sql: Sql, name: str) -> None:
-    sql.run("UPDATE {subscriptions} SET declared = 1 WHERE name = :name", name=name)
 
 
 def set_gap(sql: Sql, name: str) -> float:
@@ -120,7 +106,12 @@ def renew_relay(sql: Sql, service: str, process: str, seconds: float) -> bool:
 
 
 def take_relay(sql: Sql, service: str, process: str, seconds: float) -> bool:
-    return _lease(sql, service, process, seconds, "(relay = :process OR relay_until < {now})")
+    return _lease(sql, service, process, seconds, f"(relay = :process OR {_is_over('relay_until')})")
+
+
+def _is_over(until: str) -> str:
+    """A lease that ends later than a new one would was taken before the database's clock was set back."""
+    return f"{until} < {{now}} OR {until} > {{now}} + :seconds + 0.4"
 
 
 def _lease(sql: Sql, service: str, process: str, seconds: float, condition: str) -> bool:
@@ -133,7 +124,7 @@ def lease_intake(sql: Sql, name: str, reader: str, seconds: float) -> bool:
     return bool(
         sql.run(
             "UPDATE {subscriptions} SET intake = :reader, intake_until = {now} + :seconds"
-            " WHERE name = :name AND (intake = :reader OR intake_until < {now})",
+            f" WHERE name = :name AND (intake = :reader OR {_is_over('intake_until')})",
             name=name,
             reader=reader,
             seconds=seconds,

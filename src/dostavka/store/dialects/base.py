@@ -133,6 +133,10 @@ class Dialect(ABC):
         """What starts a claim's query. It may tune the connection, on which no handler ever runs."""
         return ""
 
+    def concatenated(self, left: str, right: str) -> str:
+        """The expression for two byte strings, one after the other."""
+        return f"{left} || {right}"
+
     def upsert(self, key: Sequence[str], columns: Sequence[str] = ()) -> str:
         """The end of an INSERT that, if the key exists, overwrites `columns` or else does nothing."""
         changes = ", ".join(f"{column} = excluded.{column}" for column in columns)

@@ -52,6 +52,9 @@ class MySQL(Dialect):
         names = [column[1] in _VARBINARY for column in description or ()]
         return [tuple(map(_plain, row, names)) for row in cursor.fetchall()]
 
+    def concatenated(self, left: str, right: str) -> str:
+        return f"CONCAT({left}, {right})"
+
     def upsert(self, key: Sequence[str], columns: Sequence[str] = ()) -> str:
         changes = ", ".join(f"{column} = VALUES({column})" for column in columns)
         return f"ON DUPLICATE KEY UPDATE {changes or f'{key[0]} = {key[0]}'}"

@@ -113,6 +113,9 @@ class SQLite(Dialect):
         # The driver caches statements by their text, and a handler's own COMMIT must meet the authorizer.
         return [f"{how} TRANSACTION dostavka"]
 
+    def concatenated(self, left: str, right: str) -> str:
+        return f"CAST({left} || {right} AS BLOB)"
+
     def is_conflict(self, error: BaseException) -> bool:
         return any(
             getattr(cause, "sqlite_errorcode", 0) & 0xFF == sqlite3.SQLITE_BUSY for cause in causes(error)

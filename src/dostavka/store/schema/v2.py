@@ -45,6 +45,17 @@ TABLES = (
         key="process, seq",
         hot=True,
     ),
+    # Bindings that the latest `setup` did not want. A row outlives its binding, so that an old process
+    # which binds it again does not make it a wanted one.
+    Table(
+        "retiring",
+        """
+        subscription name NOT NULL
+        route route NOT NULL
+        handled_at time NOT NULL
+        """,
+        key="subscription, route",
+    ),
     # Message types whose handler keeps failing. Their retries wait until a probe succeeds, or `ends_at`.
     Table(
         "slowdowns",

@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from dostavka import forks
 from dostavka.errors import require
 
 pika: Any = require("pika", "rabbitmq")
@@ -101,6 +102,7 @@ class Stream(pika.SelectConnection):  # type: ignore[misc]
 
     def _proto_connection_made(self, transport: Any) -> None:
         self._socket = transport._sock
+        forks.keep_from_children(self, self._socket.fileno())
         transport._MAX_RECV_BYTES = 65_536  # 4,096 in older pika
         super()._proto_connection_made(transport)
 
