@@ -84,6 +84,15 @@ def test_a_retiring_binding_goes_only_when_nothing_has_handled_it_for_the_retent
     assert not world.query(new, "SELECT * FROM dostavka_retiring")
 
 
+def test_setup_says_what_it_has_changed(new_world, app):
+    world = new_world(None)
+    world.subscriber("catalog", Step, Other).setup()
+
+    output = app(world, "catalog").command("setup").output
+
+    assert "catalog has no handler for test.other in this code, so that binding is retiring" in output
+
+
 class Reindex(Command, type="test.reindex", owner="catalog", key="key"):
     key: str
     n: int

@@ -2,7 +2,7 @@
 
 import click
 
-from dostavka import topology
+from dostavka import bindings, topology
 from dostavka.bindings import Bound
 from dostavka.cli.common import emit_json, json_option, load_service, say
 from dostavka.store import migrations
@@ -46,13 +46,16 @@ def setup(app: str, as_sql: bool, from_version: int, take_over: bool, as_json: b
     say(f"{service.name}: the tables {change} (version {version}) in {service.database}")
     for queue, types in queues.items():
         say(f"{queue} receives {', '.join(types)}")
-    for bound in changes.added if before else ():  # with new tables, everything above is new
-        say(f"{bound.subscription} is now bound to {bound.routing_key}")
+    # The line above says it all for a subscription whose bindings are all new.
+    known = {bound.subscription for bound in bindings.wanted(service) - set(changes.added)}
+    for bound in changes.added:
+        if bound.subscription in known:
+            say(f"{bound.subscription} is now bound to {bound.routing_key}")
     for bound in changes.retiring:
         say(topology.retiring_advice(bound))
     for bound in changes.removed:
         say(f"{bound.subscription} is no longer bound to {bound.routing_key}")
 
 
-def _listed(bindings: list[Bound]) -> list[dict[str, str]]:
-    return [{"subscription": bound.subscription, "routing_key": bound.routing_key} for bound in bindings]
+def _listed(changed: list[Bound]) -> list[dict[str, str]]:
+    return [{"subscription": bound.subscription, "routing_key": bound.routing_key} for bound in changed]
