@@ -48,7 +48,7 @@ BODIES = [
     b"\xff\xfe not UTF-8",
     b"not JSON \0",
     b"",
-    b"[]",
+    b"[1]",
     b"[" * 100_000 + b"]" * 100_000,
     event(id="deep", data="deep").replace(b'"deep"}', b'{"a":' * 5000 + b"1" + b"}" * 5001),
     event(id="half \ud800"),
