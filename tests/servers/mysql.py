@@ -20,7 +20,7 @@ class MySQL(Server):
         with only_one("mysql"):
             if not self.root.exists():
                 print(f"The tests need MySQL: unpacking it in {self.root}.", file=sys.stderr, flush=True)
-                unpack("sid", "mysql-server-core", self.root)
+                unpack("sid", ["mysql-server-core"], self.root)
 
     def prepare(self):
         self.run(*self._mysqld(), "--initialize-insecure")
@@ -65,8 +65,8 @@ class MySQL(Server):
         ]
 
 
-def unpack(suite, package, root):
-    """Unpack a package and all that it depends on. The system's own packages and lists are not touched."""
+def unpack(suite, packages, root):
+    """Unpack packages and all that they depend on. The system's own packages and lists are not touched."""
     with tempfile.TemporaryDirectory(dir=root.parent) as name:
         folder = Path(name)
         for part in ("lists/partial", "cache/archives/partial", "root"):
@@ -82,7 +82,7 @@ def unpack(suite, package, root):
         }
         apt = ["apt-get", "-qq", *(f"-o{name}={value}" for name, value in settings.items())]
         run(*apt, "update")
-        run(*apt, "install", "-y", "--download-only", "--no-install-recommends", package)
+        run(*apt, "install", "-y", "--download-only", "--no-install-recommends", *packages)
         for archive in folder.glob("cache/archives/*.deb"):
             run("dpkg-deb", "--extract", archive, folder / "root")
         shutil.move(folder / "root", root)

@@ -48,7 +48,7 @@ def receive_piecewise(sql: Sql, subscription: str, letter: Arrival, piece_bytes:
         )
         for start in range(0, len(letter.body), piece_bytes):
             sql.run(
-                f"UPDATE {{inbox}} SET body = {sql.dialect.concatenated('body', ':piece')}, size = :size"
+                f"UPDATE {{inbox}} {{by_key}} SET body = {sql.dialect.concatenated('body', ':piece')}, size = :size"
                 f" WHERE {DEAD} AND seq = :seq",
                 piece=letter.body[start : start + piece_bytes],
                 size=len(letter.body),
@@ -262,9 +262,11 @@ def release_keys_of(sql: Sql, subscription: str, type: str) -> None:
         f"SELECT seq FROM {{inbox}} WHERE {_HOLDING} AND type = :type", subscription=subscription, type=type
     )
     for start in range(0, len(seqs), 1000):
-        these, values = among(sql, seqs[start : start + 1000])
+        these, values = sql.dialect.among(seqs[start : start + 1000])
         sql.run(
-            f"UPDATE {{inbox}} SET passed = 1 WHERE {DEAD} AND {these}", subscription=subscription, **values
+            f"UPDATE {{inbox}} {{by_key}} SET passed = 1 WHERE {DEAD} AND {these}",
+            subscription=subscription,
+            **values,
         )
 
 
