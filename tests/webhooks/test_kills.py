@@ -4,6 +4,7 @@ import os
 import socket
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -15,6 +16,9 @@ from tests.waiting import until
 from tests.webhooks.senders import SECRET, from_standard
 
 KEYS = 10
+WAITING_FOR_THE_LOCK = (
+    "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND wait_event_type = 'Lock'"
+)
 
 
 class Server:
@@ -71,17 +75,28 @@ def test_each_webhook_sent_twice_has_one_effect_in_order(world, count, kills):
                 deliver(key, n - 1)
         deliver(key, n)
 
+    def kill_while_storing_waits():
+        """A server that answered before its commit would go on accepting webhooks here, and lose them."""
+        with world.engine(service).begin() as connection:
+            connection.exec_driver_sql("LOCK TABLE dostavka_receipts")
+            until(lambda: world.query(service, WAITING_FOR_THE_LOCK)[0][0] >= 4)
+            time.sleep(0.5)  # nothing should happen, so there is no condition to wait for
+            server.kill()
+
     keys = [f"k{number}" for number in range(KEYS)]
     with ThreadPoolExecutor(KEYS) as senders:
         sending = [senders.submit(send_twice, key) for key in keys]
         for kill in range(1, kills + 1):
             until(lambda kill=kill: len(accepted) >= 2 * count * kill // (kills + 1), 90)
-            server.kill()
+            if kill % 2:
+                kill_while_storing_waits()
+            else:
+                server.kill()
             server.start()
         for one in sending:
             one.result()
 
     assert len(accepted) == 2 * count
-    assert failed, "no kill caught a request on its way"
     until(lambda: world.query(service, "SELECT count(*) FROM dostavka_inbox") == [(0,)], 90)
     assert world.effects(service) == {key: list(range(count // KEYS)) for key in keys}
+    assert failed, "no kill caught a request on its way"
