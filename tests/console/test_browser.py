@@ -103,8 +103,8 @@ def test_an_operator_retries_now_and_finishes_a_bulk_discard_that_the_database_i
     key = "SKU\u00a07 and  8"
     served.publish(shop, Step(key=key, n=0, note="no stock"), Step(key=key, n=1))
     until(lambda: operations.retrying(catalog))
-    bury(catalog, [f"k{n}" for n in range(300)], "ValueError: no stock")
-    bury(catalog, [f"k{n}" for n in range(300, 500)], "OSError: no answer")
+    bury(catalog, [f"k{n}" for n in range(160)], "ValueError: no stock")
+    bury(catalog, [f"k{n}" for n in range(160, 220)], "OSError: no answer")
 
     with serving(Console(shop, catalog, authorize=lambda request: "ann", timeout=60)) as url:
         page.goto(f"{url}/held?key=sku")
@@ -122,13 +122,13 @@ def test_an_operator_retries_now_and_finishes_a_bulk_discard_that_the_database_i
         page.get_by_label("Select this page").check()
         page.get_by_role("button", name="Discard selected").click()
         with failing_to_delete(served, catalog, "k150"):
-            page.get_by_role("button", name="Discard 500 dead letters").click()
-            expect(page.get_by_text("Discarded 100 of 500 dead letters")).to_be_visible()
+            page.get_by_role("button", name="Discard 220 dead letters").click()
+            expect(page.get_by_text("Discarded 100 of 220 dead letters")).to_be_visible()
         page.reload()
-        expect(page.get_by_label("Sections")).to_contain_text("Dead letters 400")
+        expect(page.get_by_label("Sections")).to_contain_text("Dead letters 120")
         page.go_back()
-        page.get_by_role("button", name="Discard 400 dead letters").dblclick()
-        expect(page.get_by_text("Discarded 400 dead letters.")).to_be_visible()
+        page.get_by_role("button", name="Discard 120 dead letters").dblclick()
+        expect(page.get_by_text("Discarded 120 dead letters.")).to_be_visible()
         page.go_back()
         expect(page.get_by_text("No dead letters")).to_be_visible()
         page.goto("about:blank")

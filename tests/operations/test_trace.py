@@ -128,8 +128,11 @@ def test_keys_match_whole_in_any_space_and_results_are_bounded(local, cli):
         (ids[1], None),
         (ids[4], None),
     ]
-    latest = operations.trace(42, shop, limit=2)
-    assert ([one.id for one in latest.messages], latest.truncated) == ([ids[1], ids[4]], True)
+    longest_waiting = operations.trace(42, shop, limit=2)
+    assert ([one.id for one in longest_waiting.messages], longest_waiting.truncated) == (
+        [ids[0], ids[1]],
+        True,
+    )
     for term in ("4%", "' OR 1=1 --", "\0\udcff"):
         assert "never committed" in cli.error("trace", term, shop)
     cli.error("trace", "--id", "42", shop)

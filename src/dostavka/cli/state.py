@@ -1,6 +1,7 @@
 """`dostavka state`: what processors remember."""
 
 import json
+import shlex
 from dataclasses import asdict
 from typing import Any
 
@@ -30,7 +31,7 @@ def list_keys(app: str, processor: str, after: str, limit: int, as_json: bool) -
     found = processors.key_states(load_service(app), processor, after=after, limit=limit)
     _print(found, as_json)
     if len(found) >= limit:
-        say(f"There may be more; go on with --after {found[-1].key!r}", err=True)
+        say(f"There may be more; go on with --after {shlex.quote(found[-1].key)}", err=True)
     elif not found and not as_json:
         say(f"{processor} remembers no {'further ' if after else ''}keys.")
 
@@ -88,7 +89,8 @@ def _print(found: list[KeyState], as_json: bool) -> None:
         if one.expires is not None:
             say(f"  expires  {one.expires.isoformat()}")
         for name, due in one.timers.items():
-            say(f"  timer    {due.isoformat()}  {_text(name)}")
+            fires_at = one.fires_at[name].isoformat(timespec="seconds")
+            say(f"  timer    {due.isoformat()}  {_text(name)}  (fires at about {fires_at})")
         for window in one.windows:
             say(f"  window   {window.start.isoformat()} to {window.end.isoformat()}  {_text(window.value)}")
         if one.waiting:

@@ -76,6 +76,8 @@ def _show(app: str, report: Status) -> None:
     for process in report.processes:
         roles = [f"relay ({process.relay})"] * bool(process.relay) + list(process.subscriptions)
         silent = "" if process.live else f"; silent for {span(process.silence)}"
+        if process.busy:
+            silent = f"; busy for {span(process.silence)}, while a transaction has the write lock"
         render.line(f"process {process.pid} on {process.host}: {', '.join(roles)}{silent}", "  ")
     for note in _notes(report):
         render.line(f"! {render.for_app(note, app)}", "  ")
@@ -84,6 +86,8 @@ def _show(app: str, report: Status) -> None:
 
 def _row(name: str, load: Load, queued: int | str | None) -> tuple[object, ...]:
     oldest = None if load.oldest_age is None else span(load.oldest_age)
+    if oldest is None and queued:  # the broker does not tell the age of what it holds
+        oldest = "unknown"
     rate = f"{load.rate:.{1 if load.rate >= 1 or not load.rate else 2}f}"
     return name, load.backlog, queued, oldest, rate, load.retrying, load.held_keys, load.dead, load.processes
 

@@ -4,11 +4,10 @@ from typing import Any
 
 import click
 
-from dostavka import operations
 from dostavka.cli import render
 from dostavka.cli.common import emit_json, json_option, load_service
 from dostavka.operations import Journey, OperationError, Wait
-from dostavka.operations.tracing import MAX_LIMIT
+from dostavka.operations.tracing import MAX_LIMIT, trace_pasted
 
 _ENDS = {
     "handled": "done",
@@ -24,12 +23,13 @@ _ENDS = {
 @click.option("--id", "by", flag_value="id", help="ID is a message's id.")
 @click.option("--key", "by", flag_value="key", help="ID is a key, in any key space.")
 @click.option("--correlation", "by", flag_value="correlation", help="ID is a correlation id.")
-@click.option("--limit", default=50, type=click.IntRange(1, MAX_LIMIT), help="Show the latest this many.")
+@click.option("--limit", default=50, type=click.IntRange(1, MAX_LIMIT), help="Show no more than this many.")
+@click.option("--offset", default=0, type=click.IntRange(0, 10**9), help="Skip this many, for a next page.")
 @json_option
-def trace(term: str, apps: tuple[str, ...], by: Any, limit: int, as_json: bool) -> None:
+def trace(term: str, apps: tuple[str, ...], by: Any, limit: int, offset: int, as_json: bool) -> None:
     """Follow messages through services, and say why they wait. ID is a message id, key or correlation id."""
     services = {app: load_service(app) for app in apps}
-    found = operations.trace(term, *services.values(), by=by or None, limit=limit)
+    found = trace_pasted(term, *services.values(), by=by or None, limit=limit, offset=offset)
     references = {service.name: app for app, service in services.items()}
     if as_json:
         emit_json(found)
@@ -37,7 +37,7 @@ def trace(term: str, apps: tuple[str, ...], by: Any, limit: int, as_json: bool) 
         for journey in found.messages:
             _show(journey, references)
         if found.truncated:
-            click.echo(f"More messages match; these are the latest {limit}. --limit shows more.")
+            click.echo(f"More messages match. --offset {offset + limit} shows the next ones.")
     if not found.messages:
         raise OperationError(
             f"no message in {', '.join(references)} matches {term!r}: it was never committed, or its history"

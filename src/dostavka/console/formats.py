@@ -47,6 +47,15 @@ def relative(at: datetime) -> str:
     return f"{length} ago" if seconds > 0 else f"in {length}"
 
 
+def until(at: datetime) -> str:
+    """For something that has yet to happen, however late it is."""
+    return (
+        relative(at)
+        if (at - datetime.now(UTC)).total_seconds() >= 1
+        else "as soon as the processor has caught up"
+    )
+
+
 def stamp(at: datetime) -> str:
     return f"{at:%Y-%m-%d %H:%M:%S} UTC"
 
@@ -86,5 +95,5 @@ def body_text(body: bytes) -> str:
 
 FILTERS = {
     one.__name__: one
-    for one in (number, plural, duration, relative, stamp, breakable, sentence, as_json, body_text)
+    for one in (number, plural, duration, relative, until, stamp, breakable, sentence, as_json, body_text)
 }

@@ -5,20 +5,20 @@ from starlette.responses import Response
 
 from dostavka import operations
 from dostavka.console import chains, selection, states
-from dostavka.console.request import PAGE, PageRequest
+from dostavka.console.request import PAGE, ListPage, PageRequest
 from dostavka.declarations.declaration import Declaration
 from dostavka.operations import FailedMessage, Journey, Selection, Trace
-from dostavka.operations.common import spellings
+from dostavka.operations.tracing import trace_pasted
 
 KINDS = {"": "Anything", "id": "Message id", "key": "Key", "correlation": "Correlation id"}
 
 _LONGEST_CHAIN = 200
 
 
-def _trace(request: PageRequest, term: str, by: str, limit: int = PAGE) -> Trace:
+def _trace(request: PageRequest, term: str, by: str, limit: int = PAGE, offset: int = 0) -> Trace:
     if not term or not request.available:
         return Trace(term, (), False)
-    return operations.trace(term, *request.available, by=by or None, limit=limit)  # type: ignore[arg-type]
+    return trace_pasted(term, *request.available, by=by or None, limit=limit, offset=offset)
 
 
 def search(request: PageRequest) -> Response:
@@ -26,10 +26,14 @@ def search(request: PageRequest) -> Response:
     if by not in KINDS:
         raise HTTPException(400, "Search by id, key or correlation.")
     request.read_statuses()
-    for spelling in spellings(term):
-        if (found := _trace(request, spelling, by)).messages:
-            break
-    return request.render("search", term=term, by=by, kinds=KINDS, found=found)
+    offset = request.whole_number("offset")
+    found = _trace(request, term, by, offset=offset)
+    unfinished_first = sorted(found.messages, key=lambda journey: not journey.waits)
+    return _results(request, 200, term, by, ListPage(unfinished_first, offset, found.truncated))
+
+
+def _results(request: PageRequest, status: int, term: str, by: str, page: ListPage[Journey]) -> Response:
+    return request.render("search", status, term=term, by=by, kinds=KINDS, found=page)
 
 
 def chain(request: PageRequest) -> Response:
@@ -37,7 +41,7 @@ def chain(request: PageRequest) -> Response:
     request.read_statuses()
     found = _trace(request, term, "correlation", _LONGEST_CHAIN)
     if not found.messages:
-        return request.render("search", 404, term=term, by="correlation", kinds=KINDS, found=found)
+        return _results(request, 404, term, "correlation", ListPage([], 0, False))
     return request.render(
         "chain", found=found, chain=chains.chain(found.messages), current=request.params.get("at")
     )
@@ -49,9 +53,7 @@ def message(request: PageRequest) -> Response:
     found = _trace(request, term, "id")
     journeys = [one for one in found.messages if source in (None, one.source)]
     if len(journeys) != 1:  # none, or one id from several senders
-        return request.render(
-            "search", 200 if journeys else 404, term=term, by="id", kinds=KINDS, found=found
-        )
+        return _results(request, 200 if journeys else 404, term, "id", ListPage(found.messages, 0, False))
     (journey,) = journeys
     keepers = {journey.producer, *(one.service for one in journey.receptions)}
     failures = request.ask_each(lambda one: _failures(one, journey))

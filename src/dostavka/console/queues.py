@@ -95,7 +95,7 @@ def _rows(request: PageRequest, service: Declaration, series: _Series | None, se
         if name is None and is_empty and service.handled and not sends:
             continue  # the outbox of a service that only listens
         if load is not None:
-            badges = states.of_load(load, states.relay_problem(request.statuses[service.name]))
+            badges = states.of_load(load)
         else:
             badges = [Badge("Unavailable", "bad") if series is None else Badge("Not set up", "warn")]
         yield Row(service.name, name, load, badges, charts.rate_chart((series or {}).get(name, [])))
@@ -117,7 +117,6 @@ def queue(request: PageRequest) -> Response:
         service=service,
         name=name,
         load=load,
-        relay_problem=states.relay_problem(status),
         totals=figures.totals([load], is_complete=True),
         types=sorted(declared.reader.types - declared.internal) if declared else [],
         processes=[one for one in status.processes if (name in one.subscriptions if name else one.relay)],

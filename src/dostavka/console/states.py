@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from dostavka.console import figures
-from dostavka.operations import Journey, Load, OutboxStatus, Reception, Status, SubscriptionStatus, Wait
+from dostavka.operations import Journey, Load, OutboxStatus, Reception, SubscriptionStatus, Wait
 
 
 class Badge(NamedTuple):
@@ -56,7 +56,7 @@ def worst(badges: Iterable[Badge]) -> Badge:
     return min(badges, key=lambda badge: _WORST_FIRST.index(badge.tone))
 
 
-def of_load(load: Load, relay_problem: str | None = None) -> list[Badge]:
+def of_load(load: Load) -> list[Badge]:
     """Everything that is wrong with a queue, so that one problem never hides another."""
     badges = []
     if isinstance(load, SubscriptionStatus):
@@ -69,7 +69,7 @@ def of_load(load: Load, relay_problem: str | None = None) -> list[Badge]:
         if load.tripped_at:
             badges.append(_STATES["tripped"])
     if isinstance(load, OutboxStatus):
-        if relay_problem:
+        if load.relay_problem:
             badges.append(_STATES["blocked"])
         if load.unrouted:
             badges.append(Badge(f"{load.unrouted:,} unrouted", "warn"))
@@ -77,12 +77,8 @@ def of_load(load: Load, relay_problem: str | None = None) -> list[Badge]:
         badges.append(Badge(f"{load.dead:,} dead", "bad"))
     if not load.processes:
         badges.append(Badge("Not running", "warn" if figures.waiting([load]).value else "idle"))
-    elif load.retrying:
+    if load.busy:
+        badges.append(Badge("Busy", "busy"))
+    if load.retrying:
         badges.append(_STATES["retrying"])
     return badges or [Badge("Running", "good")]
-
-
-def relay_problem(status: Status) -> str | None:
-    relays = [process for process in status.processes if process.live and process.relay]
-    problems = [process.problems.get(f"{status.service} relay") for process in relays]
-    return problems[0] if problems and all(problems) else None

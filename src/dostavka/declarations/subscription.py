@@ -105,6 +105,8 @@ class Subscription:
         self.tasks: list[Task] = []
         self.internal: set[str] = set()
         """Types that the subscription sends to itself: never bound, and no part of its contracts."""
+        self.graces: dict[int, int] = {}
+        """For each stage of a processor, the microseconds that its timers wait for late events."""
         self.by_contract: dict[type[Message], tuple[Handler, ...]] = {}
         self.reader = Reader([], (), max_size, namespace)
         self._by_type: dict[str, Handler] = {}

@@ -1,8 +1,12 @@
 """`status`: what waits in a service's outbox and subscriptions, and who is working on it."""
 
+import os
+import socket
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import partial
+from typing import Any
 
 from dostavka.declarations.declaration import Declaration
 from dostavka.errors import DostavkaError, clean, summary
@@ -24,6 +28,8 @@ class Process:
     pid: int
     live: bool
     silence: float
+    busy: bool
+    """It is live but cannot say so, because a long transaction has SQLite's one write lock."""
     relay: str | None
     """"leading", "standby", or None if it runs no relay."""
     subscriptions: tuple[str, ...]
@@ -33,7 +39,7 @@ class Process:
 @dataclass(frozen=True, kw_only=True)
 class Load:
     backlog: int
-    """Messages that are ready, retrying or behind a held key. Dead and unrouted ones are counted apart."""
+    """Messages that are ready or due, retrying or behind a held key. Dead and unrouted ones are counted apart."""
     oldest_age: float | None
     rate: float
     """Messages a second over the last minute."""
@@ -42,12 +48,17 @@ class Load:
     dead: int
     processes: int
     """The live processes that work on it."""
+    busy: bool
+    """Whether all of those are `Process.busy`."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class OutboxStatus(Load):
     unrouted: int
     scheduled: int
+    """Delayed messages that are not due yet. Those that are due are part of the backlog."""
+    relay_problem: str | None
+    """Why it cannot send, if a relay runs and none can."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -129,45 +140,79 @@ def status(service: Declaration, *, broker_timeout: float | None = 3.0) -> Statu
 
 
 def processes(sql: Sql, service: Declaration) -> tuple[Process, ...]:
-    return tuple(
-        Process(
-            process,
-            report.get("host", ""),
-            report.get("pid", 0),
-            silence <= SILENT,
-            max(0.0, silence),
-            report.get("relay"),
-            tuple(short_name(service, name) for name in report.get("subscriptions", ())),
-            {part: clean(problem) for part, problem in report.get("problems", {}).items()},
+    found = sorted(registry.processes(sql, service.full_name).items())
+    # A heartbeat is a write. While nobody can write, silence does not show that a process has died.
+    is_any_silent = any(silence > SILENT for _, (silence, _) in found)
+    is_locked = is_any_silent and sql.dialect.is_write_locked(sql)
+
+    def process(id: str, silence: float, report: dict[str, Any]) -> Process:
+        host, pid = report.get("host", ""), report.get("pid", 0)
+        busy = silence > SILENT and is_locked and not _has_ended(host, pid)
+        return Process(
+            id=id,
+            host=host,
+            pid=pid,
+            live=silence <= SILENT or busy,
+            silence=max(0.0, silence),
+            busy=busy,
+            relay=report.get("relay"),
+            subscriptions=tuple(short_name(service, name) for name in report.get("subscriptions", ())),
+            problems={part: clean(problem) for part, problem in report.get("problems", {}).items()},
         )
-        for process, (silence, report) in sorted(registry.processes(sql, service.full_name).items())
-    )
+
+    return tuple(process(id, silence, report) for id, (silence, report) in found)
+
+
+def _has_ended(host: str, pid: int) -> bool:
+    """Whether a process is known to be gone. Only this host's can be looked for."""
+    if host != socket.gethostname() or os.name != "posix":
+        return False
+    try:
+        os.kill(pid, 0)  # sends nothing, and only checks that it could
+    except OSError as error:
+        return isinstance(error, ProcessLookupError)
+    return False
+
+
+def relay_problem(service: Declaration, live: Sequence[Process]) -> str | None:
+    """Why the outbox is blocked: relays run, and every one of them reports a problem."""
+    problems = [process.problems.get(f"{service.name} relay") for process in live if process.relay]
+    return problems[0] if problems and all(problems) else None
 
 
 def _read(sql: Sql, service: Declaration) -> Status:
     now, everyone = counts.now(sql), processes(sql, service)
     live = [process for process in everyone if process.live]
 
-    def load(line: holds.Line, workers: int) -> tuple[Load, int]:
+    def load(
+        line: holds.Line, workers: list[Process], overdue: tuple[int, float] | None = None
+    ) -> tuple[Load, int]:
         states = counts.by_state(sql, line)
         number = {state: states[state][0] if state in states else 0 for state in State}
         waiting = [states[state] for state in (State.READY, State.WAITING, State.PARKED) if state in states]
+        if overdue is not None:
+            waiting.append(overdue)
+        ((moved, _),) = counts.moved(sql, line, now - RATE_WINDOW, RATE_WINDOW)
         return Load(
             backlog=sum(count for count, _ in waiting),
             oldest_age=max((max(0.0, now - since) for _, since in waiting), default=None),
-            rate=counts.moved(sql, line, now - RATE_WINDOW, now)[0] / RATE_WINDOW,
+            rate=moved / RATE_WINDOW,
             retrying=number[State.WAITING],
             held_keys=counts.held_keys(sql, line),
             dead=number[State.DEAD],
-            processes=workers,
+            processes=len(workers),
+            busy=bool(workers) and all(worker.busy for worker in workers),
         ), number[State.UNROUTED]
 
-    outgoing, unrouted = load(holds.outbox_line(service.full_name), sum(bool(one.relay) for one in live))
-    scheduled = counts.scheduled(sql, service.full_name)[0]
+    # Read before the outbox, so that a message which moves there meanwhile is not missed.
+    overdue = counts.overdue(sql, service.full_name, now)
+    relays = [process for process in live if process.relay]
+    outgoing, unrouted = load(holds.outbox_line(service.full_name), relays, overdue)
+    scheduled = counts.scheduled(sql, service.full_name, now)
     subscriptions = []
     for queue, created_at, paused_at, tripped_at, gap_at in counts.subscriptions(sql, service.full_name):
         name = short_name(service, queue)
-        incoming, _ = load(holds.inbox_line(queue), sum(name in one.subscriptions for one in live))
+        incoming, _ = load(holds.inbox_line(queue), [one for one in live if name in one.subscriptions])
         subscriptions.append(
             SubscriptionStatus(
                 **vars(incoming),
@@ -182,5 +227,7 @@ def _read(sql: Sql, service: Declaration) -> Status:
                 gap_advice=None if gap_at is None else gap_advice(name, created_at),
             )
         )
-    outbox = OutboxStatus(**vars(outgoing), unrouted=unrouted, scheduled=scheduled)
+    outbox = OutboxStatus(
+        **vars(outgoing), unrouted=unrouted, scheduled=scheduled, relay_problem=relay_problem(service, live)
+    )
     return Status(service.name, service.namespace, moment(now), outbox, tuple(subscriptions), everyone)

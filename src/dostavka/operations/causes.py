@@ -2,10 +2,11 @@
 
 import os
 import re
+from functools import lru_cache
 
 from dostavka.store.records import Reason
 
-_FRAME = re.compile(r'^[ |]*File "(.+)", line (\d+), in (.+)$', re.MULTILINE)
+_FRAME = re.compile(r'  File "([^"\n]+)", line (\d+), in (.+)')
 
 # The traceback may come from another machine, so libraries are known by the shape of their paths.
 _LIBRARY = re.compile(r"-packages[/\\]|[/\\]lib[/\\]python[\d.]+t?[/\\]|^<")
@@ -24,9 +25,14 @@ def raised_at(traceback: str | None) -> str | None:
     frames = [frame for frame in _FRAME.findall(traceback or "") if not frame[0].startswith(_OWN_FOLDER)]
     if not frames:
         return None
-    own_frames = [frame for frame in frames if not _LIBRARY.search(frame[0])]
+    own_frames = [frame for frame in frames if not _is_library(frame[0])]
     file, line, function = (own_frames or frames)[-1]
     return f"{file}:{line} in {function}"
+
+
+@lru_cache(1000)  # a hundred thousand tracebacks name the same few files
+def _is_library(file: str) -> bool:
+    return _LIBRARY.search(file) is not None
 
 
 def cause(reason: str, error: str, place: str | None) -> tuple[str, str]:

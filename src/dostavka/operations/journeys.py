@@ -76,7 +76,7 @@ class Trace:
     messages: tuple[Journey, ...]
     """Oldest first."""
     truncated: bool
-    """Whether older matches were left out."""
+    """Whether there are more matches, which a greater `offset` gives."""
 
 
 def timeline(journey: Journey, brokered: bool) -> tuple[Step, ...]:

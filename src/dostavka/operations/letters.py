@@ -197,7 +197,7 @@ def as_failed(
 ) -> DeadLetter | RetryingMessage | None:
     """A row of an outbox or an inbox as what an operator can repair. None if it has not failed."""
     if row.state != State.DEAD:
-        return None if row.error is None else _retrying_message(service, subscription, row)
+        return None if row.reason is None else _retrying_message(service, subscription, row)
     for dead_row, traceback in letters.dead(sql, line, range(row.seq, row.seq + 1)):
         return _dead_letter(service, subscription, dead_row, traceback)
     return None

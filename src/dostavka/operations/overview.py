@@ -8,7 +8,7 @@ from dostavka.contracts import spec_of
 from dostavka.declarations.declaration import Declaration
 from dostavka.operations.common import OperationError, lines, moment, run, split_key, subscription_name
 from dostavka.operations.letters import DeadLetter, RetryingMessage, as_failed
-from dostavka.operations.waits import Scene, Wait
+from dostavka.operations.waits import Snapshot, Wait
 from dostavka.store.reports import counts, letters
 from dostavka.store.sql import Sql
 
@@ -118,13 +118,12 @@ def series(
 
     def read(sql: Sql) -> list[Point]:
         name = None if subscription is None else subscription_name(sql, service, subscription)
-        line, now, step = lines(sql, service)[name], counts.now(sql), window / points
-        found = []
-        for back in range(points, 0, -1):
-            end = now - (back - 1) * step
-            messages, lag = counts.moved(sql, line, now - back * step, end)
-            found.append(Point(moment(end), messages, messages / step, lag))
-        return found
+        start, step = counts.now(sql) - window, window / points
+        moved = counts.moved(sql, lines(sql, service)[name], start, step, points)
+        return [
+            Point(moment(start + number * step), messages, messages / step, lag)
+            for number, (messages, lag) in enumerate(moved, 1)
+        ]
 
     return run(service, read)
 
@@ -144,13 +143,15 @@ def held_keys(
     text = containing.casefold()
 
     def read(sql: Sql) -> list[HeldKey]:
-        scene, end = Scene(sql, service), offset + limit
-        names = list(scene.lines) if subscription is None else [subscription_name(sql, service, subscription)]
+        snapshot, end = Snapshot(sql, service), offset + limit
+        names = (
+            list(snapshot.lines) if subscription is None else [subscription_name(sql, service, subscription)]
+        )
         # Filtered here, because each database has its own idea of case.
         matches = [
             (name, key, seq)
             for name in names
-            for key, seq in counts.holds(sql, scene.lines[name], _ALL_ROWS if text else end)
+            for key, seq in counts.holds(sql, snapshot.lines[name], _ALL_ROWS if text else end)
             if text in (split_key(key)[0] or "").casefold()
         ]
         page = matches[offset:end]
@@ -158,12 +159,12 @@ def held_keys(
         for name in names:
             if not (seqs := {key: seq for place, key, seq in page if place == name}):
                 continue
-            heads = letters.pending(sql, scene.lines[name], list(seqs.values()))
-            behind = counts.behind(sql, scene.lines[name], list(seqs))
+            heads = letters.pending(sql, snapshot.lines[name], list(seqs.values()))
+            behind = counts.behind(sql, snapshot.lines[name], list(seqs))
             for key, seq in seqs.items():
                 if head := heads.get(seq):  # otherwise it is done, and its hold about to be lifted
-                    since, wait = moment(head.entered_at), scene.pending(sql, name, head)
-                    message = as_failed(sql, service, name, scene.lines[name], head)
+                    since, wait = moment(head.entered_at), snapshot.pending(sql, name, head)
+                    message = as_failed(sql, service, name, snapshot.lines[name], head)
                     found.append(
                         HeldKey(
                             service.name,

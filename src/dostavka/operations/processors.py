@@ -17,6 +17,7 @@ from dostavka.store.records import SEPARATOR
 from dostavka.store.sql import Row
 
 _PAGE = 1000
+_LAST_MOMENT = int(datetime(9999, 12, 31, tzinfo=UTC).timestamp()) * processors.SECOND
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class OpenWindow:
 
 @dataclass(frozen=True)
 class KeyState:
-    """`stage` counts the changes of key before the step. All times are event times."""
+    """`stage` counts the changes of key before the step. All times but `fires_at` are event times."""
 
     key: str
     key_space: str | None
@@ -39,6 +40,8 @@ class KeyState:
     windows: list[OpenWindow]
     waiting: int
     """Values from other keys that wait to be put in order."""
+    fires_at: dict[str, datetime]
+    """When each timer will fire, if the processor keeps up and no newer event of the key makes it sooner."""
 
 
 @dataclass(frozen=True)
@@ -57,12 +60,12 @@ def names(service: Declaration) -> list[str]:
 
 def key_states(service: Declaration, processor: str, *, after: str = "", limit: int = 100) -> list[KeyState]:
     """The first keys that sort after `after`."""
-    name = _find(service, processor).queue_name
+    subscription = _find(service, processor)
     # Past the key in every key space too.
     rows = service.database.link().run(
-        processors.page, name, after and after + SEPARATOR + "\U0010ffff", limit
+        processors.page, subscription.queue_name, after and after + SEPARATOR + "\U0010ffff", limit
     )
-    return [_key_state(row) for row in rows]
+    return _key_states(service, subscription, rows)
 
 
 def key_state(service: Declaration, processor: str, key: object) -> list[KeyState]:
@@ -70,7 +73,7 @@ def key_state(service: Declaration, processor: str, key: object) -> list[KeyStat
     subscription = _find(service, processor)
     keys = {stored_key(key), *(stored_key(key, spec.key_space) for spec in subscription.reader.specs)}
     rows = service.database.link().run(processors.of_keys, subscription.queue_name, sorted(keys))
-    return [_key_state(row) for row in rows]
+    return _key_states(service, subscription, rows)
 
 
 def late_events(
@@ -104,22 +107,47 @@ def _find(service: Declaration, processor: str) -> Subscription:
     return service.subscriptions[processor]
 
 
-def _key_state(row: Row) -> KeyState:
+def _key_states(service: Declaration, subscription: Subscription, rows: list[Row]) -> list[KeyState]:
+    idle, checked_at, now = service.database.link().run(processors.read_clock, subscription.queue_name)
+    # The stored clock is moved only every few seconds. Add what its next move will count, as the processor does.
+    idle += min(max(0, now - checked_at), processors.MOST_CREDIT)
+    return [_key_state(row, subscription.graces, idle, now) for row in rows]
+
+
+def _time_left(pending: dict[str, Any], due: int, idle: int) -> int:
+    """The microseconds until a key's time reaches `due`.
+
+    A key's time is that of its newest event, plus what the idle clock has counted since that was handled.
+    So a timer that an old event has set is due long ago, and yet waits for its whole length.
+    """
+    events = [(since, time) for _, since, time in pending.get("marks", ())]
+    if "newest" in pending:
+        events.append((pending["anchor"], pending["newest"]))
+    return max(0, min((due - time - (idle - since) for since, time in events), default=0))
+
+
+def _key_state(row: Row, graces: dict[int, int], idle: int, now: int) -> KeyState:
     stored, stage, state, text = row
     key, _, space = stored.partition(SEPARATOR)
     pending = from_json(text or "{}")
+    timers: dict[str, int] = pending.get("timers", {})
+    grace = graces.get(stage, 0)
     return KeyState(
         key,
         space or None,
         stage,
         None if state is None else from_json(state),
-        {name: _moment(due) for name, due in pending.get("timers", {}).items()},
+        {name: _moment(due) for name, due in timers.items()},
         _moment(pending["expires"]) if "expires" in pending else None,
         [
             OpenWindow(_moment(start), _moment(end), from_json(value))
             for start, end, value in sorted(pending.get("windows", ()))
         ],
         len(pending.get("waiting", ())),
+        {
+            name: _moment(min(now + _time_left(pending, due + grace, idle), _LAST_MOMENT))
+            for name, due in timers.items()
+        },
     )
 
 

@@ -1,8 +1,9 @@
 """`trace`: follows messages through the databases of one or several services."""
 
 from collections import defaultdict
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Any, Literal
 
 from dostavka.contracts import stored_key
 from dostavka.declarations.declaration import Declaration
@@ -13,16 +14,17 @@ from dostavka.operations.common import (
     moment,
     run,
     short_name,
+    spellings,
     split_key,
     subscription_name,
 )
 from dostavka.operations.journeys import Caused, Journey, Reception, Trace, timeline
 from dostavka.operations.letters import Entry, history
-from dostavka.operations.waits import Scene, Wait
+from dostavka.operations.waits import Snapshot, Wait
 from dostavka.store import holds, inbox
 from dostavka.store.records import State, route_to, split_route
 from dostavka.store.reports import letters, search
-from dostavka.store.reports.search import Receipt, Written
+from dostavka.store.reports.search import Match, Receipt, Written
 from dostavka.store.sql import Sql
 
 MAX_LIMIT = 1000
@@ -60,41 +62,48 @@ def trace(
     *services: Declaration,
     by: Literal["id", "key", "correlation"] | None = None,
     limit: int = 50,
+    offset: int = 0,
 ) -> Trace:
-    """The latest messages whose id, key (in any key space) or correlation id is `term`."""
+    """The messages whose id, key (in any key space) or correlation id is `term`.
+
+    Those that still wait in an inbox or outbox are chosen first, from the oldest, and then the others from
+    the latest. `offset` skips that many, and `limit` takes the next ones.
+    """
     if not services:
         raise OperationError("name the services to look in, as in trace(message_id, shop, catalog)")
     if by not in (None, *search.KINDS) or not 1 <= limit <= MAX_LIMIT:
         raise OperationError(f"by must be one of {', '.join(search.KINDS)}, and limit from 1 to {MAX_LIMIT}")
+    if offset < 0:
+        raise OperationError("offset must be 0 or more")
     text = stored_key(term)
-    scenes = [run(service, Scene, service) for service in dict.fromkeys(services)]
-    times: dict[str, float] = {}
-    for scene in scenes:
-        service, kinds = scene.service, [by] if by else search.KINDS
-        for message_id, at in run(
-            service, search.find, service.full_name, scene.queues, text, kinds, limit + 1
-        ):
-            times[message_id] = min(at, times.get(message_id, at))
-    if not times:
+    snapshots = [run(service, Snapshot, service) for service in dict.fromkeys(services)]
+    matches = _find(snapshots, text, [by] if by else search.KINDS, offset + limit + 1)
+    if not (ids := matches[offset : offset + limit]):
         return Trace(text, (), False)
-    # A chain's first message is what a search for its id is after, however long the chain has grown.
-    ids = sorted(times, key=lambda one: (one != text, -times[one]))[:limit]
 
     # Producers first: a message that moves on meanwhile is then found further along, never nowhere.
     found: _Found = defaultdict(_Facts)
     for read in (_read_written, _read_received):
-        for scene in scenes:
-            run(scene.service, read, scene, ids, found)
+        for snapshot in snapshots:
+            run(snapshot.service, read, snapshot, ids, found)
     chains = sorted({facts.first.correlation_id or facts.first.id for facts in found.values()})
     caused: dict[str | None, dict[str, Caused]] = defaultdict(dict)
-    for service in (scene.service for scene in scenes if scene.queues and chains):
+    for service in (snapshot.service for snapshot in snapshots if snapshot.queues and chains):
         for row in run(service, search.caused, service.full_name, ids, chains, _CAUSED):
             caused[row.causation_id][row.id] = Caused(row.id, row.type, service.name, moment(row.created_at))
     journeys = [
-        _journey(source, facts, scenes, sorted(caused[message_id].values(), key=lambda one: one.at))
+        _journey(source, facts, snapshots, sorted(caused[message_id].values(), key=lambda one: one.at))
         for (source, message_id), facts in sorted(found.items(), key=lambda item: item[1].began)
     ]
-    return Trace(text, tuple(journeys), len(times) > limit)
+    return Trace(text, tuple(journeys), len(matches) > offset + limit)
+
+
+def trace_pasted(term: str, *services: Declaration, **options: Any) -> Trace:
+    """`trace` for text that a person has pasted, which may have gained a space or an escape on the way."""
+    for spelling in spellings(term):
+        if (found := trace(spelling, *services, **options)).messages:
+            return found
+    return Trace(stored_key(term), (), False)
 
 
 def has_handled(
@@ -115,36 +124,56 @@ def has_handled(
     return run(service, read)
 
 
-def _read_written(sql: Sql, scene: Scene, ids: list[str], found: _Found) -> None:
-    service = scene.service
+def _find(snapshots: list[Snapshot], text: str, kinds: Collection[str], limit: int) -> list[str]:
+    """The ids that match, most wanted first. The first `limit` are the same whatever the limit."""
+    unsent: list[Match] = []
+    unhandled: list[Match] = []
+    latest: list[Match] = []
+    # In the direction of travel, so that a message which moves on meanwhile is found further along.
+    for snapshot in snapshots:
+        unsent += run(snapshot.service, search.find_unsent, snapshot.service.full_name, text, kinds, limit)
+    for snapshot in snapshots:
+        service, queues = snapshot.service, snapshot.queues
+        unhandled += run(service, search.find_unhandled, queues, text, kinds, limit)
+        latest += run(service, search.find_latest, service.full_name, queues, text, kinds, limit)
+    # The oldest message that waits is the one that holds its key up.
+    ids = dict.fromkeys(
+        match.id for match in (*sorted(unhandled), *sorted(unsent), *sorted(latest, reverse=True))
+    )
+    # A chain's first message is what a search for its id is after, however long the chain has grown.
+    return sorted(ids, key=lambda message_id: message_id != text)
+
+
+def _read_written(sql: Sql, snapshot: Snapshot, ids: list[str], found: _Found) -> None:
+    service = snapshot.service
     rows = search.written(sql, service.full_name, ids)
     unsent = [row.seq for row in rows if row.sent_at is None and row.due_at is None]
-    pending = letters.pending(sql, scene.lines[None], unsent)
+    pending = letters.pending(sql, snapshot.lines[None], unsent)
     for row in rows:
         facts = found[row.source or service.name, row.id]
         facts.producer = service
         facts.rows.append(row)
         if row.due_at is not None:
-            facts.wait = scene.scheduled(row.due_at)
+            facts.wait = snapshot.scheduled(row.due_at)
         elif row.sent_at is None and row.seq in pending:
-            facts.wait = scene.pending(sql, None, pending[row.seq])
+            facts.wait = snapshot.pending(sql, None, pending[row.seq])
 
 
-def _read_received(sql: Sql, scene: Scene, ids: list[str], found: _Found) -> None:
-    for receipt in search.receipts(sql, scene.queues, ids):
-        name = short_name(scene.service, receipt.subscription)
-        row = letters.pending(sql, scene.lines[name], [receipt.seq]).get(receipt.seq)
+def _read_received(sql: Sql, snapshot: Snapshot, ids: list[str], found: _Found) -> None:
+    for receipt in search.receipts(sql, snapshot.queues, ids):
+        name = short_name(snapshot.service, receipt.subscription)
+        row = letters.pending(sql, snapshot.lines[name], [receipt.seq]).get(receipt.seq)
         entries, wait, handled_at = history(sql, receipt.seq), None, None
         if row is None and inbox.is_unflushed(sql, receipt.seq):
-            state, wait = "waiting", scene.committing()
+            state, wait = "waiting", snapshot.committing()
         elif row is None:
             state, handled_at = _end(sql, receipt, entries)
         else:
-            state, wait = "dead" if row.state == State.DEAD else "waiting", scene.pending(sql, name, row)
+            state, wait = "dead" if row.state == State.DEAD else "waiting", snapshot.pending(sql, name, row)
         facts = found[receipt.source, receipt.id]
         facts.receipts.append(receipt)
         facts.receptions[receipt.subscription] = Reception(
-            scene.service.name, name, state, moment(receipt.at), maybe_moment(handled_at), entries, wait
+            snapshot.service.name, name, state, moment(receipt.at), maybe_moment(handled_at), entries, wait
         )
 
 
@@ -156,24 +185,24 @@ def _end(sql: Sql, receipt: Receipt, entries: tuple[Entry, ...]) -> tuple[str, f
     return "forgotten" if at is None else "handled", at
 
 
-def _journey(source: str, facts: _Facts, scenes: list[Scene], caused: list[Caused]) -> Journey:
+def _journey(source: str, facts: _Facts, snapshots: list[Snapshot], caused: list[Caused]) -> Journey:
     first, producer, wait = facts.first, facts.producer, facts.wait
     written = first if isinstance(first, Written) else None
     receptions = dict(facts.receptions)
     if written and producer:
         exchange, routing_key = split_route(written.route)
         route = route_to(producer.namespace if exchange is None else exchange, routing_key)
-        for scene in scenes:
-            for one in scene.service.handled:
+        for snapshot in snapshots:
+            for one in snapshot.service.handled:
                 if route not in one.routes or one.queue_name in receptions:
                     continue
                 late = None
                 if facts.sent_at is not None and wait is None:
-                    late = scene.not_received(one.name, producer.name, written.created_at, facts.sent_at)
+                    late = snapshot.not_received(one.name, producer.name, written.created_at, facts.sent_at)
                 elif wait is not None and wait.state == "unrouted":
-                    wait = replace(wait, service=scene.service.name, fix=command("setup"))
+                    wait = replace(wait, service=snapshot.service.name, fix=command("setup"))
                 receptions[one.queue_name] = Reception(
-                    scene.service.name, one.name, "not_received", wait=late
+                    snapshot.service.name, one.name, "not_received", wait=late
                 )
     journey = Journey(
         first.id,

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from datetime import datetime
 
 from dostavka.declarations.declaration import Declaration
-from dostavka.operations.backlogs import processes
+from dostavka.operations.backlogs import processes, relay_problem
 from dostavka.operations.common import command, lines, maybe_moment, replay_command, rfc3339, span
 from dostavka.store import leases, slowdowns
 from dostavka.store.records import Reason, State
@@ -28,7 +28,7 @@ class Wait:
     """The id of the message that holds its key."""
 
 
-class Scene:
+class Snapshot:
     """The state of one service that all its messages share, read once for a trace."""
 
     def __init__(self, sql: Sql, service: Declaration) -> None:
@@ -84,12 +84,10 @@ class Scene:
             if self.lines[subscription].name in self._paused:
                 return self._wait("paused", f"{subscription} is paused", command("resume", subscription))
             return self._unattended(subscription)
-        relays = [process for process in self._live if process.relay]
-        if not relays:
+        if not any(process.relay for process in self._live):
             return self._wait("no_relay", f"no relay of {self.service.name} is running", command("run"))
-        problems = [process.problems.get(f"{self.service.name} relay") for process in relays]
-        if all(problems):
-            return self._wait("blocked", f"the relay cannot send: {problems[0]}", command("doctor"))
+        if problem := relay_problem(self.service, self._live):
+            return self._wait("blocked", f"the relay cannot send: {problem}", command("doctor"))
         return None
 
     def _unattended(self, subscription: str) -> Wait | None:

@@ -26,8 +26,6 @@ PERIOD = 0.5
 LAG = 2.0
 """A busy subscription is never empty. It has caught up while nothing has waited longer than this."""
 _CHECK_EVERY = 5 * SECOND
-_MOST_CREDIT = 10 * SECOND
-"""Nobody watched a longer stretch between two checks, so the rest of it does not count."""
 _AT_ONCE = 500
 
 
@@ -62,7 +60,7 @@ class Clock:
         dialect = self._service.database.dialect
         while True:
             offset = dialect.offset
-            most = _MOST_CREDIT + int(self._moved(offset) * SECOND)
+            most = processors.MOST_CREDIT + int(self._moved(offset) * SECOND)
             idle, checked_at, now = processors.read_clock(sql, self._name)
             if offset == dialect.offset:  # or else `now` may or may not hold the move
                 return _Reading(idle, checked_at, now, max(0, min(now - checked_at, most)), offset)

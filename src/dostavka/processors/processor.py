@@ -85,6 +85,9 @@ class Processor:
         )
         declare(handle)
         subscription.internal.update(internal.TYPES)
+        subscription.graces = {
+            index: stage.keeper.grace for index, stage in enumerate(plan.stages) if stage.keeper
+        }
         if clock is not None:
             subscription.tasks.append(clock.step)
         self.service = service

@@ -13,6 +13,8 @@ from dostavka.store.schema.v1 import TABLES
 from dostavka.store.sql import Row, Sql
 
 SECOND = 1_000_000
+MOST_CREDIT = 10 * SECOND
+"""Nobody watched a longer stretch between two checks of the idle clock, so the rest of it does not count."""
 
 _STATES = next(table for table in TABLES if table.name == "states")
 _COLUMNS = "state, pending, due"

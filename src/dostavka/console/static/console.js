@@ -32,11 +32,12 @@ const inUse = () =>
   (Date.now() - pointerMoved < REFRESH && document.querySelector("#page button:hover"));
 
 function clearPage() {
-  const notice = document.getElementById("signed-out");
-  if (!notice) return;
   document.title = "Signed out · Dostavka";
   delete document.body.dataset.session;
-  document.body.replaceChildren(notice.content);
+  document.body.innerHTML = `
+    <main><section class="card narrow empty">
+      <h2>You are signed out</h2><p>This page has been cleared.</p><button id="reload">Sign in again</button>
+    </section></main>`;
 }
 
 // An operator who signs out in another tab must not leave messages on show in this one.
@@ -83,6 +84,7 @@ function replacePage(fresh) {
 
 document.addEventListener("click", (event) => {
   if (event.target.closest("#theme")) switchTheme();
+  if (event.target.closest("#reload")) location.reload();
 });
 
 document.addEventListener("change", (event) => {

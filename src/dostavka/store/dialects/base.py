@@ -108,6 +108,10 @@ class Dialect(ABC):
     def fetch(self, cursor: Any) -> list[Row]:
         return list(cursor.fetchall())
 
+    def is_write_locked(self, sql: Sql) -> bool:
+        """Whether one transaction keeps every other from writing anything just now. It does not wait."""
+        return False
+
     def limit(self, count: int) -> str:
         """What follows a query's ORDER BY to keep its first rows."""
         return f"LIMIT {count:d}"

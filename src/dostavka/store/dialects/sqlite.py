@@ -96,6 +96,18 @@ class SQLite(Dialect):
                     raise
                 time.sleep(0.02)
 
+    def is_write_locked(self, sql: Sql) -> bool:
+        # SQLite tells only those who try to take the lock.
+        patience = int(sql.value("PRAGMA busy_timeout"))
+        sql.rows("PRAGMA busy_timeout = 0")
+        try:
+            sql.script("BEGIN IMMEDIATE", *self.end("ROLLBACK"))
+        except Exception as error:
+            return self.is_conflict(error)  # a reader that may not write gets another error
+        finally:
+            sql.rows(f"PRAGMA busy_timeout = {patience:d}")
+        return False
+
     def begin(self, sql: Sql) -> list[str]:
         # A transaction that reads before it writes cannot wait for the write lock, so take it first.
         return ["BEGIN IMMEDIATE"]

@@ -72,12 +72,20 @@ def behind(sql: Sql, line: Line, keys: list[str]) -> dict[str, int]:
     return found
 
 
-def scheduled(sql: Sql, service: str) -> tuple[int, float | None]:
-    """The number of delayed messages, and when the first is due."""
-    count, due = sql.rows(
-        "SELECT count(*), min(due_at) FROM {scheduled} WHERE service = :service", service=service
+def scheduled(sql: Sql, service: str, now: float) -> int:
+    """The number of delayed messages that are not due yet."""
+    statement = "SELECT count(*) FROM {scheduled} WHERE service = :service AND due_at > :now"
+    return int(sql.value(statement, service=service, now=now))
+
+
+def overdue(sql: Sql, service: str, now: float) -> tuple[int, float] | None:
+    """The number of delayed messages that are due and wait for a relay, and when the first fell due."""
+    count, since = sql.rows(
+        "SELECT count(*), min(due_at) FROM {scheduled} WHERE service = :service AND due_at <= :now",
+        service=service,
+        now=now,
     )[0]
-    return int(count), due
+    return (int(count), float(since)) if count else None
 
 
 def skipped(sql: Sql, subscription: str) -> int:
@@ -92,20 +100,27 @@ def last_received(sql: Sql, subscription: str) -> float | None:
     return at
 
 
-def moved(sql: Sql, line: Line, start: float, end: float) -> tuple[int, float | None]:
-    """How many messages left the line in a span of time, and the longest that one had been in it."""
+def moved(sql: Sql, line: Line, start: float, step: float, steps: int = 1) -> list[tuple[int, float | None]]:
+    """For each step of time after `start`: how many messages left the line, and the longest wait among them."""
     measures = (
         "count(*), max(at - created_at) FROM {sent}"
         if is_outbox(line)
         else "sum(messages), max(waited) FROM {handled}"
     )
-    count, waited = sql.rows(
-        f"SELECT {measures} WHERE {line.rows} AND at > :start AND at <= :end",
+    counts, waits = [0] * steps, dict[int, float]()
+    # SQLite may have no floor(). Rounding differs from it only on a boundary, where either side will do.
+    for number, count, waited in sql.rows(
+        f"SELECT round((at - :start) / :step - 0.5), {measures}"
+        f" WHERE {line.rows} AND at > :start AND at <= :end GROUP BY 1",
         name=line.name,
         start=start,
-        end=end,
-    )[0]
-    return int(count or 0), None if waited is None else max(0.0, float(waited))
+        step=step,
+        end=start + step * steps,
+    ):
+        index = min(max(int(number), 0), steps - 1)
+        counts[index] += int(count)
+        waits[index] = max(waits.get(index, 0.0), float(waited))
+    return [(count, waits.get(index)) for index, count in enumerate(counts)]
 
 
 def recent_types(sql: Sql, service: str, sample: int) -> set[str]:

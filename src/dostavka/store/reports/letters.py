@@ -15,8 +15,8 @@ _PAGE = 1000
 _ANY_STATE = f"state IN ({', '.join(f'{state:d}' for state in State)})"
 _DEAD = f"state = {State.DEAD:d}"
 _WAITING = f"state = {State.WAITING:d}"
-# A retry that has fallen due is ready again, and keeps its error until that attempt has ended.
-_RETRYING = f"state IN ({State.READY:d}, {State.WAITING:d}) AND error IS NOT NULL"
+# A retry that has fallen due is ready again, and keeps its reason until that attempt has ended.
+_RETRYING = f"state IN ({State.READY:d}, {State.WAITING:d}) AND reason IS NOT NULL"
 
 
 @dataclass(frozen=True, slots=True)

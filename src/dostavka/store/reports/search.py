@@ -3,9 +3,9 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
-from dostavka.store.holds import Line
+from dostavka.store.holds import Line, absent
 from dostavka.store.records import SEPARATOR
 from dostavka.store.sql import Row, Sql
 
@@ -51,29 +51,61 @@ class Receipt:
     correlation_id: str | None
 
 
-def find(
-    sql: Sql, service: str, subscriptions: list[str], term: str, kinds: Collection[str], limit: int
-) -> list[Row]:
-    """The id and time of the latest matches in each place, up to `limit` for each way of matching."""
-    matches = list(dict.fromkeys(match for kind in kinds for match in _MATCHES[kind]))
+class Match(NamedTuple):
+    """A message that a search has found. Matches sort by their time."""
+
+    at: float
+    seq: int
+    id: str
+
+
+def find_unsent(sql: Sql, service: str, term: str, kinds: Collection[str], limit: int) -> list[Match]:
+    """The oldest matches that are still in the outbox or are scheduled, up to `limit` of each."""
     # The queue tables have no index for this, since writers would pay for it. They are read once.
-    either = " OR ".join(f"({match})" for match in matches)
+    either = " OR ".join(f"({match})" for match in _matches(kinds))
     places = [
         f"min(created_at) FROM {table} WHERE service = :service AND ({either})"
         for table in ("{scheduled}", "{outbox}")
     ]
-    places += [f"min(created_at) FROM {{sent}} WHERE {_SERVICE} AND {match}" for match in matches]
+    return _find(sql, places, "ASC", term, limit, service=service)
+
+
+def find_unhandled(
+    sql: Sql, subscriptions: list[str], term: str, kinds: Collection[str], limit: int
+) -> list[Match]:
+    """The oldest matches that are still in an inbox, up to `limit` for each way of matching."""
+    is_gone = absent("{inbox}", "m.subscription = r.subscription AND m.seq = r.seq")
+    places = [
+        f"min(at) FROM {{receipts}} r WHERE {_SUBSCRIPTIONS} AND {match} AND NOT ({is_gone})"
+        for match in _matches(kinds)
+    ]
+    return _find(sql, places if subscriptions else [], "ASC", term, limit, subscriptions=subscriptions)
+
+
+def find_latest(
+    sql: Sql, service: str, subscriptions: list[str], term: str, kinds: Collection[str], limit: int
+) -> list[Match]:
+    """The latest matches that have been sent or received, up to `limit` for each way of matching."""
+    places = [f"min(created_at) FROM {{sent}} WHERE {_SERVICE} AND {match}" for match in _matches(kinds)]
     if subscriptions:
-        places += [f"min(at) FROM {{receipts}} WHERE {_SUBSCRIPTIONS} AND {match}" for match in matches]
-    values = {"term": term, "low": term + SEPARATOR, "high": term + chr(ord(SEPARATOR) + 1)}
+        places += [
+            f"min(at) FROM {{receipts}} WHERE {_SUBSCRIPTIONS} AND {match}" for match in _matches(kinds)
+        ]
+    return _find(sql, places, "DESC", term, limit, service=service, subscriptions=subscriptions)
+
+
+def _matches(kinds: Collection[str]) -> list[str]:
+    return list(dict.fromkeys(match for kind in kinds for match in _MATCHES[kind]))
+
+
+def _find(sql: Sql, places: list[str], order: str, term: str, limit: int, **values: Any) -> list[Match]:
+    values |= {"term": term, "low": term + SEPARATOR, "high": term + chr(ord(SEPARATOR) + 1)}
     return [
-        row
+        Match(at, seq, message_id)
         for place in places
-        for row in sql.rows(
-            f"SELECT coalesce(id, ''), {place} GROUP BY coalesce(id, '')"
-            f" ORDER BY 2 DESC, max(seq) DESC {sql.dialect.limit(limit)}",
-            service=service,
-            subscriptions=subscriptions,
+        for message_id, seq, at in sql.rows(
+            f"SELECT coalesce(id, ''), max(seq), {place} GROUP BY coalesce(id, '')"
+            f" ORDER BY 3 {order}, 2 {order} {sql.dialect.limit(limit)}",
             **values,
         )
     ]
