@@ -27,6 +27,7 @@ class EngineLink(DriverLink):
             raise cannot_connect(self._engine, error) from None
         try:
             connection.rollback()
+            connection.connection.commit()  # a checkout listener's statements have begun a transaction
             if self.is_borrowed and self._dialect.locks_gaps:  # the pool restores the level
                 connection.execution_options(isolation_level="READ COMMITTED")
             connection.execution_options(isolation_level="AUTOCOMMIT")
