@@ -98,7 +98,13 @@ class LoopRunner(Runner):
 
         # Not the loop's executor, whose threads are few, and keep the process from ending if one hangs.
         threading.Thread(target=call, name="dostavka-blocking", daemon=True).start()
-        return await_only(asyncio.wrap_future(outcome))
+        finished = asyncio.wrap_future(outcome)
+        try:
+            return await_only(asyncio.shield(finished))
+        except asyncio.CancelledError:
+            # A thread cannot be cancelled. Its job lasts as long as it does, so that health shows it as stuck.
+            await_only(asyncio.wait([finished]))
+            raise
 
 
 class _LoopWaiter:
