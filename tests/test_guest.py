@@ -8,6 +8,7 @@ import sys
 import tomllib
 from pathlib import Path
 
+import asyncpg
 import psycopg
 import pytest
 from greenlet import greenlet
@@ -173,6 +174,8 @@ def test_sqlalchemys_and_the_drivers_private_names_exist(new_database):
             assert drivers.asyncpg_socket(native) > 2
             assert (native._top_xact, native._stmt_cache_enabled) == (None, True)
             assert adapted._prepared_statement_cache is not None and adapted._prepared_statement_name_func
+            with pytest.raises(engine.dialect.loaded_dbapi.IntegrityError):
+                compat.raise_as_dbapi_error(adapted, asyncpg.UniqueViolationError("taken"))
             drivers.asyncpg_stop_caching_statements(native)
 
     asyncio.run(on_asyncpg())

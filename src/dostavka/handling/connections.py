@@ -79,6 +79,16 @@ class HandlerConnection(ABC):
         self.sql.script(*statements)
         self.driver.block_commits()
 
+    def restart_at(self, isolation: str) -> bool:
+        """Begin anew at another level. False if that would undo what was written straight through the driver.
+
+        The statements that open a handler's transaction have already fixed the level of this one.
+        """
+        if self.dialect.has_written(self.sql):
+            return False
+        self.begin(float("inf"), isolation)
+        return True
+
     def commit(self, last_statements: list[str], begin_next: bool) -> None:
         """All in one round trip, where the driver can."""
         statements = last_statements + self.dialect.commit_handler()

@@ -17,7 +17,7 @@ from dostavka.integrations.django import connecting
 from dostavka.integrations.django.connection import DjangoConnection
 from dostavka.integrations.django.transactions import ledger_of
 from dostavka.integrations.sqlalchemy.connection import GuardedConnection
-from dostavka.store.drivers.base import MUST_NOT_END, TRANSACTION_CONTROL
+from dostavka.store.drivers.base import MUST_NOT_END, TRANSACTION_CONTROL, isolation_set_by
 from dostavka.store.sql import Sql
 
 _SURELY_ALIVE = 1.0
@@ -91,6 +91,7 @@ class DjangoTransaction(_AtomicTransaction):
     """`atomic` needs its connection at once, so it is taken at the start. It begins only when it is first used."""
 
     _has_begun = False
+    _has_run_statements = False
     _commit: Callable[[], None] | None = None
     _usual: Any = None
 
@@ -120,7 +121,17 @@ class DjangoTransaction(_AtomicTransaction):
     @property
     def sql(self) -> Sql:
         self.on_use()
+        self._has_run_statements = True
         return super().sql
+
+    def _check_statement(self, execute: Callable[..., Any], statement: Any, *rest: Any) -> Any:
+        """As at the top of any `atomic` block, the first statement can choose the isolation level."""
+        is_first = not self._has_run_statements and not self.is_committed
+        self._has_run_statements = True
+        if is_first and (level := isolation_set_by(str(statement))):
+            self.require_open()
+            self._own.restart_at(level)
+        return super()._check_statement(execute, statement, *rest)
 
     def on_use(self) -> None:
         self.require_usable()

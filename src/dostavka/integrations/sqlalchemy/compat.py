@@ -35,6 +35,13 @@ def raise_as_own(connection: Connection, error: BaseException, text: str, argume
     connection._handle_dbapi_exception(error, text, arguments, None, None)
 
 
+def raise_as_dbapi_error(dbapi_connection: Any, error: Exception) -> NoReturn:
+    """SQLAlchemy knows asyncpg's errors only in its adapter's translation, which our own statements pass by."""
+    if hasattr(dbapi_connection, "_handle_exception"):
+        dbapi_connection._handle_exception(error)
+    raise error
+
+
 def only_connection(pool: Any) -> Any:
     """The driver's connection in a pool that has just one, without checking it out. None if there is none."""
     if isinstance(pool, StaticPool):

@@ -14,7 +14,7 @@ from dostavka.integrations.sqlalchemy import compat
 from dostavka.integrations.sqlalchemy.engines import cannot_connect, has_one_connection
 from dostavka.store.dialects.base import Dialect
 from dostavka.store.drivers import driver_for
-from dostavka.store.drivers.base import MUST_NOT_END, SPACE, TRANSACTION_CONTROL
+from dostavka.store.drivers.base import MUST_NOT_END, SPACE, TRANSACTION_CONTROL, isolation_set_by
 
 _SAVEPOINT = re.compile(SPACE + r"(?:(?P<undoes>ROLLBACK)|SAVEPOINT)\b", re.IGNORECASE | re.DOTALL)
 
@@ -120,7 +120,11 @@ class ConnectionProxy:
         return self._pooled.dbapi_connection.cursor(*arguments, **options)
 
     def commit(self) -> None:
-        self._owner.on_driver_commit()
+        dbapi_connection = self._pooled.dbapi_connection
+        try:
+            self._owner.on_driver_commit()
+        except Exception as error:
+            compat.raise_as_dbapi_error(dbapi_connection, error)
 
     def rollback(self) -> None:
         """The real rollback follows when the attempt ends, which it now cannot do well."""
@@ -181,6 +185,8 @@ class GuardedConnection(Connection):
             if control["begins"]:
                 return True
             raise TransactionError(MUST_NOT_END)
+        if level := isolation_set_by(text):
+            self.owner.restart_at(level)
         if self.owner.has_queued_writes and (savepoint := _SAVEPOINT.match(text)):
             self.owner.on_savepoint(undoes=bool(savepoint["undoes"]))
         return False

@@ -103,8 +103,7 @@ class SQLAlchemyTransaction(HandlerTransaction):
         """As in a web request, a handler can choose its isolation level before its first statement."""
         if self.connection is None or self._has_run_statements or self.has_written_messages:
             return False
-        self.connection.begin(float("inf"), isolation)
-        return True
+        return self.connection.restart_at(isolation)
 
     def on_rollback(self) -> None:
         if not self.is_committed:

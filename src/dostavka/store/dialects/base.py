@@ -219,6 +219,10 @@ class Dialect(ABC):
     def begin_handler(self, sql: Sql, isolation: str) -> list[str]:
         """Open a handler's transaction, in such a way that `commit_handler` can tell it from any other."""
 
+    def has_written(self, sql: Sql) -> bool:
+        """Whether the open transaction has changed or locked a row, where the server can tell."""
+        return False
+
     def commit_handler(self) -> list[str]:
         """Commit, or fail if the transaction is no longer the one that `begin_handler` opened."""
         return [f"RELEASE SAVEPOINT {START}", "COMMIT"]

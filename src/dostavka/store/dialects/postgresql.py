@@ -262,6 +262,9 @@ class PostgreSQL(Dialect):
     def begin_handler(self, sql: Sql, isolation: str) -> list[str]:
         return [f"BEGIN ISOLATION LEVEL {isolation}", *self._tagging(sql), _BLOCK_COMMIT]
 
+    def has_written(self, sql: Sql) -> bool:
+        return bool(sql.value("SELECT txid_current_if_assigned() IS NOT NULL"))
+
     def commit_handler(self) -> list[str]:
         return [_ALLOW_COMMIT, "COMMIT"]
 

@@ -14,7 +14,18 @@ TRANSACTION_CONTROL = re.compile(
     r"|COMMIT|END|ABORT|ROLLBACK(?!\s+(?:WORK\s+|TRANSACTION\s+)?TO\b))\b",
     re.IGNORECASE | re.DOTALL,
 )
+_SET_ISOLATION = re.compile(
+    SPACE
+    + r"SET\s+TRANSACTION\s+ISOLATION\s+LEVEL\s+(SERIALIZABLE|REPEATABLE\s+READ|READ\s+(?:UN)?COMMITTED)",
+    re.IGNORECASE | re.DOTALL,
+)
 MUST_NOT_END = "a handler's transaction ends with its receipt; remove the COMMIT or ROLLBACK"
+
+
+def isolation_set_by(statement: str) -> str | None:
+    """The level that a SET TRANSACTION statement names. None for any other statement."""
+    found = _SET_ISOLATION.match(statement)
+    return None if found is None else " ".join(found[1].upper().split())
 
 
 class Driver(ABC):
