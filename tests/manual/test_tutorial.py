@@ -31,11 +31,13 @@ def install(text, folder):
 def replay_in_the_console(address):
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=servers.ensure("chromium"), args=OFFLINE)
-        tab = browser.new_page(viewport={"width": 1000, "height": 420})
+        tab = browser.new_page(viewport={"width": 1000, "height": 380})
         tab.goto(address)
         tab.get_by_role("link", name="Dead letters").first.click()
         tab.get_by_text("KeyError: 'samovar'").wait_for()
         if picture := os.environ.get("TUTORIAL_SCREENSHOT"):  # renews docs/assets/tutorial-console.png
+            hide_the_folder = r"line => line.textContent = line.textContent.replace(/.*\//, '.../')"
+            tab.get_by_text("warehouse.py:").evaluate(hide_the_folder)
             tab.screenshot(path=picture)
         with tab.expect_navigation():
             tab.get_by_role("button", name="Replay", exact=True).click()
