@@ -86,7 +86,7 @@ class Processor:
         declare(handle)
         subscription.internal.update(internal.TYPES)
         subscription.graces = {
-            index: stage.keeper.grace for index, stage in enumerate(plan.stages) if stage.keeper
+            index: stage.stateful.grace for index, stage in enumerate(plan.stages) if stage.stateful
         }
         if clock is not None:
             subscription.tasks.append(clock.step)
