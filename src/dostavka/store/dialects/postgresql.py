@@ -302,7 +302,11 @@ class PostgreSQL(Dialect):
         return sql.column(f"SELECT pid {_TAGGED}", tag=tag, prefix=f"{tag}:%")
 
     def terminate(self, sql: Sql, tag: str) -> None:
-        sql.rows(f"SELECT pg_terminate_backend(pid) {_TAGGED}", tag=tag, prefix=f"{tag}:%")
+        # One that waits for the standby has committed. Ending it would show its commit before the standby has it.
+        not_replicating = "wait_event IS DISTINCT FROM 'SyncRep'"
+        sql.rows(
+            f"SELECT pg_terminate_backend(pid) {_TAGGED} AND {not_replicating}", tag=tag, prefix=f"{tag}:%"
+        )
 
     def open_transactions(self, sql: Sql) -> list[tuple[int, float, str]]:
         rows = sql.rows(
