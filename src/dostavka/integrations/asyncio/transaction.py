@@ -36,6 +36,7 @@ class DefaultAsyncSession(AsyncSession):
 
 class AsyncTransaction(SQLAlchemyTransaction):
     _async_session: AsyncSession
+    _is_committing = False
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
@@ -82,9 +83,18 @@ class AsyncTransaction(SQLAlchemyTransaction):
         self._task = asyncio.current_task()
         return await awaitable
 
+    def send_commit(self, last_statements: list[str], begin_next: bool) -> None:
+        self._is_committing = True
+        try:
+            super().send_commit(last_statements, begin_next)
+        finally:
+            self._is_committing = False
+
     def abort(self) -> str | None:
         tag = super().abort()
-        if (task := self._task) is not None:
+        # A cancelled driver has the server stop waiting for its standby, which shows the commit too early.
+        # A commit that hangs on anything else ends when the caller ends its connection.
+        if (task := self._task) is not None and not self._is_committing:
             with contextlib.suppress(RuntimeError):  # the loop has closed
                 task.get_loop().call_soon_threadsafe(task.cancel)
         return tag
