@@ -1,6 +1,7 @@
 """Publishing and recording in Django's transactions."""
 
 import contextlib
+import inspect
 import pickle
 
 import pytest
@@ -43,6 +44,29 @@ def test_the_relay_is_woken_once_the_commit_shows(service, alias, outbox, monkey
         Account(name="a").note(1).save()
         service.publish(alias, Step(key="a", n=2))
     assert seen == [[1, 2]]
+
+
+def test_publishing_alone_replaces_no_method_of_the_connection(service, alias, outbox, monkeypatch):
+    seen = []
+    monkeypatch.setattr(service, "wake_relay", lambda: seen.append(outbox()))
+    with transaction.atomic(alias):
+        with undone(alias):
+            service.publish(alias, Step(key="a", n=0))
+        service.publish(alias, Step(key="a", n=1))
+    assert seen == [[1]]
+    wrapper = connections[alias]
+    assert [name for name in vars(wrapper) if inspect.isfunction(getattr(type(wrapper), name, None))] == []
+
+
+def test_the_relay_is_woken_by_a_commit_made_by_hand(service, alias, outbox, monkeypatch):
+    seen = []
+    monkeypatch.setattr(service, "wake_relay", lambda: seen.append(outbox()))
+    transaction.set_autocommit(False, alias)
+    with transaction.atomic(alias):
+        service.publish(alias, Step(key="a", n=1))
+    assert seen == []
+    transaction.commit(alias)
+    assert seen == [[1]]
 
 
 def test_a_save_whose_message_cannot_be_written_is_undone(world, service, alias):

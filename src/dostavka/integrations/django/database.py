@@ -62,7 +62,7 @@ class DjangoDatabase:
     ) -> T:
         connection = self._connection_of(session)
         if committed is not None:
-            ledger_of(connection).wakers[service] = committed
+            _call_after_commit(connection, service, committed)
         try:
             # As for a model's save: if the caller hides an error, its change cannot commit alone.
             with transaction.mark_for_rollback_on_error(self.alias), connection.cursor() as cursor:
@@ -97,3 +97,15 @@ class DjangoDatabase:
                 f" and publish within {block}"
             )
         return connection
+
+
+def _call_after_commit(connection: Any, service: str, wake_relay: Callable[[], None]) -> None:
+    if in_test_case(connection):
+        return  # nothing will commit, and the test may be counting its own callbacks
+    is_handlers = isinstance(getattr(connection, "owner", None), HandlerTransaction)
+    if is_handlers or not connection.commit_on_exit:
+        # Django runs no callback when the application commits by hand, and in a handler one would make
+        # the commit wait for the disk.
+        ledger_of(connection).wakers[service] = wake_relay
+    elif all(callback != wake_relay for _, callback, _ in connection.run_on_commit):
+        connection.on_commit(wake_relay)
