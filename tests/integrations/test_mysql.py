@@ -156,9 +156,10 @@ def test_the_clock_ignores_the_time_zone(world):
 
 @pytest.mark.parametrize("charset", ["utf8mb4", "utf8"])
 def test_four_byte_characters_survive_in_ids_and_errors(world, charset):
-    shop = world.service(
-        "shop", database=f"{world.url('shop')}?charset={charset}".replace("mysql+pymysql", "mariadb")
-    )
+    [(version,)] = world.query(world.service("shop"), "SELECT VERSION()")
+    scheme = "mariadb" if "MariaDB" in version else "mysql"
+    url = f"{world.url('shop')}?charset={charset}".replace("mysql+pymysql", scheme)
+    shop = world.service("shop", database=url)
     world.on(shop, Step, retry=Retry(attempts=1))(lambda event, ctx, work: {}[ctx.id])
     world.start(shop)
     with world.transaction(shop) as work:

@@ -70,6 +70,8 @@ def deploy(released, namespace, new_database):
 
     def create(dialect, broker=None):
         worlds.append(world := Deployment(dialect, broker, namespace, new_database))
+        if dialect == "mysql" and "MariaDB" not in world.query(world.shop, "SELECT VERSION()")[0][0]:
+            pytest.skip("the released relay does not work on Oracle's MySQL, so it cannot fill the database")
         released(world, "fill")
         return world
 
