@@ -33,6 +33,8 @@ class HandlerConnection(ABC):
         self.idle_limit: float | None = None
         """The seconds after which the server ends a transaction that sits idle."""
         self.can_begin_early = False
+        self.checked_claims: dict[str, str] = {}
+        """By subscription. A crash of the server ends a direct connection, so it checks each claim only once."""
         self.is_open = False
         self.is_outdated = False
         self.begun_at: float | None = None
@@ -59,7 +61,8 @@ class HandlerConnection(ABC):
         self.sql.begun = True  # the library's statements are always part of a handler's transaction
         # At a stricter level the snapshot would be taken early too, and miss the key's previous effect.
         self.can_begin_early = self.dialect.commits_lazily and self.isolation == "READ COMMITTED"
-        self.is_open = True
+        self._usual_begin = self.dialect.begin_handler(self.sql, self.isolation)
+        self.is_open, self.checked_claims = True, {}
         if (socket := driver.socket) is not None:
             forks.keep_from_children(driver, socket)
 
@@ -89,19 +92,25 @@ class HandlerConnection(ABC):
         self.begin(float("inf"), isolation)
         return True
 
-    def commit(self, last_statements: list[str], begin_next: bool) -> None:
-        """All in one round trip, where the driver can."""
+    def commit(
+        self, last_statements: list[str], begin_next: bool, waits: bool = True
+    ) -> Callable[[], None] | None:
+        """All in one round trip, where the driver can. Unless it `waits`, it may return as `Sql.send` does."""
         statements = last_statements + self.dialect.commit_handler()
         if begin_next := begin_next and self.can_begin_early:
-            statements += self.dialect.begin_handler(self.sql, self.isolation)
+            statements += self._usual_begin
         now = time.monotonic()
         self.driver.allow_commits()
-        self.sql.script(*statements)
+        read_answer = self.sql.send(*statements)
+        if read_answer is not None and (waits or not begin_next):
+            read_answer()
+            read_answer = None
         self.begun_at = now if begin_next else None
+        return read_answer
 
     def rollback(self) -> bool:
         """False if the connection turns out to be lost."""
-        self.begun_at = None
+        self.begun_at, self.checked_claims = None, {}
         try:
             self.driver.allow_commits()
             if self.driver.in_transaction is False:
@@ -131,6 +140,8 @@ class ConnectionPool:
         self.runner = runner
         self.problem: str | None = None
         """Why not even one connection can be opened."""
+        self.before_waiting: Callable[[], object] = lambda: None
+        """May give connections back."""
         self._size = size
         self._new_connection = new_connection
         self._lock = threading.Lock()
@@ -151,6 +162,7 @@ class ConnectionPool:
             request = _Request(self.runner.waiter())
             self._requests.append(request)
         try:
+            self.before_waiting()
             request.waiter.wait()
         except BaseException:
             with self._lock:
@@ -180,7 +192,8 @@ class ConnectionPool:
         connection.idle_since = time.monotonic()
         with self._lock:
             self._idle.append(connection)
-            self._serve_requests()
+            if self._requests:
+                self._serve_requests()
 
     def forget(self, connection: HandlerConnection) -> None:
         """Free a connection's place. The caller closes it."""

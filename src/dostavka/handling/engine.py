@@ -76,6 +76,8 @@ class Engine:
             self.pool.problem = None
             for dispatcher in self.dispatchers:
                 dispatcher.hurry()
+        if self.executor.read_answers():  # their thread may be busy with a slow handler by now
+            self.executor.start_jobs()
         self._on_runner(self.pool.tidy)
         return 0.1 if self.executor.running or self.pool.has_early_transactions else 0.5
 

@@ -9,6 +9,7 @@ import logging
 import threading
 import time
 from collections import deque
+from collections.abc import Callable
 from functools import partial
 
 from dostavka.handling.connections import ConnectionPool
@@ -19,9 +20,31 @@ from dostavka.handling.worker import Worker
 log = logging.getLogger("dostavka")
 
 BLOCKED_AFTER = 0.05
-_BUSY_INTERPRETER = 0.85
-"""The share of one core up to which threads are added."""
+_SAMPLE = 32
+_SURELY_WAITING = 0.005
 _IDLE_SECONDS = 30.0
+
+
+class UsefulThreads:
+    """Estimates how many threads keep the interpreter busy: one, and one for each job that fits in a job's wait.
+
+    A wait may have been for the interpreter or for a core, and more threads would only lengthen that. So what
+    counts is the shortest wait of the last jobs, and the long stretches in which the whole process was idle.
+    """
+
+    def __init__(self) -> None:
+        self.count = 1
+        self._jobs: deque[tuple[float, float, float]] = deque(maxlen=_SAMPLE)
+        self._noted = 0
+
+    def note(self, seconds: float, thread_cpu: float, process_cpu: float) -> None:
+        long_idle = max(0.0, seconds - process_cpu - _SURELY_WAITING)
+        self._jobs.append((seconds - thread_cpu, long_idle, thread_cpu))
+        self._noted += 1
+        if self._noted % _SAMPLE == 0 or seconds > _SURELY_WAITING:
+            waits, long_idles, computing = zip(*self._jobs.copy(), strict=True)
+            waiting = max(0.0, min(waits)) * len(waits) + sum(long_idles)
+            self.count = 1 + round(waiting / max(sum(computing), 1e-5))
 
 
 class Executor:
@@ -42,8 +65,10 @@ class Executor:
         self._blocked_threads = 0
         self._is_waking = False
         self._is_stopped = False
-        # Moving averages for one job, in seconds.
-        self._wall = self._cpu = 0.0005
+        self._unanswered: deque[tuple[Job, Callable[[], None]]] = deque()
+        """Jobs whose commits are on their way, oldest first, with what settles each."""
+        self._threads = UsefulThreads()
+        pool.before_waiting = self.read_answers
 
     def start_jobs(self) -> None:
         """Call whenever a job may have become ready to run."""
@@ -83,8 +108,8 @@ class Executor:
             del self.running[job]
             self.start_jobs()
 
-    def _threads_wanted(self) -> float:
-        return max(1.0, _BUSY_INTERPRETER * self._wall / self._cpu) + 2 * self._blocked_threads
+    def _threads_wanted(self) -> int:
+        return self._threads.count + 2 * self._blocked_threads
 
     def _add_thread(self) -> None:
         """One at a time. Once it has a job, it adds the next if that would help too."""
@@ -108,6 +133,8 @@ class Executor:
                 self._is_waking = False
             while found := self._next_job(wake_event):
                 self._run_on_thread(*found)
+            if self.read_answers():
+                self.start_jobs()
             if self._is_stopped:
                 return
             wake_event.wait(_IDLE_SECONDS)
@@ -120,27 +147,47 @@ class Executor:
     def _next_job(self, wake_event: threading.Event) -> tuple[Worker, Job] | None:
         """Subscriptions take turns. With no job, the thread counts as idle from here on."""
         with self._lock:
-            # With some slack, so that a thread does not stop and start at every small change.
-            is_surplus = self._busy_threads > self._threads_wanted() + 0.5
-            for _ in range(0 if is_surplus else len(self._on_threads)):
+            wanted = self._threads_wanted()
+            for _ in range(0 if self._busy_threads > wanted else len(self._on_threads)):
                 worker = self._on_threads[0]
                 self._on_threads.rotate(-1)
                 if worker.scheduler.can_start and (job := self._take(worker)):
-                    self._add_thread()
+                    if self._busy_threads < wanted:
+                        self._add_thread()
                     return worker, job
             self._busy_threads -= 1
             self._idle_threads.append(wake_event)
             return None
 
     def _run_on_thread(self, worker: Worker, job: Job) -> None:
-        cpu = time.thread_time()
+        thread_cpu, process_cpu, settle = time.thread_time(), time.process_time(), None
         try:
-            self._runner.run(partial(worker.run, job), self._context.copy())
+            # While the database works on this commit, the thread can go on with the next job.
+            waits = self._runner.has_loop or not worker.scheduler.can_start or self._pool.has_waiters
+            settle = self._runner.run(partial(worker.run, job, waits), self._context.copy())
         except BaseException:
             log.exception("%s: a worker failed", self._name)
-        finally:
+        seconds = time.monotonic() - job.started_at - (job.transaction.waited if job.transaction else 0.0)
+        self._threads.note(seconds, time.thread_time() - thread_cpu, time.process_time() - process_cpu)
+        if settle is None:
             del self.running[job]
-        waited = job.transaction.waited if job.transaction else 0.0
-        wall = min(time.monotonic() - job.started_at - waited, 4 * BLOCKED_AFTER)
-        self._wall += (wall - self._wall) / 32
-        self._cpu += (max(time.thread_time() - cpu, 1e-5) - self._cpu) / 32
+        else:
+            self._unanswered.append((job, settle))
+        self.read_answers(leave=0 if self._pool.has_waiters else self._busy_threads)
+
+    def read_answers(self, leave: int = 0) -> bool:
+        """Settle the jobs whose commits have been sent, except the last few. True if there were any."""
+        found = False
+        while len(self._unanswered) > leave:
+            try:
+                job, settle = self._unanswered.popleft()
+            except IndexError:  # another thread was quicker
+                break
+            try:
+                self._context.copy().run(settle)
+            except Exception:
+                log.exception("%s: a worker failed", self._name)
+            finally:
+                del self.running[job]
+            found = True
+        return found

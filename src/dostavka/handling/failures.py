@@ -86,7 +86,7 @@ class Failures:
             suspicion=first.suspicion,
             batch_size=len(failed),
             is_probe=self._slowdowns.is_probe(first),
-            heartbeat_lapsed=job.was_cut_off,
+            is_excused=job.is_excused,
             other_failing_keys=self._slowdowns.other_failing_keys(first),
             spare_splits_used=self._slowdowns.spare_splits_used(job.handler),
         )

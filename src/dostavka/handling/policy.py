@@ -47,8 +47,8 @@ class History:
     batch_size: int = 1
     is_probe: bool = False
     """Whether it ran to find out if a slowed-down handler works again."""
-    heartbeat_lapsed: bool = False
-    """Whether the process was frozen, or cut off from its database, during the attempt."""
+    is_excused: bool = False
+    """Whether its time may have gone to something else, such as a frozen process or a silent database."""
     other_failing_keys: int = 0
     """Of its type, the other keys that have failed twice since the last success."""
     spare_splits_used: int = 0
@@ -82,7 +82,7 @@ def decide(outcome: Outcome, history: History, retry: Retry) -> Decision:
 
     if outcome is Outcome.TIMED_OUT:
         # This is stored, unlike a split, because the process restarts to end the stuck thread.
-        is_excused = history.heartbeat_lapsed and history.suspicion == Suspicion.NONE
+        is_excused = history.is_excused and history.suspicion == Suspicion.NONE
         if history.batch_size > 1 or is_excused:
             return Decision(Action.SUSPECT, suspicion=Suspicion.CLAIMED)
 

@@ -44,12 +44,15 @@ class Job:
     called_at: float
     """When its time limit began."""
     transaction: HandlerTransaction | None = None
+    waits_for_commit: bool = True
     committing_at: float = 0.0
+    is_lazy: bool = False
+    """Whether its commit does not wait for the disk."""
     ended_at: float | None = None
     """Set by whoever gets to settle the job: its worker, or the watchdog."""
     is_given_up: bool = False
-    was_cut_off: bool = False
-    """Whether the heartbeat had lapsed when it was given up."""
+    is_excused: bool = False
+    """Whether its time may have gone to something else than its own message."""
 
     @property
     def waits_for_connection(self) -> bool:
@@ -159,6 +162,11 @@ class Scheduler:
         """Leave in the heap only the lanes that are still there and can run."""
         self._heads = [head for head in self._heads if head[2] in self._lanes and head[2] not in self._busy]
         heapq.heapify(self._heads)
+
+    def next_in_line(self, count: int) -> list[Delivery]:
+        """Some of the messages that will run soon."""
+        with self._lock:
+            return [self._lanes[lane][0] for _, _, lane in heapq.nsmallest(count, self._heads)]
 
     def end(self, job: Job) -> bool:
         """Ask for the right to settle a job. Its worker and the watchdog may both ask, and one gets it."""

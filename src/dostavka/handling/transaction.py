@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from dostavka.declarations.subscription import Handler
 from dostavka.errors import ConnectionLost, TransactionError, origin, summary
 from dostavka.handling.connections import ConnectionPool, HandlerConnection
-from dostavka.store.drivers.base import MUST_NOT_END
+from dostavka.store.drivers.base import MUST_NOT_END, Driver
 from dostavka.store.sql import Sql
 
 T = TypeVar("T")
@@ -33,7 +33,10 @@ class HandlerTransaction:
 
     def __init__(self, pool: ConnectionPool, not_before: float) -> None:
         self.connection: HandlerConnection | None = None
+        self.has_sent_commit = False
         self.is_committed = False
+        self.awaits_answer = False
+        """Whether `read_answer` has yet to be called. Until then it keeps its connection."""
         self.wake_relays: dict[str, Callable[[], None]] = {}
         """For each service that it has written messages of."""
         self.has_written_messages = False
@@ -49,6 +52,7 @@ class HandlerTransaction:
         self._pool = pool
         self._not_before = not_before
         self._hooks: list[Callable[[], object]] = []
+        self._read_answer: Callable[[], None] | None = None
         self._lock = threading.Lock()
         self._abandoned: HandlerConnection | None = None
 
@@ -66,10 +70,8 @@ class HandlerTransaction:
     @property
     def sql(self) -> Sql:
         """Begins the transaction, if nothing has yet."""
-        self.require_usable()
-        if self.is_committed:
-            raise TransactionError(ENDED)
-        if self.connection is None:
+        if self.connection is None and not self.has_sent_commit:
+            self.require_usable()
             self._connect(self._begin)
         self.require_open()
         assert self.connection is not None
@@ -79,13 +81,14 @@ class HandlerTransaction:
         if self.refusal is not None:
             raise TransactionError(self.refusal)
 
-    def require_open(self) -> None:
+    def require_open(self) -> Driver | None:
         """Before each statement. After a rollback through the driver, it would be in another transaction."""
-        self.require_usable()
-        if self.connection is None:
-            raise TransactionError(ENDED)
-        if self.connection.driver.in_transaction is False:
+        connection = self.connection
+        if self.refusal is not None or connection is None or self.has_sent_commit:
+            raise TransactionError(self.refusal or ENDED)
+        if connection.driver.in_transaction is False:
             raise TransactionError(MUST_NOT_END)
+        return connection.driver
 
     def write(self, work: Callable[[Sql], object]) -> None:
         """Write messages, after the changes that the session holds, in the order of the calls."""
@@ -116,13 +119,42 @@ class HandlerTransaction:
         self.require_usable()
         commit(bool(self._hooks))
 
-    def send_commit(self, last_statements: list[str], begin_next: bool) -> None:
+    def must_check_claim(self, subscription: str, token: str) -> bool:
+        """False if an earlier commit on this connection has. The answer holds for the commit that follows."""
+        connection = self.connection
+        if connection is None or not connection.sql.is_direct:
+            return True
+        is_checked = connection.checked_claims.get(subscription) == token
+        connection.checked_claims[subscription] = token  # a rollback takes it back
+        return not is_checked
+
+    def send_commit(self, last_statements: list[str], begin_next: bool, waits: bool = True) -> None:
         connection = self.connection
         if connection is None:
             raise TransactionError(ENDED)
-        connection.commit(last_statements, begin_next)
-        self.is_committed = True
-        self._committed()
+        self._read_answer = connection.commit(last_statements, begin_next, waits)
+        self.has_sent_commit = True
+        if self._read_answer is None:
+            self.is_committed = True
+            self._committed()
+        else:
+            self.awaits_answer = True
+
+    def read_answer(self) -> None:
+        """Learn the outcome of a commit that did not wait for it. Raises the error that it would have raised."""
+        assert self._read_answer is not None
+        try:
+            self._read_answer()
+            self.is_committed = True
+        except Exception as error:
+            raise self._own_error(error) from error
+        finally:
+            self.awaits_answer = False
+            self._end()
+
+    def _own_error(self, error: Exception) -> BaseException:
+        """A driver's error as the application's framework would raise it."""
+        return error
 
     def _committed(self) -> None:
         """Commit hooks may be slow, so they run without the connection."""
@@ -137,8 +169,12 @@ class HandlerTransaction:
         require_finished(hook())
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        """Roll back unless committed, and give the connection back."""
         self.refusal = ENDED
+        if not self.awaits_answer:
+            self._end()
+
+    def _end(self) -> None:
+        """Roll back unless committed, and give the connection back."""
         connection = self.connection
         if connection is not None and not self.is_committed:
             open_for = time.monotonic() - (connection.begun_at or time.monotonic())
@@ -226,7 +262,8 @@ class HandlerTransaction:
         try:
             if connection.is_open:
                 connection.check_in()
-                self._let_other_writers_in(connection)
+                if connection.dialect.single_writer:
+                    self._let_other_writers_in(connection)
         except Exception:
             connection.close()
         finally:
@@ -234,7 +271,7 @@ class HandlerTransaction:
 
     def _let_other_writers_in(self, connection: HandlerConnection) -> None:
         """SQLite's write lock has no queue. So leave it free for long enough that other writers find it so."""
-        if connection.dialect.single_writer and self.first_used_at is not None:
+        if self.first_used_at is not None:
             connection.busy_seconds += time.monotonic() - self.first_used_at - self.waited
             if connection.busy_seconds > 0.05:
                 rest, connection.busy_seconds = min(connection.busy_seconds / 4, 0.15), 0.0

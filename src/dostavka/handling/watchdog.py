@@ -63,7 +63,7 @@ class Watchdog:
         if not worker.scheduler.end(job):
             return False
         job.is_given_up = True
-        job.was_cut_off = worker.dispatcher.was_cut_off(job.claim)
+        job.is_excused |= worker.dispatcher.was_cut_off(job.claim)
         if job.transaction is not None and (tag := job.transaction.abort()):
             try:
                 self._link.run(lambda sql: sql.dialect.terminate(sql, tag))

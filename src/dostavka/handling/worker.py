@@ -10,14 +10,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
-from pydantic_core import from_json
-
-from dostavka.contracts import Decoded, Refusal
+from dostavka.contracts import Refusal
 from dostavka.declarations.declaration import Declaration
 from dostavka.declarations.subscription import Handler
-from dostavka.errors import ConnectionLost, ContractError, DatabaseError, Reject, Superseded
+from dostavka.errors import ConnectionLost, DatabaseError, Reject, Superseded
 from dostavka.handling.connections import ConnectionPool
 from dostavka.handling.context import Context, Refused
+from dostavka.handling.decoding import Decoder, Unreadable
 from dostavka.handling.dispatcher import Dispatcher
 from dostavka.handling.failures import Failures
 from dostavka.handling.flusher import Flusher
@@ -31,10 +30,6 @@ from dostavka.store.records import Delivery, Receipt, Suspicion
 NewTransaction = Callable[[ConnectionPool, float], HandlerTransaction]
 
 _PROMPTLY = 0.005
-
-
-class Unreadable(Exception):
-    """Tells a message that fits no contract from a `ContractError` that its handler raised."""
 
 
 class Worker:
@@ -57,20 +52,27 @@ class Worker:
         self._subscription = dispatcher.subscription
         self._name = dispatcher.name
         self._pool = pool
+        self._decoder = Decoder(service, dispatcher.subscription, dispatcher.scheduler, pool)
         self._run_sql = partial(run_on_pool, pool)
         self._new_transaction = new_transaction
         self._flusher = flusher
+        self._process = dispatcher.presence.id
         self._pid = os.getpid()
 
-    def run(self, job: Job) -> None:
-        """Call it in a fresh copy of the context variables."""
+    def run(self, job: Job, waits: bool = True) -> Callable[[], None] | None:
+        """Call it in a fresh copy of the context variables.
+
+        Unless it `waits`, it may return once the commit is sent. The caller must then call the result.
+        """
         slowdowns = self.dispatcher.slowdowns
         if slowdowns.types and slowdowns.postpones(job.deliveries[0], job.handler):
             if self.scheduler.end(job):
                 self.failures.postpone(self._run_sql, job)
-            return
+            return None
         current_service.set(self._service)
+        job.waits_for_commit = waits
         contexts: list[Context] = []
+        error = None
         try:
             try:
                 self._attempt(job, contexts)
@@ -78,14 +80,32 @@ class Worker:
                 if len(contexts) > 1:
                     raise
                 self._answer_with_refusal(job, refused)
-        except BaseException as error:
-            if job.transaction is None or not job.transaction.is_committed:
-                self._failed(job, [context.delivery for context in contexts] or job.deliveries[:1], error)
-                if isinstance(error, KeyboardInterrupt):
-                    raise
-                return
-            log_hook_error(error)  # one of the framework's own listeners raised it
-        self._succeeded(job, [context.delivery for context in contexts])
+        except BaseException as raised:
+            error = raised
+        if job.transaction is not None and job.transaction.awaits_answer:
+            return partial(self._settle, job, contexts, error)
+        self._settle(job, contexts, error)
+        return None
+
+    def _settle(self, job: Job, contexts: list[Context], error: BaseException | None) -> None:
+        transaction = job.transaction
+        assert transaction is not None
+        if transaction.awaits_answer:
+            try:
+                transaction.read_answer()
+            except Exception as raised:
+                error = raised
+        if job.is_lazy and self._flusher is not None:
+            self._flusher.end_lazy_commit(job.handler.group)
+        deliveries = [context.delivery for context in contexts] or job.deliveries[:1]
+        if error is not None and not transaction.is_committed:
+            self._failed(job, deliveries, error)
+        else:
+            if error is not None:
+                log_hook_error(error)  # one of the framework's own listeners raised it
+            self._succeeded(job, deliveries)
+        if isinstance(error, KeyboardInterrupt):
+            raise error
 
     def _attempt(self, job: Job, contexts: list[Context]) -> None:
         transaction = self._transaction_for(job)
@@ -93,7 +113,7 @@ class Worker:
         # 1. Decode. If a process has died with this message, first note that it starts again.
         if job.deliveries[0].suspicion:
             self._note_start(job.deliveries[0])
-        handlers = self._decode(job, transaction, contexts)
+        handlers = self._decoder.decode(job, transaction, contexts)
 
         with transaction:
             # 2. Run the handlers. The transaction begins when one of them first uses the database.
@@ -118,19 +138,16 @@ class Worker:
         connected_promptly = (transaction.first_used_at or 0.0) - job.called_at < _PROMPTLY
         begin_next = has_backlog and connected_promptly and not has_hooks
 
-        deliveries = [context.delivery for context in contexts]
-        receipt = Receipt(self._name, deliveries, self.dispatcher.presence.id, job.claim.token, not is_lazy)
-        job.committing_at = time.monotonic()
-        try:
-            # 3. The receipt deletes the inbox row. If another process got there first, nothing commits.
-            last_statements = inbox.finish(sql, receipt)
-            # 4. On PostgreSQL the receipt, the commit and the next begin share one round trip.
-            transaction.send_commit(last_statements, begin_next)
-        finally:
-            if flusher is not None and is_lazy:
-                flusher.end_lazy_commit(group)
-            elif flusher is not None and not has_backlog:
-                flusher.hurry()
+        deliveries, token = [context.delivery for context in contexts], job.claim.token
+        checks_claim = transaction.must_check_claim(self._name, token)
+        receipt = Receipt(self._name, deliveries, self._process, token, not is_lazy, checks_claim)
+        job.committing_at, job.is_lazy = time.monotonic(), is_lazy
+        # 3. The receipt deletes the inbox row. If another process got there first, nothing commits.
+        last_statements = inbox.finish(sql, receipt)
+        # 4. On PostgreSQL the receipt, the commit and the next begin share one round trip.
+        transaction.send_commit(last_statements, begin_next, waits=job.waits_for_commit or not is_lazy)
+        if flusher is not None and not has_backlog:
+            flusher.hurry()
         if transaction.has_written_messages:
             for wake_relay in (self._service.wake_relay, *transaction.wake_relays.values()):
                 wake_relay()
@@ -146,45 +163,6 @@ class Worker:
         if delivery.suspicion in (Suspicion.CLAIMED, Suspicion.LIKELY):
             started = Suspicion.STARTED if delivery.suspicion == Suspicion.CLAIMED else Suspicion.ALONE
             self._run_sql(inbox.set_suspicion, self._name, [delivery.seq], started)
-
-    def _decode(
-        self, job: Job, transaction: HandlerTransaction, contexts: list[Context]
-    ) -> tuple[Handler, ...]:
-        """Fill `contexts` with the first message, and those of a batch that turn out to have its handler."""
-        by_contract = self._subscription.by_contract
-        first, *rest = job.deliveries
-        try:
-            contexts.append(self._context_of(first, transaction))
-        except ContractError as error:
-            raise Unreadable(str(error)) from None
-        handlers = by_contract[type(contexts[0].message)]
-        job.handler = handlers[0]
-        left_out = set()
-        for delivery in rest if job.handler.batch else ():
-            if delivery.lane in left_out:
-                continue
-            try:
-                context = self._context_of(delivery, transaction)
-            except Exception:  # it fails by itself, when it is the first of a job
-                left_out.add(delivery.lane)
-                continue
-            if by_contract[type(context.message)] == handlers:
-                contexts.append(context)
-            else:
-                left_out.add(delivery.lane)
-        return handlers
-
-    def _context_of(self, delivery: Delivery, transaction: HandlerTransaction) -> Context:
-        body, stored = delivery.body, delivery.properties
-        if body is None or stored is None:
-            body, stored = self._run_sql(inbox.content, self._name, delivery.seq)
-        properties = from_json(stored)
-        reader = self._subscription.reader
-        if self._service.upcasters:  # they are the application's code, and may block
-            decoded: Decoded = self._pool.runner.call_blocking(partial(reader.decode, body, properties))
-        else:
-            decoded = reader.decode(body, properties)
-        return Context(self._service, self._subscription, transaction, delivery, decoded, body, properties)
 
     def _call(
         self,

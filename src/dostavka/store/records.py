@@ -101,11 +101,13 @@ class Delivery:
     partition: int
     batch_limit: int | None = None
     """The largest batch that it may join, once a batch with it has failed. It is not stored."""
+    lane: Lane = 0
+    """What it is ordered within: its key, or only itself."""
+    was_decoded_ahead: bool = False
+    decoded: Any = None
 
-    @property
-    def lane(self) -> Lane:
-        """What it is ordered within: its key, or only itself."""
-        return self.key or self.seq
+    def __post_init__(self) -> None:
+        self.lane = self.key or self.seq
 
 
 @dataclass(frozen=True, slots=True)
@@ -162,3 +164,4 @@ class Receipt:
     token: str
     """Of the claim under which the messages were read."""
     waits_for_disk: bool
+    checks_claim: bool = True

@@ -6,7 +6,7 @@ A statement names tables and dialect fragments in braces (`{inbox}`, `{now}`) an
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
@@ -76,6 +76,11 @@ class Sql:
         """Run finished statements, in one round trip where the driver can."""
         for statement in statements:
             self.cursor.execute(statement)
+
+    def send(self, *statements: str) -> Callable[[], None] | None:
+        """As `script`. If the driver can go on without the answer, returns the function that waits for it."""
+        self.script(*statements)
+        return None
 
     @contextmanager
     def transaction(self, isolation: None = None, *then: str) -> Iterator[None]:

@@ -115,7 +115,7 @@ class TestCaseConnection(HandlerConnection):
         self.sql.script("SAVEPOINT dostavka_attempt")
         self.begun_at = not_before
 
-    def commit(self, last_statements: list[str], begin_next: bool) -> None:
+    def commit(self, last_statements: list[str], begin_next: bool, waits: bool = True) -> None:
         self.sql.script(*last_statements, "RELEASE SAVEPOINT dostavka_attempt")
         self.begun_at = None
 

@@ -156,11 +156,18 @@ class DjangoTransaction(_AtomicTransaction):
             raise TransactionError(MUST_NOT_END)
         with self._django.wrap_database_errors:
             commit()
+        self._django.owner = None
+        ledger_of(self._django).commit()
+
+    def _own_error(self, error: Exception) -> BaseException:
+        try:
+            with self._django.wrap_database_errors:
+                raise error
+        except Exception as wrapped:
+            return wrapped
 
     def _committed(self) -> None:
         """The hooks need the connection too."""
-        self._django.owner = None
-        ledger_of(self._django).commit()
 
     def run_hooks(self) -> None:
         if self._hooks:
@@ -172,7 +179,7 @@ class DjangoTransaction(_AtomicTransaction):
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         django = self._django
-        if not self.is_committed:
+        if not self.has_sent_commit:
             # Not through `atomic`, which would send its own statements, or find blocks that the handler left open.
             vars(django).update(
                 in_atomic_block=False, autocommit=True, needs_rollback=False, rollback_exc=None

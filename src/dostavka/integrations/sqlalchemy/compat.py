@@ -66,3 +66,11 @@ def allow_awaiting_in(child: Any) -> None:
 def module_of_caller() -> str | None:
     """The module that called our caller. A bulk save fires no event, so only this shows that one is under way."""
     return sys._getframe(2).f_globals.get("__name__")
+
+
+def options_for_lent_connection(engine: Engine) -> dict[str, Any]:
+    """For a `Connection` that must never reconnect through the application's pool.
+
+    With no listeners on the engine it also skips joining their lists, which takes most of its making.
+    """
+    return {"_allow_revalidate": False, "_has_events": None if engine._has_events else False}

@@ -1,5 +1,6 @@
 """A handler's connection on a SQLAlchemy engine, and what keeps a handler from ending its transaction."""
 
+import functools
 import re
 from collections.abc import Iterable
 from typing import Any, Protocol, Self
@@ -14,17 +15,18 @@ from dostavka.integrations.sqlalchemy import compat
 from dostavka.integrations.sqlalchemy.engines import cannot_connect, has_one_connection
 from dostavka.store.dialects.base import Dialect
 from dostavka.store.drivers import driver_for
-from dostavka.store.drivers.base import MUST_NOT_END, SPACE, TRANSACTION_CONTROL, isolation_set_by
+from dostavka.store.drivers.base import MUST_NOT_END, SPACE, TRANSACTION_CONTROL, Driver, isolation_set_by
 
 _SAVEPOINT = re.compile(SPACE + r"(?:(?P<undoes>ROLLBACK)|SAVEPOINT)\b", re.IGNORECASE | re.DOTALL)
+_controls_transaction = functools.lru_cache(256)(TRANSACTION_CONTROL.match)
 
 
 def has_application_listeners(*events: Iterable[Any]) -> bool:
-    return any(
-        not str(getattr(listener, "__module__", "")).startswith("dostavka.")
-        for event in events
-        for listener in event
-    )
+    for event in events:
+        for listener in event or ():
+            if not str(getattr(listener, "__module__", "")).startswith("dostavka."):
+                return True
+    return False
 
 
 class EngineConnection(HandlerConnection):
@@ -98,7 +100,7 @@ class Owner(Protocol):
     refusal: str | None
     has_queued_writes: bool
 
-    def require_open(self) -> None: ...
+    def require_open(self) -> Driver | None: ...
     def on_driver_commit(self) -> None: ...
     def on_savepoint(self, undoes: bool) -> None: ...
     def restart_at(self, isolation: str) -> bool: ...
@@ -109,6 +111,8 @@ class ConnectionProxy:
 
     def __init__(self, owner: Owner, pooled: Any) -> None:
         self.is_valid = True
+        self.is_executing = False
+        """Whether SQLAlchemy itself is running a statement, and so is the only one to see the cursor."""
         self._owner = owner
         self._pooled = pooled
 
@@ -116,7 +120,9 @@ class ConnectionProxy:
         return getattr(self._pooled, name)
 
     def cursor(self, *arguments: Any, **options: Any) -> Any:
-        self._owner.require_open()
+        driver = self._owner.require_open()
+        if self.is_executing and driver is not None and not arguments and not options:
+            return driver.statement_cursor()
         return self._pooled.dbapi_connection.cursor(*arguments, **options)
 
     def commit(self) -> None:
@@ -145,8 +151,8 @@ class GuardedConnection(Connection):
 
     def __init__(self, engine: Engine, owner: Owner, pooled: Any) -> None:
         self.owner = owner
-        proxy: Any = ConnectionProxy(owner, pooled)
-        super().__init__(engine, proxy)
+        self._proxy: Any = ConnectionProxy(owner, pooled)
+        super().__init__(engine, self._proxy, **compat.options_for_lent_connection(engine))
 
     def commit(self) -> None:
         """The work commits later, with its receipt."""
@@ -166,13 +172,19 @@ class GuardedConnection(Connection):
 
     def execute(self, statement: Any, *arguments: Any, **options: Any) -> Any:
         if isinstance(statement, TextClause):
-            if self._only_begins(statement.text):
+            if (self.owner.has_queued_writes or _controls_transaction(statement.text)) and self._only_begins(
+                statement.text
+            ):
                 return super().exec_driver_sql("SELECT 1")
         elif self.owner.has_queued_writes and isinstance(
             statement, SavepointClause | RollbackToSavepointClause
         ):
             self.owner.on_savepoint(undoes=isinstance(statement, RollbackToSavepointClause))
-        return super().execute(statement, *arguments, **options)
+        self._proxy.is_executing = True
+        try:
+            return super().execute(statement, *arguments, **options)
+        finally:
+            self._proxy.is_executing = False
 
     def exec_driver_sql(self, statement: str, *arguments: Any, **options: Any) -> Any:
         return super().exec_driver_sql(

@@ -1,13 +1,15 @@
 """A handler's transaction on SQLAlchemy: a new session, whose real commit carries the receipt."""
 
-import contextlib
+import logging
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from sqlalchemy import Connection, Engine, event
+from sqlalchemy.exc import DBAPIError
 from sqlalchemy.orm import Session, SessionTransaction
 
+from dostavka.errors import origin
 from dostavka.handling.connections import ConnectionPool, HandlerConnection
 from dostavka.handling.transaction import ROLLED_BACK, Commit, HandlerTransaction
 from dostavka.integrations.sqlalchemy import compat, recorded
@@ -17,17 +19,19 @@ from dostavka.integrations.sqlalchemy.connection import (
     has_application_listeners,
 )
 from dostavka.integrations.sqlalchemy.sessions import HandlerSession
+from dostavka.store.drivers.base import Driver
 from dostavka.store.sql import Sql
+
+log = logging.getLogger("dostavka")
 
 
 class SQLAlchemyTransaction(HandlerTransaction):
-    is_finishing = False
-    has_queued_writes = False
-
     def __init__(
         self, pool: ConnectionPool, not_before: float, engine: Engine, factory: Callable[..., Any]
     ) -> None:
         super().__init__(pool, not_before)
+        self.is_finishing = False
+        self.has_queued_writes = False
         self._engine = engine
         self._factory = factory
         self._session: Session | None = None
@@ -77,11 +81,10 @@ class SQLAlchemyTransaction(HandlerTransaction):
         self._connections[self._engine].begin()
 
     def _begin_for(self, engine: Engine, connection: HandlerConnection) -> None:
+        # This comes first, since SQLAlchemy sets an engine's options outside a transaction.
         self._is_starting = True
         try:
-            guarded = self._guarded(
-                engine, connection
-            )  # first, since an engine's options are set outside a transaction
+            guarded = self._guarded(engine, connection)
         finally:
             self._is_starting = False
         connection.driver.take_control()
@@ -94,10 +97,11 @@ class SQLAlchemyTransaction(HandlerTransaction):
 
     # What the session and its connection report.
 
-    def require_open(self) -> None:
-        if not self._is_starting:
-            super().require_open()
-            self._has_run_statements = True
+    def require_open(self) -> Driver | None:
+        if self._is_starting:
+            return None
+        self._has_run_statements = True
+        return super().require_open()
 
     def restart_at(self, isolation: str) -> bool:
         """As in a web request, a handler can choose its isolation level before its first statement."""
@@ -180,22 +184,28 @@ class SQLAlchemyTransaction(HandlerTransaction):
         own_commit: Any = super(HandlerSession, session).commit  # type: ignore[misc]
         events = session.dispatch
         return own_commit.__func__ is not Session.commit or has_application_listeners(
-            events.after_commit, events.after_transaction_end
+            events.after_commit, events.after_rollback, events.after_transaction_end
         )
+
+    def _own_error(self, error: Exception) -> BaseException:
+        return DBAPIError.instance(None, None, error, self._engine.dialect.loaded_dbapi.Error)
 
     def _commit_session(self, session: Session) -> None:
         session.commit()
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        self._commit, self.is_finishing = None, True
+        # They refer back to this object. Without those cycles all are freed at once, and their memory reused.
+        session, self._session, self._connections, self._commit = self._session, None, {}, None
+        self.is_finishing = True
         try:
-            if self._session is not None:
-                with (
-                    contextlib.suppress(Exception),
-                    self._session,
-                ):  # the attempt's own outcome is what counts
-                    if not self.is_committed:
-                        self._session.rollback()
+            if session is not None:
+                if not self.has_sent_commit:
+                    session.rollback()
+                session.close()
+        except Exception as failed:
+            log.debug(
+                "closing a handler's session: %s", origin(failed)
+            )  # the attempt's outcome is what counts
         finally:
             super().__exit__(kind, error, trace)
 

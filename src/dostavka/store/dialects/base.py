@@ -188,7 +188,7 @@ class Dialect(ABC):
         return []
 
     def routines(self) -> list[str]:
-        """DDL for the stored functions that version 2 of the tables comes with."""
+        """DDL for the stored procedures that version 2 of the tables comes with."""
         return []
 
     def drop_routines(self) -> list[str]:

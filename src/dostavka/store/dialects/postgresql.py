@@ -43,19 +43,18 @@ _NOTIFY = f"""{{one_plan}} SELECT CASE WHEN has_sequence_privilege(name, 'SELECT
 # Stops a handler from running COMMIT itself. PostgreSQL evaluates WITH HOLD cursors at commit, and this
 # one's query always raises. We close it just before our own commit, which fails in any other transaction.
 _BLOCK_COMMIT = (
-    "DECLARE dostavka_blocker CURSOR WITH HOLD FOR SELECT"
-    " CAST('a handler must not commit; session ' || pg_backend_pid() AS int)"
+    "DECLARE dostavka_blocker CURSOR WITH HOLD FOR SELECT current_setting('a handler must not commit')"
 )
 _ALLOW_COMMIT = "CLOSE dostavka_blocker"
 
 _SUPERSEDED = "DV001"
 
-# A function, because the server keeps a function's plans for us, also behind a pooler, and because its
+# A procedure, because the server keeps a procedure's plans for us, also behind a pooler, and because its
 # error can stop a COMMIT that was sent along with it. HOME stands for the schema of the tables.
 _WRITE_RECEIPT = f"""
-CREATE OR REPLACE FUNCTION HOME.dostavka_write_receipt(
+CREATE OR REPLACE PROCEDURE HOME.dostavka_write_receipt(
     text, bigint, text, text, text, text, boolean, double precision
-) RETURNS void LANGUAGE plpgsql SET enable_seqscan = off AS $function$
+) LANGUAGE plpgsql SET enable_seqscan = off AS $body$
 DECLARE
     the_subscription ALIAS FOR $1; the_seq ALIAS FOR $2; the_id ALIAS FOR $3; the_source ALIAS FOR $4;
     the_process ALIAS FOR $5; the_token ALIAS FOR $6; waits_for_disk ALIAS FOR $7; the_time ALIAS FOR $8;
@@ -64,9 +63,11 @@ BEGIN
     DELETE FROM HOME.dostavka_inbox
     WHERE subscription = the_subscription AND state = {State.READY:d} AND seq = the_seq
         AND id = the_id AND source = the_source
-        AND EXISTS (SELECT FROM HOME.dostavka_claims c
-            WHERE c.subscription = the_subscription AND c.process = the_process AND c.token = the_token)
     RETURNING received_at INTO received;
+    IF the_token IS NOT NULL AND FOUND THEN
+        PERFORM FROM HOME.dostavka_claims
+        WHERE subscription = the_subscription AND process = the_process AND token = the_token;
+    END IF;
     IF NOT FOUND THEN
         RAISE 'another process has dealt with this message' USING ERRCODE = '{_SUPERSEDED}';
     END IF;
@@ -74,6 +75,7 @@ BEGIN
     IF waits_for_disk OR current_setting('track_counts') = 'off'
         OR pg_stat_get_xact_tuples_inserted('HOME.dostavka_outbox'::regclass) > 0
     THEN
+        the_time = coalesce(the_time, date_part('epoch', statement_timestamp()));
         INSERT INTO HOME.dostavka_handled (subscription, at, seq, first_seq, messages, waited, seqs)
         VALUES (the_subscription, the_time, the_seq, the_seq, 1, the_time - received, ',' || the_seq || ',');
     ELSE
@@ -81,7 +83,7 @@ BEGIN
         VALUES (the_process, the_seq, the_subscription, received);
         SET LOCAL synchronous_commit = off;
     END IF;
-END $function$"""
+END $body$"""
 
 # This commit waits for the disk and for any synchronous standby. The log is written in order, so every
 # commit whose row it can see is durable by the time that its own rows can be seen.
@@ -206,13 +208,13 @@ class PostgreSQL(Dialect):
         return [create] if self.schema else []
 
     def routines(self) -> list[str]:
-        # The function names its tables in full, since it runs under the handler's search path.
+        # The procedure names its tables in full, since it runs under the handler's search path.
         home = _HOME.format(self.table("inbox"))
         text = " ".join(_WRITE_RECEIPT.split())  # on one line, for tools that split a script at line ends
         return [f"DO $do$ BEGIN EXECUTE replace($text${text}$text$, 'HOME', ({home})); END $do$"]
 
     def drop_routines(self) -> list[str]:
-        return [f"DROP FUNCTION IF EXISTS {self.table('write_receipt')}"]
+        return [f"DROP PROCEDURE IF EXISTS {self.table('write_receipt')}"]
 
     def has_table(self, sql: Sql, name: str) -> bool:
         # Unlike to_regclass, the catalogue shows a table that another setup committed a moment ago.
@@ -282,17 +284,21 @@ class PostgreSQL(Dialect):
         if len(receipt.deliveries) > 1 or sql.role is None:
             return []
         one = receipt.deliveries[0]
-        now = self.parse("{now}")[0][0]
+        token = f"'{receipt.token}'" if receipt.checks_claim else "NULL"
+        has_test_clock = self.offset or self.clock is not PostgreSQL.clock
+        now = self.parse("{now}")[0][0] if has_test_clock else "NULL"
         return [
             "SET CONSTRAINTS ALL IMMEDIATE",  # deferred triggers must run under the handler's role, not ours
             f"SET LOCAL role = {_literal(sql.role)}",
-            f"SELECT {sql.home}.dostavka_write_receipt('{receipt.subscription}', {one.seq:d}, {_literal(one.id)},"
-            f" {_literal(one.source)}, '{receipt.process}', '{receipt.token}', {receipt.waits_for_disk}, {now})",
+            f"CALL {sql.home}.dostavka_write_receipt('{receipt.subscription}', {one.seq:d}, {_literal(one.id)},"
+            f" {_literal(one.source)}, '{receipt.process}', {token}, {receipt.waits_for_disk}, {now})",
         ]
 
     def require_claim(self, sql: Sql, receipt: Receipt) -> None:
         claim = "{one_plan} SELECT 1 FROM {claims} WHERE subscription = :subscription AND token = :token"
-        if not sql.rows(claim, subscription=receipt.subscription, token=receipt.token):
+        if receipt.checks_claim and not sql.rows(
+            claim, subscription=receipt.subscription, token=receipt.token
+        ):
             raise Superseded
 
     def flush(self, sql: Sql, process: str) -> None:

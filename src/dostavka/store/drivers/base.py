@@ -60,6 +60,10 @@ class Driver(ABC):
     def socket(self) -> int | None:
         return None
 
+    def statement_cursor(self) -> Any:
+        """A cursor for one statement, which its user closes and does not touch again."""
+        return self.connection.cursor()
+
     def block_commits(self) -> None:  # noqa: B027
         """Keep a handler from ending its transaction through the driver, where the server cannot."""
 

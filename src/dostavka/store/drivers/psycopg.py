@@ -25,22 +25,38 @@ class PsycopgSql(Sql):
         self._wait = wait
 
     def script(self, *statements: str) -> None:
+        self._send(statements)
+        self._receive()
+
+    def send(self, *statements: str) -> Callable[[], None]:
+        self._send(statements)
+        return self._receive
+
+    def _send(self, statements: tuple[str, ...]) -> None:
         # This runs for every message, and a cursor would take three times as long. It would also send
-        # a BEGIN of its own. The connection's own way of waiting lets gevent run other greenlets.
-        pgconn = self._native.pgconn
-        pgconn.send_query(";".join(statements).encode(self._encoding))
-        for result in self._wait(generators.execute(pgconn)):
+        # a BEGIN of its own.
+        self._native.pgconn.send_query(";".join(statements).encode(self._encoding))
+
+    def _receive(self) -> None:
+        # The connection's own way of waiting lets gevent run other greenlets.
+        for result in self._wait(generators.execute(self._native.pgconn)):
             if result.status == _FAILED:
                 raise errors.error_from_result(result, self._encoding)
 
 
 class PsycopgDriver(Driver):
     _is_listening = False
+    _new_cursor: Callable[[], Any] | None = None
 
     def sql(self, dialect: Dialect, tag: str = "") -> Sql:
         # Not the connection's own kind of cursor: Django's would spell every body out in the statement's text.
         cursor = Cursor(self.native, row_factory=rows.tuple_row)
         return PsycopgSql(cursor, dialect, tag, self.native, self.native.wait)
+
+    def statement_cursor(self) -> Any:
+        if self._new_cursor is None:
+            self._new_cursor = _reusing_cursors(self.native)
+        return self._new_cursor()
 
     def is_direct(self, sql: Sql) -> bool:
         # A pooler announces a process id of its own making.
@@ -67,7 +83,31 @@ class PsycopgDriver(Driver):
             heard(notice.payload)
 
 
+def _reusing_cursors(native: Any) -> Callable[[], Any]:
+    """Cursors that serve again once closed. A psycopg cursor keeps its adapters while its statement repeats."""
+    spare: list[Any] = []
+
+    class ReusedCursor(native.cursor_factory):  # type: ignore[misc]
+        def close(self) -> None:
+            # The result of a statement that gave rows may still ask its cursor for the row count.
+            if spare or self.pgresult is None or self.pgresult.nfields:
+                super().close()
+            else:
+                spare.append(self)
+
+    def cursor() -> Any:
+        found = spare.pop() if spare else None
+        return (
+            ReusedCursor(native, row_factory=native.row_factory) if found is None or found.closed else found
+        )
+
+    return cursor
+
+
 class AsyncPsycopgDriver(PsycopgDriver):
+    def statement_cursor(self) -> Any:
+        return self.connection.cursor()
+
     def sql(self, dialect: Dialect, tag: str = "") -> Sql:
         native = self.native
         return PsycopgSql(

@@ -1,0 +1,99 @@
+"""Turns a job's inbox rows into what its handlers get."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from pydantic_core import from_json
+
+from dostavka.contracts import Decoded
+from dostavka.declarations.declaration import Declaration
+from dostavka.declarations.subscription import Handler, Subscription
+from dostavka.errors import ContractError
+from dostavka.handling.connections import ConnectionPool
+from dostavka.handling.context import Context
+from dostavka.handling.scheduler import Job, Scheduler
+from dostavka.handling.transaction import HandlerTransaction, run_on_pool
+from dostavka.store import inbox
+from dostavka.store.records import Delivery
+
+_DECODED_AT_ONCE = 32
+
+
+class Unreadable(Exception):
+    """Tells a message that fits no contract from a `ContractError` that its handler raised."""
+
+
+class Decoder:
+    """One subscription's. Thread-safe."""
+
+    def __init__(
+        self, service: Declaration, subscription: Subscription, scheduler: Scheduler, pool: ConnectionPool
+    ) -> None:
+        self._service = service
+        self._subscription = subscription
+        self._scheduler = scheduler
+        self._pool = pool
+
+    def decode(
+        self, job: Job, transaction: HandlerTransaction, contexts: list[Context]
+    ) -> tuple[Handler, ...]:
+        """Fill `contexts` with the first message, and those of a batch that turn out to have its handler."""
+        by_contract, first = self._subscription.by_contract, job.deliveries[0]
+        if not first.was_decoded_ahead and not job.handler.batch:
+            self._decode_ahead(job)
+        try:
+            contexts.append(context := self._context_of(first, transaction))
+        except ContractError as error:
+            raise Unreadable(str(error)) from None
+        handlers = by_contract[type(context.decoded.message)]
+        job.handler = handlers[0]
+        left_out = set()
+        for delivery in job.deliveries[1:] if job.handler.batch else ():
+            if delivery.lane in left_out:
+                continue
+            try:
+                context = self._context_of(delivery, transaction)
+            except Exception:  # it fails by itself, when it is the first of a job
+                left_out.add(delivery.lane)
+                continue
+            if by_contract[type(context.decoded.message)] == handlers:
+                contexts.append(context)
+            else:
+                left_out.add(delivery.lane)
+        return handlers
+
+    def _decode_ahead(self, job: Job) -> None:
+        """Decoding the next messages in one go takes a quarter of the time that it does between handlers."""
+        if self._service.upcasters or job.deliveries[0].suspicion:
+            return
+        job.is_excused = True  # if a validator hangs now, it may be for another message
+        for delivery in self._scheduler.next_in_line(_DECODED_AT_ONCE):
+            if (
+                delivery.was_decoded_ahead
+                or delivery.suspicion
+                or not delivery.body
+                or not delivery.properties
+            ):
+                continue
+            delivery.was_decoded_ahead = True
+            with suppress(Exception):  # it fails again in its own job
+                properties = from_json(delivery.properties)
+                delivery.decoded = self._subscription.reader.decode(delivery.body, properties), properties
+        job.is_excused = False
+
+    def _context_of(self, delivery: Delivery, transaction: HandlerTransaction) -> Context:
+        body, stored = delivery.body, delivery.properties
+        if body is None or stored is None:
+            body, stored = run_on_pool(self._pool, inbox.content, self._subscription.queue_name, delivery.seq)
+        # Used once, since a handler may change the lists in a message.
+        ahead, delivery.decoded = delivery.decoded, None
+        decoded, properties = ahead or self._decode(body, stored)
+        return Context(self._service, self._subscription, transaction, delivery, decoded, body, properties)
+
+    def _decode(self, body: bytes, stored: bytes) -> tuple[Decoded, dict[str, Any]]:
+        properties = from_json(stored)
+        decode: Callable[[], Decoded] = partial(self._subscription.reader.decode, body, properties)
+        # Upcasters are the application's code, and may block.
+        return self._pool.runner.call_blocking(decode) if self._service.upcasters else decode(), properties
