@@ -34,7 +34,7 @@ class UsefulThreads:
 
     def __init__(self) -> None:
         self.count = 1
-        self._jobs: deque[tuple[float, float, float]] = deque(maxlen=_SAMPLE)
+        self._jobs: deque[tuple[float, float, float]] = deque([(0.0, 0.0, 0.0)] * _SAMPLE, _SAMPLE)
         self._noted = 0
 
     def note(self, seconds: float, thread_cpu: float, process_cpu: float) -> None:
@@ -44,7 +44,7 @@ class UsefulThreads:
         if self._noted % _SAMPLE == 0 or seconds > _SURELY_WAITING:
             waits, long_idles, computing = zip(*self._jobs.copy(), strict=True)
             waiting = max(0.0, min(waits)) * len(waits) + sum(long_idles)
-            self.count = 1 + round(waiting / max(sum(computing), 1e-5))
+            self.count = 1 + round(waiting / max(sum(computing), _SAMPLE * 1e-4))
 
 
 class Executor:
@@ -167,8 +167,10 @@ class Executor:
             settle = self._runner.run(partial(worker.run, job, waits), self._context.copy())
         except BaseException:
             log.exception("%s: a worker failed", self._name)
-        seconds = time.monotonic() - job.started_at - (job.transaction.waited if job.transaction else 0.0)
-        self._threads.note(seconds, time.thread_time() - thread_cpu, time.process_time() - process_cpu)
+        # A new connection is slow at first, and more threads would only open more of them.
+        if job.transaction is not None and not job.transaction.has_opened_connection:
+            seconds = time.monotonic() - job.started_at - job.transaction.waited
+            self._threads.note(seconds, time.thread_time() - thread_cpu, time.process_time() - process_cpu)
         if settle is None:
             del self.running[job]
         else:

@@ -42,6 +42,7 @@ class HandlerTransaction:
         self.has_written_messages = False
         self.refusal: str | None = None
         """Why nothing more may happen in it."""
+        self.has_opened_connection = False
         self.could_not_connect = False
         self.lost_connection = False
         self.outlasted_idle_limit = False
@@ -252,6 +253,7 @@ class HandlerTransaction:
             self.could_not_connect, self.refusal = True, summary(error)
             raise
         self._pool.problem = None
+        self.has_opened_connection = True
         return True
 
     def _release(self) -> None:

@@ -136,7 +136,8 @@ class Worker:
         is_lazy = may_be_lazy and flusher is not None and flusher.begin_lazy_commit(group)
         # A transaction begun now would sit idle if the next handler, like this one, calls out first.
         connected_promptly = (transaction.first_used_at or 0.0) - job.called_at < _PROMPTLY
-        begin_next = has_backlog and connected_promptly and not has_hooks
+        is_wanted_at_once = (has_backlog and connected_promptly) or (self.is_async and self._pool.has_waiters)
+        begin_next = is_wanted_at_once and not has_hooks
 
         deliveries, token = [context.delivery for context in contexts], job.claim.token
         checks_claim = transaction.must_check_claim(self._name, token)

@@ -83,10 +83,10 @@ class AsyncTransaction(SQLAlchemyTransaction):
         self._task = asyncio.current_task()
         return await awaitable
 
-    def send_commit(self, last_statements: list[str], begin_next: bool) -> None:
+    def send_commit(self, last_statements: list[str], begin_next: bool, waits: bool = True) -> None:
         self._is_committing = True
         try:
-            super().send_commit(last_statements, begin_next)
+            super().send_commit(last_statements, begin_next, waits)
         finally:
             self._is_committing = False
 

@@ -18,7 +18,11 @@ from dostavka.store.drivers import driver_for
 from dostavka.store.drivers.base import MUST_NOT_END, SPACE, TRANSACTION_CONTROL, Driver, isolation_set_by
 
 _SAVEPOINT = re.compile(SPACE + r"(?:(?P<undoes>ROLLBACK)|SAVEPOINT)\b", re.IGNORECASE | re.DOTALL)
-_controls_transaction = functools.lru_cache(256)(TRANSACTION_CONTROL.match)
+
+
+@functools.lru_cache(256)
+def _concerns_transaction(text: str) -> bool:
+    return bool(TRANSACTION_CONTROL.match(text) or _SAVEPOINT.match(text) or isolation_set_by(text))
 
 
 def has_application_listeners(*events: Iterable[Any]) -> bool:
@@ -172,9 +176,7 @@ class GuardedConnection(Connection):
 
     def execute(self, statement: Any, *arguments: Any, **options: Any) -> Any:
         if isinstance(statement, TextClause):
-            if (self.owner.has_queued_writes or _controls_transaction(statement.text)) and self._only_begins(
-                statement.text
-            ):
+            if _concerns_transaction(statement.text) and self._only_begins(statement.text):
                 return super().exec_driver_sql("SELECT 1")
         elif self.owner.has_queued_writes and isinstance(
             statement, SavepointClause | RollbackToSavepointClause
