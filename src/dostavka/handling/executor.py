@@ -15,36 +15,12 @@ from functools import partial
 from dostavka.handling.connections import ConnectionPool
 from dostavka.handling.runner import Runner
 from dostavka.handling.scheduler import Job
+from dostavka.handling.threads import UsefulThreads
 from dostavka.handling.worker import Worker
 
 log = logging.getLogger("dostavka")
 
-BLOCKED_AFTER = 0.05
-_SAMPLE = 32
-_SURELY_WAITING = 0.005
 _IDLE_SECONDS = 30.0
-
-
-class UsefulThreads:
-    """Estimates how many threads keep the interpreter busy: one, and one for each job that fits in a job's wait.
-
-    A wait may have been for the interpreter or for a core, and more threads would only lengthen that. So what
-    counts is the shortest wait of the last jobs, and the long stretches in which the whole process was idle.
-    """
-
-    def __init__(self) -> None:
-        self.count = 1
-        self._jobs: deque[tuple[float, float, float]] = deque([(0.0, 0.0, 0.0)] * _SAMPLE, _SAMPLE)
-        self._noted = 0
-
-    def note(self, seconds: float, thread_cpu: float, process_cpu: float) -> None:
-        long_idle = max(0.0, seconds - process_cpu - _SURELY_WAITING)
-        self._jobs.append((seconds - thread_cpu, long_idle, thread_cpu))
-        self._noted += 1
-        if self._noted % _SAMPLE == 0 or seconds > _SURELY_WAITING:
-            waits, long_idles, computing = zip(*self._jobs.copy(), strict=True)
-            waiting = max(0.0, min(waits)) * len(waits) + sum(long_idles)
-            self.count = 1 + round(waiting / max(sum(computing), _SAMPLE * 1e-4))
 
 
 class Executor:
@@ -62,7 +38,6 @@ class Executor:
         self._lock = threading.Lock()
         self._idle_threads: list[threading.Event] = []
         self._busy_threads = 0
-        self._blocked_threads = 0
         self._is_waking = False
         self._is_stopped = False
         self._unanswered: deque[tuple[Job, Callable[[], None]]] = deque()
@@ -81,11 +56,8 @@ class Executor:
             self._runner.spawn(partial(self._run_as_task, worker, job), self._context.copy())
 
     def count_blocked_threads(self) -> None:
-        """A handler that waits for long uses no processor, so its thread does not count as working."""
-        long_ago = time.monotonic() - BLOCKED_AFTER
-        self._blocked_threads = sum(
-            job.started_at < long_ago and worker not in self._on_tasks and not job.waits_for_connection
-            for job, worker in list(self.running.items())
+        self._threads.count_blocked(
+            [job for job, worker in list(self.running.items()) if worker not in self._on_tasks]
         )
 
     def stop(self) -> None:
@@ -108,12 +80,9 @@ class Executor:
             del self.running[job]
             self.start_jobs()
 
-    def _threads_wanted(self) -> int:
-        return self._threads.count + 2 * self._blocked_threads
-
     def _add_thread(self) -> None:
         """One at a time. Once it has a job, it adds the next if that would help too."""
-        if self._is_waking or self._is_stopped or self._busy_threads + 1 > self._threads_wanted():
+        if self._is_waking or self._is_stopped or self._busy_threads + 1 > self._threads.wanted:
             return
         if self._busy_threads and self._pool.has_waiters:
             return
@@ -147,7 +116,7 @@ class Executor:
     def _next_job(self, wake_event: threading.Event) -> tuple[Worker, Job] | None:
         """Subscriptions take turns. With no job, the thread counts as idle from here on."""
         with self._lock:
-            wanted = self._threads_wanted()
+            wanted = self._threads.wanted
             for _ in range(0 if self._busy_threads > wanted else len(self._on_threads)):
                 worker = self._on_threads[0]
                 self._on_threads.rotate(-1)
@@ -160,17 +129,14 @@ class Executor:
             return None
 
     def _run_on_thread(self, worker: Worker, job: Job) -> None:
-        thread_cpu, process_cpu, settle = time.thread_time(), time.process_time(), None
+        cpu, settle = time.thread_time(), None
         try:
             # While the database works on this commit, the thread can go on with the next job.
             waits = self._runner.has_loop or not worker.scheduler.can_start or self._pool.has_waiters
             settle = self._runner.run(partial(worker.run, job, waits), self._context.copy())
         except BaseException:
             log.exception("%s: a worker failed", self._name)
-        # A new connection is slow at first, and more threads would only open more of them.
-        if job.transaction is not None and not job.transaction.has_opened_connection:
-            seconds = time.monotonic() - job.started_at - job.transaction.waited
-            self._threads.note(seconds, time.thread_time() - thread_cpu, time.process_time() - process_cpu)
+        self._threads.note(job, time.thread_time() - cpu)
         if settle is None:
             del self.running[job]
         else:

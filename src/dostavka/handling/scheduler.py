@@ -55,8 +55,12 @@ class Job:
     """Whether its time may have gone to something else than its own message."""
 
     @property
-    def waits_for_connection(self) -> bool:
-        return self.transaction is not None and self.transaction.waiting_since is not None
+    def waits_for_library(self) -> bool:
+        """Whether it waits for a connection or for its commit's answer, which no further thread would speed up."""
+        transaction = self.transaction
+        if transaction is None:
+            return False
+        return transaction.waiting_since is not None or transaction.is_connecting or transaction.awaits_answer
 
     def seconds_used(self, now: float) -> float:
         """Of its time limit. A wait for one of the pool's connections does not count."""

@@ -42,7 +42,8 @@ class HandlerTransaction:
         self.has_written_messages = False
         self.refusal: str | None = None
         """Why nothing more may happen in it."""
-        self.has_opened_connection = False
+        self.has_new_connection = False
+        self.is_connecting = False
         self.could_not_connect = False
         self.lost_connection = False
         self.outlasted_idle_limit = False
@@ -243,6 +244,7 @@ class HandlerTransaction:
         """False if it cannot be opened, and there are other connections to wait for."""
         if connection.is_open:
             connection.close()
+        self.has_new_connection = self.is_connecting = True
         try:
             connection.open()
         except ConnectionLost as error:
@@ -252,8 +254,9 @@ class HandlerTransaction:
                 return False
             self.could_not_connect, self.refusal = True, summary(error)
             raise
+        finally:
+            self.is_connecting = False
         self._pool.problem = None
-        self.has_opened_connection = True
         return True
 
     def _release(self) -> None:

@@ -4,7 +4,7 @@ import logging
 import threading
 import time
 
-from dostavka.handling.executor import BLOCKED_AFTER, Executor
+from dostavka.handling.executor import Executor
 from dostavka.handling.policy import Outcome
 from dostavka.handling.scheduler import Job
 from dostavka.handling.worker import Worker
@@ -12,6 +12,7 @@ from dostavka.store.database import Link
 
 log = logging.getLogger("dostavka")
 
+_TICK = 0.1
 STUCK_AFTER = 2.0
 """How long a job's code may take to return once it is given up."""
 
@@ -44,7 +45,7 @@ class Watchdog:
             self.got_stuck.set()
         executor.count_blocked_threads()
         executor.start_jobs()
-        return BLOCKED_AFTER
+        return _TICK
 
     def _settle(self, worker: Worker, job: Job, is_overdue: bool) -> None:
         name = job.handler.name
