@@ -47,6 +47,14 @@ class Peer(contextlib.ExitStack):
 
         self._run(publish())
 
+    def call(self, exchange, key, body, **properties):
+        """Send with RabbitMQ's direct reply-to, and wait for the answer."""
+        name, answers = "amq.rabbitmq.reply-to", asyncio.Queue()
+        channel = self._run(self._channel.get_underlay_channel())
+        self._run(channel.basic_consume(name, answers.put, no_ack=True))
+        self.send(exchange, key, body, reply_to=name, **properties)
+        return self._run(asyncio.wait_for(answers.get(), 30))
+
     def receive(self, name):
         queue = self._run(self._channel.get_queue(name))
         return until(lambda: self._run(queue.get(no_ack=True, fail=False)))

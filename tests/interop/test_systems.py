@@ -341,7 +341,7 @@ def test_an_amqp_caller_is_answered_in_its_queue_where_that_is_allowed(world, pe
         sku: str
 
     catalog, answers, private = world.service("catalog"), peer.queue("answers"), peer.queue("private")
-    catalog.subscription(reply_to=f"{world.namespace}-ans*")
+    catalog.subscription(reply_to=[f"{world.namespace}-ans*", "amq.rabbitmq.reply-to.*"])
 
     @catalog.on(Reserve, retry=QUICKLY)
     def reserve(command, ctx):
@@ -365,3 +365,7 @@ def test_an_amqp_caller_is_answered_in_its_queue_where_that_is_allowed(world, pe
     peer.send(world.namespace, "reserve", {"sku": "B-2"}, message_id="m-11", reply_to=private)
     assert json.loads(peer.receive(everyone).body)["data"] == {"sku": "B-2"}
     assert [catalog.broker.inspect(queue).messages for queue in (private, answers)] == [0, 0]
+
+    direct = peer.call(world.namespace, "reserve", {"sku": "C-3"}, message_id="m-12")
+    assert json.loads(direct.body)["data"] == {"sku": "C-3"}
+    until(lambda: world.count(catalog, "outbox") == 0)

@@ -133,7 +133,8 @@ def events_in(document: Any, content_type: object) -> list[Any] | None:
     if _media_type(content_type) == BATCH_CONTENT_TYPE:
         return document
     all_events = all(isinstance(member, dict) and "specversion" in member for member in document)
-    return document if all_events else None
+    # A bare `[]` is more likely a mistake than an empty batch, and is kept as a dead letter.
+    return document if document and all_events else None
 
 
 def _media_type(content_type: object) -> str:

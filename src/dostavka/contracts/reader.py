@@ -76,8 +76,7 @@ class Reader:
             body = decompressed(body, properties, headers, self.max_size)
             received = Received(parse(body) if body else None, properties, headers)
             events = cloudevents.events_in(received.document, properties.get("content_type"))
-            # Where no CloudEvent is expected, `[]` is more likely a mistake than an empty batch.
-            if events is None or not (events or self._events or self._patterns):
+            if events is None:
                 return [] if self._is_skipped(received) else None
         except ContractError:
             return None  # `identify` says what is wrong with it

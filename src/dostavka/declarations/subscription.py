@@ -168,10 +168,8 @@ class Subscription:
         return self.skips_other_types and not self.reader.takes(type)
 
     def may_answer_in(self, queue: str) -> bool:
-        # RabbitMQ reports each mandatory publish to a direct reply-to as unrouted, so it would be sent for days.
-        is_direct = queue.startswith("amq.rabbitmq.reply-to")
         is_name = queue.isprintable()  # the outbox's column could not hold every other
-        return is_name and not is_direct and any(fnmatchcase(queue, pattern) for pattern in self.reply_queues)
+        return is_name and any(fnmatchcase(queue, pattern) for pattern in self.reply_queues)
 
     def handler_of(self, type: str) -> Handler:
         """The handler whose settings stand for a message that has not been decoded yet."""

@@ -143,7 +143,7 @@ class RabbitPublisher:
             )
             if identity in returned:
                 unmatched.discard(identity)
-                if place in outcomes:
+                if place in outcomes and not _is_direct_reply(message):
                     outcomes[place] = UNROUTED
         if unmatched:  # Its confirm would pass for a delivery.
             self._connection.fail("it returned a message that differs from all that were sent")
@@ -173,3 +173,9 @@ class RabbitPublisher:
     def _give_up(self, error: ChannelError) -> BrokerUnavailable:
         self._connection.abandon(f"closed the publishing channel ({error})")
         return BrokerUnavailable(self._connection.failure)
+
+
+def _is_direct_reply(message: Outgoing) -> bool:
+    """RabbitMQ returns one even when its caller has it. There is no queue that could take it later either."""
+    exchange, routing_key = split_route(message.route)
+    return exchange == "" and routing_key.startswith("amq.rabbitmq.reply-to.")
