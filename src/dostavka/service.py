@@ -25,7 +25,30 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 class Service(PublishingService):
-    """Creating one does no I/O, so it is safe at import time."""
+    """One application's end of the messaging: what it publishes, and the handlers for what it receives.
+
+        service = Service("billing", database=Session, broker="amqp://...")
+
+        @service.on(OrderPlaced)
+        def charge(event: OrderPlaced, ctx: Context) -> None: ...
+
+    Creating one does no I/O, so it is safe at import time.
+
+    Args:
+        name: The source of its messages, and the name of its default subscription.
+        database: A `sessionmaker` or `async_sessionmaker`, whose sessions its handlers get, or a Django
+            connection. Given only an engine or a URL, handlers get a plain session with
+            `expire_on_commit=False`, which has none of your own factory's listeners or filters.
+        broker: A RabbitMQ URL, or one for each node. With None, services share one database as their transport.
+        namespace: Names the exchange, and starts each queue's name.
+        publishes: The contracts that it sends, for contract checks and the console's map.
+        concurrency: The most handlers running at once, for each subscription in a process.
+        connections: The most connections that a process's handlers hold, all subscriptions together.
+        max_size: The largest message, in bytes.
+        backlog: How many runnable messages an inbox takes before it leaves the rest at the broker.
+        retention: How long history is kept.
+        schema: The PostgreSQL schema of the library's tables.
+    """
 
     def __init__(
         self,
@@ -70,7 +93,19 @@ class Service(PublishingService):
         hold_key: bool = True,
         revision: str | None = None,
     ) -> Callable[[F], F]:
-        """Declare `handler(message, ctx)`, called once for each message."""
+        """Declare `handler(message, ctx)`, called for each message in a transaction of its own.
+
+        If it raises, or the process crashes, its writes and messages are undone and it runs again.
+
+        Args:
+            contracts: The events or commands that it takes.
+            subscription: Its unit of queueing and ordering; by default the one named after the service.
+            retry: When a failed message is tried again.
+            group: The most messages committed between two waits for the disk. With 1, every commit waits.
+            timeout: The seconds for one call, with its decoding, commit and commit hooks.
+            hold_key: Whether a dead letter holds back its key until it is replayed or discarded.
+            revision: An integer field. An event whose value is not above its key's highest so far is skipped.
+        """
         return self._declare(subscription, contracts, False, retry, group, timeout, hold_key, revision)
 
     def on_batch(
@@ -83,7 +118,11 @@ class Service(PublishingService):
         hold_key: bool = True,
         revision: str | None = None,
     ) -> Callable[[F], F]:
-        """Declare `handler(messages, ctx)`, called with up to `group` messages, in order per key."""
+        """Declare `handler(messages, ctx)`, called with up to `group` messages, in order per key.
+
+        They share one transaction. If the call fails, the list is split until the guilty message stands alone.
+        The other arguments are as for `on`.
+        """
         return self._declare(subscription, contracts, True, retry, group, timeout, hold_key, revision)
 
     def on_any(

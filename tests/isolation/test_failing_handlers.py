@@ -184,14 +184,8 @@ def test_a_handler_that_outlasts_the_databases_idle_limit_spends_an_attempt(worl
     check_that_it_spends_attempts(world, catalog, overrun)
 
 
-@on_stacks(POSTGRESQL, always=["postgresql"])
-def test_a_handler_that_outlasts_an_idle_limit_of_its_own_spends_an_attempt(world, request):
-    if world.stack.name == "asyncpg":
-        reason = (
-            "asyncpg drops the error that ends an idle connection, so this looks like any lost connection"
-        )
-        request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
-
+@on_stacks(POSTGRESQL, always=["postgresql", "asyncpg"])
+def test_a_handler_that_outlasts_an_idle_limit_of_its_own_spends_an_attempt(world):
     def overrun(work):
         work.execute("SET LOCAL idle_in_transaction_session_timeout = 100")
         outlast_idle_limit(world, work)

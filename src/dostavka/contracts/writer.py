@@ -258,7 +258,7 @@ def _read_back(message: Message, spec: Spec, data: Any) -> None:
     if copy.__dict__ == message.__dict__:
         return
     for name in type(message).model_fields:
-        if name in message.__dict__ and not _same(message.__dict__[name], copy.__dict__[name]):
+        if name in message.__dict__ and not is_same(message.__dict__[name], copy.__dict__[name]):
             raise ContractError(
                 f"{spec}: {name} would be read back as a different value; give it a type that JSON keeps "
                 "(not a secret, a subclass, NaN, or a rich value under Any)"
@@ -268,7 +268,7 @@ def _read_back(message: Message, spec: Spec, data: Any) -> None:
             raise ContractError(f"{spec} has no field {name!r}; check the names given to model_copy")
 
 
-def _same(one: Any, other: Any) -> bool:
+def is_same(one: Any, other: Any) -> bool:
     """Equality of what travels: private attributes do not, and a datetime travels as an instant."""
     if one == other:
         return True
@@ -281,7 +281,7 @@ def _same(one: Any, other: Any) -> bool:
     elif dataclasses.is_dataclass(one):
         names = [field.name for field in dataclasses.fields(one)]
     elif isinstance(one, dict):
-        return one.keys() == other.keys() and all(_same(one[name], other[name]) for name in one)
+        return one.keys() == other.keys() and all(is_same(one[name], other[name]) for name in one)
     else:
-        return isinstance(one, list | tuple) and len(one) == len(other) and all(map(_same, one, other))
-    return all(_same(getattr(one, name, None), getattr(other, name, None)) for name in names)
+        return isinstance(one, list | tuple) and len(one) == len(other) and all(map(is_same, one, other))
+    return all(is_same(getattr(one, name, None), getattr(other, name, None)) for name in names)

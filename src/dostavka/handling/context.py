@@ -47,7 +47,10 @@ class MessageIds(list[str], Written):
 
 
 class Context:
-    """Valid only while its handler runs. In a batch, `each` has every message's own context."""
+    """A handler's second argument: its message's identity, its session, and the ways to publish in its transaction.
+
+    It is valid only while its handler runs. In a batch, `each` has every message's own context.
+    """
 
     __slots__ = (
         "_each",
@@ -104,26 +107,32 @@ class Context:
 
     @property
     def each(self) -> Sequence[Context]:
+        """In a batch, every message's own context. Otherwise only this one."""
         return self._each or (self,)
 
     @property
     def message(self) -> Message:
+        """The decoded event or command."""
         return self.decoded.message
 
     @property
     def id(self) -> str:
+        """The message's id, which is the same on every attempt."""
         return self.delivery.id
 
     @property
     def source(self) -> str:
+        """The service or system that wrote the message."""
         return self.delivery.source
 
     @property
     def type(self) -> str:
+        """The message's type, such as `order.placed`."""
         return self.decoded.type
 
     @property
     def key(self) -> str | None:
+        """What the message is ordered within, if anything."""
         return None if self.delivery.key is None else self.delivery.key.partition(SEPARATOR)[0]
 
     @property
@@ -133,6 +142,7 @@ class Context:
 
     @property
     def attempt(self) -> int:
+        """1 at first. A run that a crash or a deadlock undid does not count."""
         return self.delivery.attempts + 1
 
     @property
@@ -180,12 +190,14 @@ class Context:
         delay: float | timedelta | None = None,
         at: datetime | None = None,
     ) -> MessageId:
+        """Write an event, which exists only if this attempt commits. The arguments are as for `Service.publish`."""
         messages = draft(self.service, [event], id=id, delay=delay, at=at, cause=self.cause)
         return MessageId(self._write(messages)[0])
 
     def publish_many(
         self, events: Iterable[Event], *, delay: float | timedelta | None = None, at: datetime | None = None
     ) -> MessageIds:
+        """As `publish`, for several events in order."""
         return self._write(draft(self.service, events, delay=delay, at=at, cause=self.cause))
 
     def send(
@@ -196,6 +208,7 @@ class Context:
         delay: float | timedelta | None = None,
         at: datetime | None = None,
     ) -> MessageId:
+        """As `publish`, for a command."""
         messages = draft(self.service, [command], command=True, id=id, delay=delay, at=at, cause=self.cause)
         return MessageId(self._write(messages)[0])
 

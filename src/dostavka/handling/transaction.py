@@ -47,6 +47,8 @@ class HandlerTransaction:
         self.could_not_connect = False
         self.lost_connection = False
         self.outlasted_idle_limit = False
+        self.has_own_idle_limit = False
+        """Whether the handler has set one. asyncpg does not tell why the server ended a connection."""
         self.first_used_at: float | None = None
         self.waiting_since: float | None = None
         self.waited = 0.0
@@ -182,7 +184,8 @@ class HandlerTransaction:
             open_for = time.monotonic() - (connection.begun_at or time.monotonic())
             if not connection.rollback():
                 self.lost_connection = True
-                self.outlasted_idle_limit = open_for >= (connection.idle_limit or float("inf"))
+                limit = 0.0 if self.has_own_idle_limit else connection.idle_limit
+                self.outlasted_idle_limit = limit is not None and open_for >= limit
                 connection.close()
         self._release()
         if self._abandoned is not None:

@@ -7,7 +7,7 @@ from pydantic import BaseModel, PydanticUserError, TypeAdapter, ValidationError
 from pydantic_core import PydanticSerializationError, from_json, to_json
 
 from dostavka.contracts import Message, spec_of
-from dostavka.contracts.writer import _same
+from dostavka.contracts.writer import is_same
 from dostavka.errors import ConfigurationError, DostavkaError
 
 S = TypeVar("S")
@@ -53,7 +53,7 @@ class Codec(Generic[S]):
             raise StateError(
                 f"a {type(value).__name__} cannot be stored as {self.name}; give it values of the declared types"
             ) from None
-        if not _same(value, copy):
+        if not is_same(value, copy):
             raise StateError(
                 f"{self._changed_part(value, copy)} would be read back as a different value; declare the types"
                 " inside it, as in dict[int, datetime], and store no infinity, NaN, secret or subclass"
@@ -64,7 +64,7 @@ class Codec(Generic[S]):
         """Names a model's field. A dict's keys are the user's data, so they stay out of the error."""
         if isinstance(copy, BaseModel) and type(value) is type(copy):
             for field in type(copy).model_fields:
-                if not _same(getattr(value, field), getattr(copy, field)):
+                if not is_same(getattr(value, field), getattr(copy, field)):
                     return f"{self.name}.{field}"
         return f"this {self.name}"
 

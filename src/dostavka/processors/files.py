@@ -11,11 +11,11 @@ from dostavka.contracts.layout import pick
 from dostavka.contracts.times import parse_time
 from dostavka.contracts.validation import BOM, parse
 from dostavka.errors import ContractError, DostavkaError, MessageTooLarge, Reject, summary
+from dostavka.processors.key_state import KeyState, StatefulStep
 from dostavka.processors.plan import Plan
 from dostavka.processors.processor import Processor
 from dostavka.processors.run import Moved, Run
 from dostavka.processors.sinks import Sink, json_line
-from dostavka.processors.slot import Keeper, Slot
 from dostavka.processors.times import FOR_EVER, instant
 from dostavka.processors.windows import Windowing
 from dostavka.store import processors
@@ -49,8 +49,8 @@ class _Line(Run):
     def forward(self, moved: Moved) -> None:
         self.arrive(moved)
 
-    def sighted(self, keeper: Keeper, slot: Slot, time: int) -> None:
-        keeper.observe(slot, time, 0)  # nothing has shuffled a file
+    def sighted(self, step: StatefulStep, key_state: KeyState, time: int) -> None:
+        step.observe(key_state, time, 0)  # nothing has shuffled a file
 
     def write(self, message: Message, command: bool, id: str | None) -> None:
         encode(message, source=self.plan.name, id=id, max_size=self._max_size)  # refused here as it is live
@@ -150,12 +150,12 @@ class Pipe:
         return processors.take_due(sql, self._plan.name, index, FOR_EVER, 500)
 
     def _finish(self, run: Run, index: int, key: str) -> None:
-        keeper, slot, _ = run.open(index, key)
-        if slot.waiting:
-            run.reach(index, key, max(entry[0] for entry in slot.waiting) + 1)
-        run.reach(index, key, FOR_EVER if isinstance(keeper, Windowing) else self._latest)
-        self.unfired += len(slot.timers)
-        slot.timers, slot.expires = {}, None
+        step, key_state, _ = run.open(index, key)
+        if key_state.waiting:
+            run.reach(index, key, max(entry[0] for entry in key_state.waiting) + 1)
+        run.reach(index, key, FOR_EVER if isinstance(step, Windowing) else self._latest)
+        self.unfired += len(key_state.timers)
+        key_state.timers, key_state.expires = {}, None
         run.save()
 
 

@@ -10,10 +10,10 @@ from dostavka.handling.context import Context
 from dostavka.processors import internal
 from dostavka.processors.clock import Clock
 from dostavka.processors.internal import Forward, Internal, Wake
+from dostavka.processors.key_state import KeyState, StatefulStep, other_step
 from dostavka.processors.plan import Plan
 from dostavka.processors.run import Moved, Run
 from dostavka.processors.sinks import Sink, json_line, write_messages
-from dostavka.processors.slot import Keeper, Slot, other_step
 from dostavka.store import processors
 
 log = logging.getLogger("dostavka")
@@ -56,15 +56,15 @@ class Batch(Run):
         if isinstance(message, Forward):
             self.arrive(Moved(*(getattr(message, name) for name in Moved._fields)))
         elif isinstance(message, Wake):
-            if self.plan.stages[message.stage].keeper is None:
+            if self.plan.stages[message.stage].stateful is None:
                 raise other_step("timers or windows")
             self.wake(message.stage, message.key, message.idle)
 
-    def sighted(self, keeper: Keeper, slot: Slot, time: int) -> None:
+    def sighted(self, step: StatefulStep, key_state: KeyState, time: int) -> None:
         message = self._ctx.message
         assert isinstance(message, Forward)
-        keeper.mark(slot, message.number, self._idle, time)
-        keeper.trust(slot, message.settled)
+        step.mark(key_state, message.number, self._idle, time)
+        step.trust(key_state, message.settled)
 
     def result(self, value: Any, sinks: list[Sink[Any]]) -> None:
         for sink in sinks:

@@ -29,11 +29,6 @@ class Stage:
     after: tuple[Step, ...] = ()
 
     @property
-    def keeper(self) -> StatefulStep | None:
-        """The name under which `live` reads `stateful`."""
-        return self.stateful
-
-    @property
     def timed(self) -> bool:
         return self.stateful is not None and self.stateful.timed
 

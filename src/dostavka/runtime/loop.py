@@ -6,12 +6,10 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 
-from dostavka.errors import DostavkaError, summary
+from dostavka.backoff import Backoff
+from dostavka.errors import summary
 
 log = logging.getLogger("dostavka")
-
-_LONGEST_PAUSE = 2.0
-_REMIND = 60.0
 
 
 class Step:
@@ -19,13 +17,12 @@ class Step:
 
     def __init__(self, name: str, function: Callable[[], float | None]) -> None:
         self.name = name
-        self.problem: str | None = None
+        self.backoff = Backoff(name)
         self.wake_loop: Callable[[], object] = lambda: None
         self._function = function
         self._is_woken = False
         self._due_at = 0.0
-        self._pause = 0.0
-        self._logged_at = 0.0
+        self._has_failed = False
 
     def set(self) -> None:
         """From any thread, cut its wait short. After an error it waits all the same."""
@@ -34,29 +31,18 @@ class Step:
 
     @property
     def due_at(self) -> float:
-        return 0.0 if self._is_woken and not self._pause else self._due_at
+        return 0.0 if self._is_woken and not self._has_failed else self._due_at
 
     def take_turn(self, is_stopping: Callable[[], bool]) -> None:
         self._is_woken = False  # before the step, so that a wake-up during it is not missed
         try:
             wait = self._function()
         except Exception as error:
-            if not is_stopping():
-                self._failed(error)
-            wait = self._pause = min(max(self._pause * 2, 0.05), _LONGEST_PAUSE)
+            wait, self._has_failed = 0.0 if is_stopping() else self.backoff.failed(error), True
         else:
-            if self.problem is not None:
-                log.info("%s: working again", self.name)
-            self.problem, self._pause = None, 0.0
+            self._has_failed = False
+            self.backoff.worked()
         self._due_at = math.inf if wait is None else time.monotonic() + wait
-
-    def _failed(self, error: Exception) -> None:
-        known, self.problem = self.problem, summary(error)
-        if known is None or time.monotonic() - self._logged_at > _REMIND:
-            self._logged_at = time.monotonic()
-            log.warning(
-                "%s: %s (retrying)", self.name, self.problem, exc_info=not isinstance(error, DostavkaError)
-            )
 
 
 class Loop(threading.Thread):

@@ -105,7 +105,7 @@ class Runtime:
 
         for loop in self._feeding:
             for step in loop.steps:
-                step.problem = outage  # not ready until its first turn has succeeded
+                step.backoff.problem = outage  # not ready until its first turn has succeeded
         for signal, wake_event in self._signals:
             service.wakeups.attach(signal, wake_event)
         self._running = True
@@ -203,7 +203,12 @@ class Runtime:
     def health(self) -> Health:
         """What is wrong just now, if anything. It does no I/O."""
         name = self.service.name
-        problems = {step.name: step.problem for loop in self._loops() for step in loop.steps if step.problem}
+        problems = {
+            step.name: step.backoff.problem
+            for loop in self._loops()
+            for step in loop.steps
+            if step.backoff.problem
+        }
         if self._intake is not None:
             problems |= self._intake.problems
         publisher = self.relay.publisher if self.relay else None

@@ -3,7 +3,7 @@
 import functools
 import re
 from collections.abc import Iterable
-from typing import Any, Protocol, Self
+from typing import Any, Protocol, Self, cast
 
 from sqlalchemy import Connection, Engine, RollbackToSavepointClause, SavepointClause, TextClause
 from sqlalchemy.pool import PoolProxiedConnection
@@ -18,11 +18,13 @@ from dostavka.store.drivers import driver_for
 from dostavka.store.drivers.base import MUST_NOT_END, SPACE, TRANSACTION_CONTROL, Driver, isolation_set_by
 
 _SAVEPOINT = re.compile(SPACE + r"(?:(?P<undoes>ROLLBACK)|SAVEPOINT)\b", re.IGNORECASE | re.DOTALL)
+_IDLE_LIMIT = "idle_in_transaction_session_timeout"
 
 
 @functools.lru_cache(256)
 def _concerns_transaction(text: str) -> bool:
-    return bool(TRANSACTION_CONTROL.match(text) or _SAVEPOINT.match(text) or isolation_set_by(text))
+    controls = TRANSACTION_CONTROL.match(text) or _SAVEPOINT.match(text) or isolation_set_by(text)
+    return bool(controls) or _IDLE_LIMIT in text
 
 
 def has_application_listeners(*events: Iterable[Any]) -> bool:
@@ -103,6 +105,7 @@ class Owner(Protocol):
 
     refusal: str | None
     has_queued_writes: bool
+    has_own_idle_limit: bool
 
     def require_open(self) -> Driver | None: ...
     def on_driver_commit(self) -> None: ...
@@ -155,8 +158,10 @@ class GuardedConnection(Connection):
 
     def __init__(self, engine: Engine, owner: Owner, pooled: Any) -> None:
         self.owner = owner
-        self._proxy: Any = ConnectionProxy(owner, pooled)
-        super().__init__(engine, self._proxy, **compat.options_for_lent_connection(engine))
+        self._proxy = ConnectionProxy(owner, pooled)
+        super().__init__(
+            engine, cast(PoolProxiedConnection, self._proxy), **compat.options_for_lent_connection(engine)
+        )
 
     def commit(self) -> None:
         """The work commits later, with its receipt."""
@@ -199,6 +204,8 @@ class GuardedConnection(Connection):
             if control["begins"]:
                 return True
             raise TransactionError(MUST_NOT_END)
+        if _IDLE_LIMIT in text:
+            self.owner.has_own_idle_limit = True
         if level := isolation_set_by(text):
             self.owner.restart_at(level)
         if self.owner.has_queued_writes and (savepoint := _SAVEPOINT.match(text)):
