@@ -69,7 +69,7 @@ def intake_round(sql):
 
 
 def release_round(sql):
-    for line in (holds.inbox_line(NAME), holds.outbox_line(NAME)):
+    for line in (holds.inbox_table(NAME), holds.outbox_table(NAME)):
         holds.hold(sql, line, "held", 0)
         assert holds.release(sql, line, ["held"]) == 1
         assert holds.wake_due(sql, line) is None
@@ -100,7 +100,7 @@ def test_no_hot_statement_reads_the_backlog(new_database, analysed, monkeypatch)
                 found[work.__name__] = explaining.most
         return found
 
-    found = service.database.link().run(measure)
+    found = service.database.connection().run(measure)
     service.database.engine.dispose()
 
     assert max(found.values()) <= 150, found
@@ -114,5 +114,5 @@ def test_a_range_stands_for_a_list_only_without_a_gap(new_database, chosen):
         these, values = sql.dialect.among(chosen)
         return sql.column(f"SELECT seq FROM generate_series(1, 5) seq WHERE {these}", **values)
 
-    assert service.database.link().run(matching) == sorted(set(chosen))
+    assert service.database.connection().run(matching) == sorted(set(chosen))
     service.database.engine.dispose()

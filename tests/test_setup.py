@@ -136,7 +136,7 @@ def test_a_failed_upgrade_leaves_the_old_version_whole(world, monkeypatch):
         patch.setattr(migrations, "STEPS", [*migrations.STEPS, lambda one: [*second_step(one), "nonsense"]])
         service.setup()
     assert layout(world.engine(service)) == before
-    service.database.link().run(migrations.check)
+    service.database.connection().run(migrations.check)
 
 
 def test_sigterm_lets_the_running_handler_commit(world, start, tmp_path):

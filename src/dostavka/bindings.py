@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from dostavka.declarations.declaration import Declaration
 from dostavka.declarations.subscription import Subscription
 from dostavka.store import queues, registry
-from dostavka.store.database import Link
+from dostavka.store.database import LibraryConnection
 from dostavka.store.records import route_to, split_route
 from dostavka.store.sql import Sql
 from dostavka.transports.port import Binding
@@ -67,7 +67,7 @@ def unmark_wanted(sql: Sql, service: Declaration) -> None:
         queues.unmark_retiring(sql, *bound)
 
 
-def retire_unwanted(service: Declaration, link: Link) -> None:
+def retire_unwanted(service: Declaration, connection: LibraryConnection) -> None:
     """Mark the bindings that the service's code has no handler for."""
     commands = {
         route_to(service.namespace if spec.exchange is None else spec.exchange, key)
@@ -76,25 +76,27 @@ def retire_unwanted(service: Declaration, link: Link) -> None:
         if spec.is_command
         for key in spec.binding_keys
     }
-    for bound in link.run(recorded, service) - wanted(service):
-        link.run(queues.mark_retiring, *bound)
+    for bound in connection.run(recorded, service) - wanted(service):
+        connection.run(queues.mark_retiring, *bound)
         # A command must have one subscription. This one has moved to another, so none is lost.
         if bound.route in commands:
-            _remove(service, link, bound)
+            _remove(service, connection, bound)
 
 
-def remove_expired(service: Declaration, link: Link) -> None:
+def remove_expired(service: Declaration, connection: LibraryConnection) -> None:
     """Remove the retiring bindings that no process has handled for the retention period."""
-    marked = link.run(retiring, service)
+    marked = connection.run(retiring, service)
     if not marked:
         return
-    for bound in marked - link.run(abandoned, service):
-        link.run(queues.note_handled, *bound)
-    expired = link.run(queues.retiring, service.full_name, service.retention.unrouted)
+    for bound in marked - connection.run(abandoned, service):
+        connection.run(queues.note_handled, *bound)
+    expired = connection.run(queues.retiring, service.full_name, service.retention.unrouted)
     for bound in (
-        {Bound(*row) for row in expired} & link.run(abandoned, service) & link.run(recorded, service)
+        {Bound(*row) for row in expired}
+        & connection.run(abandoned, service)
+        & connection.run(recorded, service)
     ):
-        _remove(service, link, bound)
+        _remove(service, connection, bound)
 
 
 def abandoned(sql: Sql, service: Declaration) -> set[Bound]:
@@ -115,9 +117,9 @@ def _may_handle(report: dict[str, Any], bound: Bound) -> bool:
     return "routes" not in report or bound.route in report["routes"][bound.subscription]
 
 
-def _remove(service: Declaration, link: Link, bound: Bound) -> None:
+def _remove(service: Declaration, connection: LibraryConnection, bound: Bound) -> None:
     if service.broker is not None:
         service.broker.unbind(bound.subscription, [binding_of(bound.route)])
     # Last, so that a failure above leaves it for the next time.
-    link.run(queues.unbind_if_retiring, *bound)
+    connection.run(queues.unbind_if_retiring, *bound)
     log.warning("%s no longer receives %s", bound.subscription, bound.routing_key)

@@ -10,7 +10,7 @@ from dostavka.bindings import Bound
 from dostavka.declarations.declaration import Declaration
 from dostavka.declarations.subscription import Subscription
 from dostavka.store import migrations, queues, registry
-from dostavka.store.database import Link
+from dostavka.store.database import LibraryConnection
 from dostavka.store.sql import Sql
 from dostavka.transports.port import Broker, Declared, Owner, Queue, TopologyLost
 
@@ -30,21 +30,21 @@ class Changes:
 
 def setup(service: Declaration, take_over: bool = False) -> Changes:
     """Create or upgrade the tables, declare the topology, and retire the bindings that are not wanted."""
-    link = service.database.link()
-    version_before = link.run(migrations.migrate)
-    before = link.run(bindings.recorded, service)
-    active_before = before - link.run(bindings.retiring, service)
+    connection = service.database.connection()
+    version_before = connection.run(migrations.migrate)
+    before = connection.run(bindings.recorded, service)
+    active_before = before - connection.run(bindings.retiring, service)
 
     # What is wanted is bound before anything is removed, so no message falls between.
-    link.run(bindings.unmark_wanted, service)
-    link.run(register, service, service.handled)
+    connection.run(bindings.unmark_wanted, service)
+    connection.run(register, service, service.handled)
     if service.broker is not None:
-        declare(service.broker, link, service.handled, take_over)
-    bindings.retire_unwanted(service, link)
-    bindings.remove_expired(service, link)
+        declare(service.broker, connection, service.handled, take_over)
+    bindings.retire_unwanted(service, connection)
+    bindings.remove_expired(service, connection)
 
     wanted = bindings.wanted(service)
-    after = link.run(bindings.recorded, service)
+    after = connection.run(bindings.recorded, service)
     return Changes(
         version_before, sorted(wanted - active_before), sorted(after - wanted), sorted(before - after)
     )
@@ -65,18 +65,21 @@ def register(sql: Sql, service: Declaration, subscriptions: list[Subscription]) 
 
 
 def declare(
-    broker: Broker, link: Link, subscriptions: Sequence[Subscription], take_over: bool = False
+    broker: Broker,
+    connection: LibraryConnection,
+    subscriptions: Sequence[Subscription],
+    take_over: bool = False,
 ) -> None:
     """Declare the subscriptions' queues, and report the gap of each one that had been deleted."""
     while True:
-        recorded = link.run(lambda sql: [recorded_queue(sql, one) for one in subscriptions])
+        recorded = connection.run(lambda sql: [recorded_queue(sql, one) for one in subscriptions])
         try:
             broker.declare(*recorded, take_over=take_over)
             break
         except TopologyLost as lost:
             for subscription in subscriptions:
-                link.run(record_gap, subscription, lost)
-    link.run(record_declared, *subscriptions)
+                connection.run(record_gap, subscription, lost)
+    connection.run(record_declared, *subscriptions)
 
 
 def recorded_queue(sql: Sql, subscription: Subscription) -> Queue:

@@ -33,7 +33,7 @@ class Wakeups:
         self._pid = os.getpid()
         self._token = secrets.token_hex(4)
         self._lock = threading.Lock()
-        self._bells: dict[str, tuple[WakeEvent, ...]] = {}
+        self._wake_events: dict[str, tuple[WakeEvent, ...]] = {}
         self._pending: set[str] = set()
         self._arrived = threading.Event()
         self._sending = False
@@ -50,16 +50,18 @@ class Wakeups:
     @property
     def attached(self) -> bool:
         """Whether the service is running in this process."""
-        return any(self._bells.values())
+        return any(self._wake_events.values())
 
-    def attach(self, name: str, bell: WakeEvent) -> None:
+    def attach(self, name: str, wake_event: WakeEvent) -> None:
         self._after_fork()
         with self._lock:
-            self._bells[name] = (*self._bells.get(name, ()), bell)
+            self._wake_events[name] = (*self._wake_events.get(name, ()), wake_event)
 
-    def detach(self, name: str, bell: WakeEvent) -> None:
+    def detach(self, name: str, wake_event: WakeEvent) -> None:
         with self._lock:
-            self._bells[name] = tuple(other for other in self._bells.get(name, ()) if other is not bell)
+            self._wake_events[name] = tuple(
+                other for other in self._wake_events.get(name, ()) if other is not wake_event
+            )
             self.served.discard(name)
 
     def set_served(self, name: str, served: bool) -> None:
@@ -75,8 +77,8 @@ class Wakeups:
 
     def _ring(self, name: str) -> None:
         self.rung_at[name] = time.monotonic()
-        for bell in self._bells.get(name, ()):
-            bell.set()
+        for wake_event in self._wake_events.get(name, ()):
+            wake_event.set()
 
     def signal(self, database: Database, name: str) -> None:
         """Call after the commit: a NOTIFY within it would make all the application's commits take turns."""
@@ -97,7 +99,7 @@ class Wakeups:
             self._arrived.set()
 
     def _send(self, database: Database) -> None:
-        link = database.link("dostavka-signal")
+        connection = database.connection("dostavka-signal")
         pace = Pace()
         try:
             while True:
@@ -109,14 +111,14 @@ class Wakeups:
                         self._sending = False
                         return
                 try:
-                    written = link.run(self._notify, names)
+                    written = connection.run(self._notify, names)
                 except Exception as error:
                     log.debug("no wake-up sent: %s", summary(error))
                     time.sleep(1)
                     continue
                 time.sleep(pace.after(time.monotonic(), written))
         finally:
-            link.close()
+            connection.close()
 
     def _notify(self, sql: Sql, names: set[str]) -> int:
         """Return how many messages have been written so far, if only relays were woken; otherwise 0."""

@@ -35,7 +35,7 @@ def without_receipts(patch=setattr):
 
 def without_atomicity(patch=setattr):
     """A message commits by itself, outside the application's transaction."""
-    patch(Service, "_write", lambda service, session, work: service.database.link().run(work))
+    patch(Service, "_write", lambda service, session, work: service.database.connection().run(work))
 
 
 def without_holds(patch=setattr):

@@ -63,11 +63,11 @@ def test_a_dead_letter_holds_its_key_until_it_is_replayed_or_discarded(world):
     ]
 
     broken.clear()
-    link, name = catalog.database.link(), catalog.full_name
+    connection, name = catalog.database.connection(), catalog.full_name
     rejected, failed = sorted(dead_seqs(world, catalog))
-    link.run(inbox.revive, name, rejected, "replayed")
-    link.run(inbox.remove_dead, name, failed, "discarded")
-    link.run(holds.release, holds.inbox_line(name))
+    connection.run(inbox.revive, name, rejected, "replayed")
+    connection.run(inbox.remove_dead, name, failed, "discarded")
+    connection.run(holds.release, holds.inbox_table(name))
 
     expected["k1"].remove(1)
     world.expect(catalog, expected)

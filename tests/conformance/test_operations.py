@@ -49,7 +49,7 @@ def test_outbox_letters_and_open_transactions(world):
     shop.setup()
     world.publish(shop, Step(key="a", n=0), Step(key="b", n=0))
     for (seq,) in world.query(shop, "SELECT seq FROM dostavka_outbox"):
-        shop.database.link().run(
+        shop.database.connection().run(
             outbox.fail, shop.full_name, Failure(seq, None, 1, Reason.REFUSED, "too big")
         )
     assert [one.key for one in operations.dead_letter_details(shop)] == ["a", "b"]

@@ -71,7 +71,7 @@ def bury(service, keys, error="ValueError: no stock"):
     arrivals = [
         Arrival(new_id(), "shop", "test.step", key, None, b"{}", b"{}", "failed", error) for key in keys
     ]
-    service.database.link().run(inbox.receive, queue, arrivals)
+    service.database.connection().run(inbox.receive, queue, arrivals)
 
 
 @contextlib.contextmanager

@@ -50,7 +50,7 @@ def test_hostile_content_stays_text_and_its_links_work_under_a_prefix(local):
     arrivals = [
         identify(subscription, one, {"headers": {HOSTILE: HOSTILE}}) for one in (body, b"\xff<marquee>\0")
     ]
-    catalog.database.link().run(inbox.receive, subscription.queue_name, arrivals)
+    catalog.database.connection().run(inbox.receive, subscription.queue_name, arrivals)
     local.wait_dead(catalog, 2)
     console = Console(shop, catalog, authorize=lambda request: HOSTILE)
     pages = crawl(
@@ -191,7 +191,9 @@ def test_a_message_that_never_left_its_outbox_and_a_paused_queue(local):
     shop.setup(), catalog.setup()
     (sent,) = local.publish(shop, Step(key="a", n=0, note="piano"))
     ((seq, key),) = local.query(shop, "SELECT seq, message_key FROM dostavka_outbox")
-    shop.database.link().run(outbox.fail, shop.full_name, Failure(seq, key, 1, Reason.REFUSED, "too big"))
+    shop.database.connection().run(
+        outbox.fail, shop.full_name, Failure(seq, key, 1, Reason.REFUSED, "too big")
+    )
     operations.pause(catalog)
     client = client_of(shop, catalog)
     assert "wait until it is resumed" in crawl(client)["/queue?service=catalog&subscription=catalog"].text

@@ -97,7 +97,7 @@ def test_on_sqlite_a_killed_process_is_not_taken_for_a_busy_one(local):
     with subprocess.Popen([sys.executable, "-c", ""]) as ended:
         pass
     report = {"host": socket.gethostname(), "pid": ended.pid, "relay": "leading"}
-    catalog.database.link().run(registry.beat, "killed", catalog.full_name, report)
+    catalog.database.connection().run(registry.beat, "killed", catalog.full_name, report)
     local.query(catalog, "UPDATE dostavka_processes SET seen_at = seen_at - 10")
     with local.engine(catalog).begin() as writer:
         writer.exec_driver_sql("INSERT INTO effects (n) VALUES (1)")

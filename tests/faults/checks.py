@@ -12,7 +12,7 @@ def nudge(runtime):
 
 def pause(service, paused=True):
     for subscription in service.handled:
-        service.database.link().run(registry.set_paused, subscription.queue_name, paused)
+        service.database.connection().run(registry.set_paused, subscription.queue_name, paused)
 
 
 def start_on_backlog(world, service, events):

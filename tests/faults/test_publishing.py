@@ -185,8 +185,8 @@ def test_the_librarys_own_connections_leave_the_applications_pool_alone(new_worl
     world.cleanup.callback(engine.dispose)
     shop = world.service("shop", database=engine)
     shop.setup()
-    link = shop.database.link("dostavka-signal")
-    world.cleanup.callback(link.close)
+    own = shop.database.connection("dostavka-signal")
+    world.cleanup.callback(own.close)
 
     def backend():
         with engine.connect() as connection:
@@ -194,7 +194,7 @@ def test_the_librarys_own_connections_leave_the_applications_pool_alone(new_worl
 
     before = backend()
     with engine.connect():
-        link.run(lambda sql: sql.value("SELECT 1"))
+        own.run(lambda sql: sql.value("SELECT 1"))
 
     # A second connection would take turns with the first, and each would find its caches cold.
     assert [backend(), backend()] == [before, before]

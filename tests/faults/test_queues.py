@@ -193,7 +193,7 @@ def test_a_queue_belongs_to_one_database_or_its_copy_until_another_takes_it_over
         with pytest.raises(TopologyError, match="stop its processes"):
             empty.setup(take_over=True)
     [(created_at,)] = world.query(catalog, "SELECT created_at FROM dostavka_subscriptions")
-    restored.database.link().run(
+    restored.database.connection().run(
         lambda sql: sql.run("UPDATE {subscriptions} SET created_at = :at", at=created_at)
     )
     restored.setup()

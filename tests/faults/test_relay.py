@@ -160,7 +160,7 @@ def most_pages(service, work):
             explaining = Explaining(sql.cursor, sql.dialect, sql.driver, begun=True)
             return work(explaining), explaining.most
 
-    return service.database.link().run(measure)
+    return service.database.connection().run(measure)
 
 
 @pytest.mark.parametrize("analysed", ["never", "while empty", "while full"])

@@ -282,17 +282,17 @@ def test_a_commit_through_the_driver_commits_nothing(world):
 @on_postgres
 def test_wake_ups_are_heard_and_a_lost_connection_is_noticed(world):
     shop, heard = world.service("shop"), []
-    link = world.cleanup.enter_context(contextlib.closing(shop.database.link("listener")))
+    connection = world.cleanup.enter_context(contextlib.closing(shop.database.connection("listener")))
     others = "FROM pg_stat_activity WHERE datname = current_database() AND pid <> pg_backend_pid()"
-    assert link.listen(heard.append, 0.05)
+    assert connection.listen(heard.append, 0.05)
 
     world.query(shop, "SELECT pg_notify('dostavka', 'hello')")
-    until(lambda: link.listen(heard.append, 0.05) and heard)
+    until(lambda: connection.listen(heard.append, 0.05) and heard)
     world.query(shop, f"SELECT pg_terminate_backend(pid) {others}")
 
     with pytest.raises(ConnectionLost):
-        until(lambda: not link.listen(heard.append, 0.05))
-    assert heard == ["hello"] and link.listen(heard.append, 0.05)
+        until(lambda: not connection.listen(heard.append, 0.05))
+    assert heard == ["hello"] and connection.listen(heard.append, 0.05)
 
 
 @on_postgres

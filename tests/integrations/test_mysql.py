@@ -115,17 +115,17 @@ def test_a_handler_reads_committed_rows_and_cannot_commit_by_ddl(world):
 
 def test_a_connection_is_found_by_its_tag_and_ended(world):
     database = world.service("shop").database
-    borrowed = database.link()
+    borrowed = database.connection()
 
     def found(tag):
         return len(borrowed.run(lambda sql: sql.dialect.connections(sql, tag)))
 
-    with contextlib.closing(database.link("t:one:1000")) as link:
-        link.run(lambda sql: sql.value("SELECT 1"))
+    with contextlib.closing(database.connection("t:one:1000")) as connection:
+        connection.run(lambda sql: sql.value("SELECT 1"))
         assert [found(tag) for tag in ("t:one", "t:one:1000", "t:one:1", "t:two")] == [1, 1, 0, 0]
         borrowed.run(lambda sql: sql.dialect.terminate(sql, "t:one"))
         with pytest.raises(ConnectionLost):
-            link.run(lambda sql: sql.value("SELECT 1"))
+            connection.run(lambda sql: sql.value("SELECT 1"))
     until(lambda: found("t:one") == 0)
 
 
@@ -146,9 +146,9 @@ def test_setups_at_once_finish_an_interrupted_one_and_give_the_pool_back_as_it_w
 
 def test_the_clock_ignores_the_time_zone(world):
     engine = create_engine(world.url("shop"), connect_args={"init_command": "SET time_zone = '+09:00'"})
-    link = world.service("shop", database=engine).database.link()
+    connection = world.service("shop", database=engine).database.connection()
 
-    before, now, after = time.time(), link.run(lambda sql: sql.value("SELECT {now}")), time.time()
+    before, now, after = time.time(), connection.run(lambda sql: sql.value("SELECT {now}")), time.time()
 
     assert before <= now <= after
     engine.dispose()

@@ -21,9 +21,9 @@ class Killed(BaseException):
 class Actor:
     """What would be one thread."""
 
-    def __init__(self, name, step, link=None):
+    def __init__(self, name, step, connection=None):
         self.name = name
-        self.link = link
+        self.connection = connection
         self.frozen = False
         self._step = step
         self._task = None
@@ -65,8 +65,8 @@ class Actor:
         self._dead = True
         if self._task:
             self._task.throw(Killed)
-        if self.link is not None:
-            drop(self.link)
+        if self.connection is not None:
+            drop(self.connection)
 
     def pause(self):
         self._task.parent.switch()
@@ -86,7 +86,7 @@ class Actor:
 
 
 def drop(connection):
-    """End a link or a handler's connection as the system would, with no rollback."""
+    """End any connection as the system would, with no rollback."""
     if (driver := getattr(connection, "driver", None)) is not None:
         driver.native.close()
     connection.close()

@@ -130,16 +130,16 @@ class Process:
         )
         me.id = name
         if not service.handled:
-            self._add("relay", lambda link: parts.relay(service, me.id, link).step)
+            self._add("relay", lambda connection: parts.relay(service, me.id, connection).step)
             return
-        self.heart = self._add("heart", lambda link: partial(me.beat, link))
+        self.heart = self._add("heart", lambda connection: partial(me.beat, connection))
         self.heart.turn()
         if service.broker is not None:
             self._add("intake", self._take_in)
-        self.engine = engine = Engine(service, me, self._link)
-        self._add("dispatcher", lambda _: engine.dispatchers[0].step, engine.dispatchers_link)
+        self.engine = engine = Engine(service, me, self._connection)
+        self._add("dispatcher", lambda _: engine.dispatchers[0].step, engine.dispatchers_connection)
         if engine.flusher is not None:
-            self._add("flusher", lambda _: engine.flusher.step, engine.flusher_link)
+            self._add("flusher", lambda _: engine.flusher.step, engine.flusher_connection)
         for _ in range(service.concurrency):
             self._add("worker", lambda _: self._work)
 
@@ -150,15 +150,15 @@ class Process:
         if job := one.scheduler.take():
             contextvars.copy_context().run(one.run, job)
 
-    def _link(self):
-        return self.service.database.link(self._presence.new_tag())
+    def _connection(self):
+        return self.service.database.connection(self._presence.new_tag())
 
-    def _take_in(self, link):
-        return intake.Intake(self.service, self.service.handled, link, Inline(self.service.broker)).step
+    def _take_in(self, connection):
+        return intake.Intake(self.service, self.service.handled, connection, Inline(self.service.broker)).step
 
-    def _add(self, role, build, link=None):
-        link = link or self._link()
-        self.actors.append(Actor(f"{role} of {self._presence.id}", build(link), link))
+    def _add(self, role, build, connection=None):
+        connection = connection or self._connection()
+        self.actors.append(Actor(f"{role} of {self._presence.id}", build(connection), connection))
         return self.actors[-1]
 
 
@@ -229,10 +229,10 @@ class System:
 
     def set_up(self, name):
         service = self.services[name]
-        link = service.database.link()
-        link.run(topology.register, service, service.handled)
+        connection = service.database.connection()
+        connection.run(topology.register, service, service.handled)
         if self.broker:
-            topology.declare(self.broker, link, service.handled)
+            topology.declare(self.broker, connection, service.handled)
 
     def deploy(self, name):
         self.processes += [self._process(self.services[name]) for _ in range(2)]

@@ -81,7 +81,7 @@ def test_content_never_drives_the_terminal(local, cli):
     body = json.dumps({"specversion": "1.0", "id": "1", "source": "s", "type": "test.step", "data": data})
     subscription = catalog.subscription()
     arrival = identify(subscription, body.encode(), {})
-    catalog.database.link().run(inbox.receive, subscription.queue_name, [arrival])
+    catalog.database.connection().run(inbox.receive, subscription.queue_name, [arrival])
     local.wait_dead(catalog)
     for arguments in (("dead", "list"), ("dead", "show"), ("dead", "discard", "--all")):
         output = cli(*arguments, catalog).stdout
@@ -95,7 +95,7 @@ def test_an_unreadable_letter_keeps_its_bytes_and_a_replay_says_so(local, cli):
     catalog.setup()
     subscription = catalog.subscription()
     arrival = identify(subscription, body, {"headers": {"from": "php"}})
-    catalog.database.link().run(inbox.receive, subscription.queue_name, [arrival])
+    catalog.database.connection().run(inbox.receive, subscription.queue_name, [arrival])
     assert cli("dead", "show", catalog, arrival.id, "--body").stdout_bytes == body
     (shown,) = cli.json("dead", "show", catalog, arrival.id)
     assert (base64.b64decode(shown["body_base64"]), shown["headers"]) == (body, {"from": "php"})
@@ -112,7 +112,7 @@ def test_a_replay_receives_an_unreadable_letter_that_a_newer_reader_can_identify
     old, new = local.subscriber(), local.subscriber("catalog", Step, Legacy)
     old.setup()
     body, queue = b'{"uid": "u-1", "kind": "test.legacy", "key": "a", "n": 7}', old.subscription().queue_name
-    old.database.link().run(inbox.receive, queue, [identify(old.subscription(), body, {})])
+    old.database.connection().run(inbox.receive, queue, [identify(old.subscription(), body, {})])
     (letter,) = operations.dead_letters(old)
     assert letter.reason == Reason.UNREADABLE
     assert operations.replay(old, ALL) == operations.Repair((), (letter,))
@@ -123,7 +123,7 @@ def test_a_replay_receives_an_unreadable_letter_that_a_newer_reader_can_identify
     (journey,) = operations.trace("u-1", new).messages
     assert (journey.source, journey.type, journey.key) == ("php", "test.legacy", "a")
     # It now has a true receipt, which absorbs a redelivery.
-    new.database.link().run(inbox.receive, queue, [identify(new.subscription(), body, {})])
+    new.database.connection().run(inbox.receive, queue, [identify(new.subscription(), body, {})])
     assert local.count(new, "inbox") == 1
     local.start(new)
     local.expect(new, {"a": [7]})
@@ -135,7 +135,9 @@ def test_outbox_letters_are_replayed_and_discarded(world):
     shop.setup()
     world.publish(shop, *(Step(key=key, n=n) for n in range(2) for key in "ab"))
     for seq, key in world.query(shop, "SELECT seq, message_key FROM dostavka_outbox ORDER BY seq LIMIT 2"):
-        shop.database.link().run(outbox.fail, shop.full_name, Failure(seq, key, 1, Reason.REFUSED, "too big"))
+        shop.database.connection().run(
+            outbox.fail, shop.full_name, Failure(seq, key, 1, Reason.REFUSED, "too big")
+        )
     world.start(shop, catalog)
     assert [(one.subscription, one.key) for one in operations.dead_letter_details(shop)] == [
         (None, "a"),

@@ -125,7 +125,7 @@ def test_history_expires_but_pending_work_never_does(world):
         # Other instances, so that the running ones keep the true time.
         for service in (world.service("shop"), world.subscriber()):
             service.database.dialect.advance(days * DAY)
-            Cleaner(service, service.database.link()).trim()
+            Cleaner(service, service.database.connection()).trim()
         tables = {shop: ("sent", "outbox", "scheduled"), catalog: ("receipts", "handled", "inbox", "journal")}
         return {
             table: world.query(service, f"SELECT count(*) FROM dostavka_{table}")[0][0]

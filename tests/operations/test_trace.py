@@ -92,7 +92,7 @@ def test_retries_delays_and_a_tripped_subscription(local):
     assert "ValueError: down" in wait_in("retrying", failing, shop, catalog).why
     assert wait_in("held", behind, shop, catalog).due_at
     assert "due in 60 min" in wait_in("scheduled", later, shop).why
-    catalog.database.link().run(slowdowns.begin, catalog.subscription().queue_name, ["test.step"], 3600)
+    catalog.database.connection().run(slowdowns.begin, catalog.subscription().queue_name, ["test.step"], 3600)
     assert "dependency" in wait_in("tripped", failing, shop, catalog).why
 
 

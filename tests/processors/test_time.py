@@ -58,7 +58,7 @@ def test_time_stands_still_while_a_producers_outbox_is_behind(world):
 
 def test_time_stands_still_while_the_inbox_is_behind(world):
     service, producer, runtime = opened(world)
-    service.database.link().run(registry.set_paused, f"{world.namespace}.p", True)
+    service.database.connection().run(registry.set_paused, f"{world.namespace}.p", True)
     until(lambda: runtime.engine.dispatchers[0].is_paused)
     world.start(producer)
     world.publish(producer, reading("b", 0))
@@ -73,11 +73,13 @@ def test_time_stands_still_while_the_broker_has_the_answer(new_world, fault):
     service, producer, runtime = opened(world)
     runtime.stop()
     subscription = service.subscriptions["p"]
-    link = service.database.link()
+    connection = service.database.connection()
     if fault != "intake is down":
         consumer = service.broker.consumer(subscription.queue)
         world.cleanup.callback(consumer.close)
-        link.run(registry.beat, "frozen", service.full_name, {"subscriptions": [subscription.queue_name]})
+        connection.run(
+            registry.beat, "frozen", service.full_name, {"subscriptions": [subscription.queue_name]}
+        )
         world.query(service, "UPDATE dostavka_processes SET seen_at = seen_at - 10")
     world.start(producer)
     world.publish(producer, reading("a", 120, "close"))
@@ -85,7 +87,7 @@ def test_time_stands_still_while_the_broker_has_the_answer(new_world, fault):
     if fault != "intake is down":
         until(lambda: consumer.take(1) and not service.broker.inspect(subscription.queue_name).messages)
     service.database.dialect.advance(5000)
-    subscription.tasks[0](link)
+    subscription.tasks[0](connection)
     assert idle_seconds(world, service) < 600 and world.count(service, "inbox") == 0
 
 
@@ -104,10 +106,10 @@ def test_time_that_moves_while_the_clock_is_read_counts_once(world, monkeypatch,
         return found
 
     monkeypatch.setattr(processors, "read_clock", racing)
-    step, link = service.subscriptions["p"].tasks[0], service.database.link()
-    step(link)
+    step, connection = service.subscriptions["p"].tasks[0], service.database.connection()
+    step(connection)
     advance(100)
-    step(link)
+    step(connection)
     assert 300 <= idle_seconds(world, service) < 400
 
 
@@ -117,7 +119,7 @@ def test_downtime_is_not_idle_time(world):
     restarted = world.service("watcher")
     restarted.database.dialect.advance(5000)
     attach(world, restarted, watching())
-    restarted.subscriptions["p"].tasks[0](restarted.database.link())
+    restarted.subscriptions["p"].tasks[0](restarted.database.connection())
     assert 0 < idle_seconds(world, service) < 600 and world.count(service, "inbox") == 0
 
 

@@ -232,7 +232,7 @@ def test_an_interrupted_upgrade_of_mysql_can_be_run_again(deploy, fresh_tables):
     world = deploy("mysql")
     *changes, _new_version = migrations.statements(world.shop.database.dialect, 1, 2)
     for done in range(1, len(changes) + 1):
-        world.shop.database.link().run(lambda sql, done=done: sql.script(*changes[:done]))
+        world.shop.database.connection().run(lambda sql, done=done: sql.script(*changes[:done]))
 
     world.shop.setup()
 

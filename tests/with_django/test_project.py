@@ -43,7 +43,7 @@ from contracts import InvoiceIssued, OrderPlaced
 from dostavka.testing import Harness
 
 def waiting():
-    return service.database.link().run(lambda sql: sql.column("SELECT type FROM {outbox} ORDER BY seq"))
+    return service.database.connection().run(lambda sql: sql.column("SELECT type FROM {outbox} ORDER BY seq"))
 
 class Project(TestCase):
     databases = "__all__"

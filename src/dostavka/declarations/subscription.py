@@ -13,7 +13,7 @@ from dostavka.contracts import Message, Reader, Spec, Upcaster, spec_of
 from dostavka.contracts.routing import binds, could_bind_commands
 from dostavka.declarations.retry import Retry, require_number
 from dostavka.errors import ConfigurationError
-from dostavka.store.database import Link
+from dostavka.store.database import LibraryConnection
 from dostavka.store.records import route_to
 from dostavka.transports.port import Binding, Queue
 
@@ -86,7 +86,7 @@ def _place_of(function: FunctionType) -> tuple[str, int, str]:
     return os.path.realpath(code.co_filename), code.co_firstlineno, code.co_qualname
 
 
-Task = Callable[[Link], float]
+Task = Callable[[LibraryConnection], float]
 """Background work beside a subscription's workers. It returns the seconds until it should run again."""
 
 

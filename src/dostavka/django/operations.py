@@ -31,7 +31,7 @@ class Upgrade(Operation):
             for statement in migrations.statements(database.dialect, self.version - 1, self.version):
                 schema_editor.execute(statement, None)
         else:
-            database.link().run(migrations.migrate, self.version)
+            database.connection().run(migrations.migrate, self.version)
 
     def database_backwards(self, app_label: str, schema_editor: Any, from_state: Any, to_state: Any) -> None:
         """The tables stay, since they may hold messages."""

@@ -19,7 +19,7 @@ from dostavka.handling.retired import RetiredTypes
 from dostavka.handling.scheduler import Claim, Scheduler
 from dostavka.handling.slowdowns import Slowdowns
 from dostavka.store import holds, inbox, leases, registry
-from dostavka.store.database import Link
+from dostavka.store.database import LibraryConnection
 from dostavka.store.sql import Sql
 from dostavka.wakeups import Poll
 
@@ -39,7 +39,7 @@ class Dispatcher:
         subscription: Subscription,
         presence: Presence,
         pool: ConnectionPool,
-        link: Link,
+        connection: LibraryConnection,
     ) -> None:
         self.subscription = subscription
         self.name = name = subscription.queue_name
@@ -54,8 +54,8 @@ class Dispatcher:
         """Has `step` called soon. Whoever steps it sets this."""
         self._service = service
         self._pool = pool
-        self._link = link
-        self._inbox = holds.inbox_line(name)
+        self._connection = connection
+        self._inbox = holds.inbox_table(name)
         self._poll = Poll(service.wakeups)
         self._refused = recovery.RefusedMessages(subscription)
         largest_batch = max((one.group for one in subscription.handlers if one.batch), default=0)
@@ -108,16 +108,16 @@ class Dispatcher:
             self._chores_at = 0.0
         if time.monotonic() >= self._chores_at:
             try:
-                self._link.run(self._chores)
+                self._connection.run(self._chores)
             except BaseException:
                 self._chores_at = 0.0  # nothing is read until they have succeeded
                 raise
         if keys := [self._keys_to_release.popleft() for _ in range(len(self._keys_to_release))]:
-            self._link.run(holds.release, self._inbox, keys)  # if this fails, the next sweep does it
+            self._connection.run(holds.release, self._inbox, keys)  # if this fails, the next sweep does it
         started = time.monotonic()
         if started < self._rest_until:
             return self._rest_until - started
-        found = self._link.run(self._read)
+        found = self._connection.run(self._read)
         now = time.monotonic()
         if not found and now - started > 0.005:
             # It has walked over a backlog of other keys in vain, and must not be woken to do so again at once.
@@ -221,7 +221,7 @@ class Dispatcher:
 
     def close(self) -> None:
         """Give the partitions back, once the workers have stopped."""
-        self._link.run(self.partitions.give_up)
-        self._link.run(leases.close_claim, self.name, self.presence.id)
+        self._connection.run(self.partitions.give_up)
+        self._connection.run(leases.close_claim, self.name, self.presence.id)
         if self.presence.peers(self.name):
             self._tell_others()

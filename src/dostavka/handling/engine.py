@@ -16,7 +16,7 @@ from dostavka.handling.runner import Runner
 from dostavka.handling.transaction import HandlerTransaction, run_on_pool
 from dostavka.handling.watchdog import Watchdog
 from dostavka.handling.worker import Worker
-from dostavka.store.database import Link
+from dostavka.store.database import LibraryConnection
 
 
 class Stack(Protocol):
@@ -36,7 +36,7 @@ class Engine:
         self,
         service: Declaration,
         presence: Presence,
-        new_link: Callable[[], Link],
+        new_connection: Callable[[], LibraryConnection],
         *,
         commits_lazily: bool = True,
         worker_class: Callable[..., Worker] = Worker,
@@ -47,11 +47,13 @@ class Engine:
         size = 1 if dialect.single_writer else service.connections
         self.pool = ConnectionPool(size, self.runner, lambda: stack.handler_connection(presence.new_tag()))
 
-        self.dispatchers_link, self.flusher_link, self.watchdog_link = new_link(), new_link(), new_link()
+        self.dispatchers_connection = new_connection()
+        self.flusher_connection = new_connection()
+        self.watchdog_connection = new_connection()
         is_lazy = commits_lazily and dialect.commits_lazily
-        self.flusher = Flusher(presence.id, self.flusher_link) if is_lazy else None
+        self.flusher = Flusher(presence.id, self.flusher_connection) if is_lazy else None
         self.dispatchers = [
-            Dispatcher(service, subscription, presence, self.pool, self.dispatchers_link)
+            Dispatcher(service, subscription, presence, self.pool, self.dispatchers_connection)
             for subscription in service.handled
         ]
         self.workers = [
@@ -59,7 +61,7 @@ class Engine:
             for dispatcher in self.dispatchers
         ]
         self.executor = Executor(service.name, self.workers, self.pool)
-        self.watchdog = Watchdog(self.executor, self.watchdog_link)
+        self.watchdog = Watchdog(self.executor, self.watchdog_connection)
 
     def dispatch(self, dispatcher: Dispatcher) -> float:
         wait = dispatcher.step()

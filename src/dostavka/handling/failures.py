@@ -19,7 +19,7 @@ from dostavka.store.sql import Sql
 log = logging.getLogger("dostavka")
 
 Run = Callable[..., Any]
-"""Calls a function with a connection, as `Link.run` does."""
+"""Calls a function with a connection, as `LibraryConnection.run` does."""
 
 _REMEMBERED = 10_000
 
@@ -109,7 +109,7 @@ class Failures:
             if failure is not None:
                 inbox.fail(sql, self._name, failure)
                 if failure.releases_key and failure.key is not None:
-                    holds.release(sql, holds.inbox_line(self._name), [failure.key])
+                    holds.release(sql, holds.inbox_table(self._name), [failure.key])
             elif decision.action is Action.SUSPECT:
                 inbox.set_suspicion(sql, self._name, [one.seq for one in failed], decision.suspicion)
             else:

@@ -8,7 +8,7 @@ would act on, such as one that publishes or has hooks, always waits.
 import threading
 import time
 
-from dostavka.store.database import Link
+from dostavka.store.database import LibraryConnection
 from dostavka.store.sql import Sql
 
 LONGEST_WAIT = 0.05
@@ -17,10 +17,10 @@ LONGEST_WAIT = 0.05
 class Flusher:
     """Workers report to it from any thread. One thread steps it."""
 
-    def __init__(self, process: str, link: Link) -> None:
+    def __init__(self, process: str, connection: LibraryConnection) -> None:
         self.wake_event = threading.Event()
         self._process = process
-        self._link = link
+        self._connection = connection
         self._lock = threading.Lock()
         # Counts of lazy commits.
         self._begun = self._ended = self._flushed = 0
@@ -65,7 +65,7 @@ class Flusher:
     def flush(self) -> None:
         started, ended = time.monotonic(), self._ended
         if ended > self._flushed:
-            self._link.run(self._flush)
+            self._connection.run(self._flush)
         with self._lock:
             self._flushed = ended
             self._flush_at = started + LONGEST_WAIT if self._ended > ended else None

@@ -11,7 +11,7 @@ from enum import Enum, auto
 from typing import Any
 
 from dostavka.store import registry
-from dostavka.store.database import Link
+from dostavka.store.database import LibraryConnection
 from dostavka.store.sql import Sql
 
 log = logging.getLogger("dostavka")
@@ -60,9 +60,9 @@ class Presence:
             if silence < SILENT and subscription in report.get("subscriptions", ())
         }
 
-    def beat(self, link: Link) -> float:
+    def beat(self, connection: LibraryConnection) -> float:
         started = time.monotonic()
-        link.run(registry.beat, self.id, self._service, self._facts | self._report())
+        connection.run(registry.beat, self.id, self._service, self._facts | self._report())
         ended = time.monotonic()
         if ended - self._beat_at >= _SURE:
             self.epoch += 1
@@ -70,12 +70,12 @@ class Presence:
                 # Whatever silenced this process may have silenced the others. Give them time to speak.
                 self._steady_since = ended
         self._beat_at = started
-        others = link.run(registry.processes, self._service)
+        others = connection.run(registry.processes, self._service)
         others.pop(self.id, None)
         self._others = others
         for process, (silence, report) in others.items():
             if silence > FROZEN and self._is_steady():
-                link.run(self._evict, process, report)
+                connection.run(self._evict, process, report)
         return BEAT
 
     def _is_steady(self) -> bool:

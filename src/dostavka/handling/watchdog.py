@@ -8,7 +8,7 @@ from dostavka.handling.executor import Executor
 from dostavka.handling.policy import Outcome
 from dostavka.handling.scheduler import Job
 from dostavka.handling.worker import Worker
-from dostavka.store.database import Link
+from dostavka.store.database import LibraryConnection
 
 log = logging.getLogger("dostavka")
 
@@ -20,13 +20,13 @@ STUCK_AFTER = 2.0
 class Watchdog:
     """One thread steps it."""
 
-    def __init__(self, executor: Executor, link: Link) -> None:
+    def __init__(self, executor: Executor, connection: LibraryConnection) -> None:
         self.got_stuck = threading.Event()
         """Set once a job has overrun its time limit in code that cannot be ended."""
         self.give_up_all_at = float("inf")
         """The deadline of a process that is stopping."""
         self._executor = executor
-        self._link = link
+        self._connection = connection
 
     @property
     def has_stuck_jobs(self) -> bool:
@@ -54,7 +54,7 @@ class Watchdog:
             worker.failures.read_again(job)
         elif is_overdue:
             error = f"{name} ran past its time limit of {job.handler.timeout:g} s"
-            worker.failures.settle(self._link.run, job, job.deliveries, Outcome.TIMED_OUT, error)
+            worker.failures.settle(self._connection.run, job, job.deliveries, Outcome.TIMED_OUT, error)
         else:
             log.warning("%s is still running; its work is undone and will run again", name)
             worker.failures.read_again(job)
@@ -67,7 +67,7 @@ class Watchdog:
         job.is_excused |= worker.dispatcher.was_cut_off(job.claim)
         if job.transaction is not None and (tag := job.transaction.abort()):
             try:
-                self._link.run(lambda sql: sql.dialect.terminate(sql, tag))
+                self._connection.run(lambda sql: sql.dialect.terminate(sql, tag))
             except Exception:
-                self._link.close()  # the database is away, and so that connection is lost too
+                self._connection.close()  # the database is away, and so that connection is lost too
         return True

@@ -19,7 +19,7 @@ from dostavka.intake import storing
 from dostavka.intake.arrivals import unpack
 from dostavka.intake.connector import Connector, discard
 from dostavka.store import dropped, inbox, registry
-from dostavka.store.database import Link
+from dostavka.store.database import LibraryConnection
 from dostavka.store.records import Arrival
 from dostavka.transports.port import Consumer, Incoming, TopologyLost
 from dostavka.transports.resent import admit_resent
@@ -47,7 +47,7 @@ class Feed:
         self,
         service: Declaration,
         subscription: Subscription,
-        link: Link,
+        connection: LibraryConnection,
         connector: Connector,
         wake: threading.Event,
         outage: str | None,
@@ -58,7 +58,7 @@ class Feed:
         self._name = subscription.queue_name
         self._routes = subscription.routes
         self._is_foreign = subscription.foreign_queue is not None
-        self._link = link
+        self._connection = connection
         self._connector = connector
         self._wake_intake = wake
 
@@ -134,9 +134,9 @@ class Feed:
             found, skipped_here = unpack(self._subscription, delivery.body, delivery.properties)
             arrivals += self._admitted(delivery, found)
             skipped += skipped_here
-        self._room -= storing.store(self._link, self._name, arrivals)
+        self._room -= storing.store(self._connection, self._name, arrivals)
         if skipped:
-            self._link.run(dropped.add, self._name, skipped)
+            self._connection.run(dropped.add, self._name, skipped)
         count = len(self._unstored)
         self._unstored = []
         self._owes_ack = True
@@ -159,7 +159,7 @@ class Feed:
     def _has_room(self) -> bool:
         if self._room <= 0:
             backlog = self._service.backlog
-            free = backlog - self._link.run(inbox.runnable, self._name, backlog)
+            free = backlog - self._connection.run(inbox.runnable, self._name, backlog)
             # Counting reads the whole backlog, which is not worth it for a few free places.
             self._room = free if free > backlog // 10 else 0
         return self._room > 0
@@ -170,7 +170,7 @@ class Feed:
             return True
         now = time.monotonic()
         if now >= self._renew_at:
-            self._has_lease = self._link.run(registry.lease_intake, self._name, self._reader_id, LEASE)
+            self._has_lease = self._connection.run(registry.lease_intake, self._name, self._reader_id, LEASE)
             self._renew_at = now + LEASE / 8
         return self._has_lease
 
@@ -181,16 +181,16 @@ class Feed:
         if self._attempt is None and (declare or consume):
             if self._connector.is_busy:
                 return _WAIT_FOR_CONNECTOR
-            queue = self._link.run(topology.recorded_queue, self._subscription)
+            queue = self._connection.run(topology.recorded_queue, self._subscription)
             self._attempt = self._connector.start(queue, self._wake, declare=declare, consume=consume)
         if self._attempt is not None and self._attempt.done():
             attempt, self._attempt = self._attempt, None
             try:
                 self._consumer = attempt.result() or self._consumer
             except TopologyLost as lost:
-                self._link.run(topology.record_gap, self._subscription, lost)
+                self._connection.run(topology.record_gap, self._subscription, lost)
                 return 0
-            self._link.run(topology.record_declared, self._subscription)
+            self._connection.run(topology.record_declared, self._subscription)
             self._declare_at = math.inf if self._is_foreign else time.monotonic() + REDECLARE
         return _IDLE
 

@@ -12,7 +12,7 @@ from dostavka.declarations.declaration import Declaration
 from dostavka.declarations.subscription import Subscription
 from dostavka.intake.connector import Connector
 from dostavka.intake.feed import Feed
-from dostavka.store.database import Link
+from dostavka.store.database import LibraryConnection
 
 
 class Intake:
@@ -20,14 +20,14 @@ class Intake:
         self,
         service: Declaration,
         subscriptions: Sequence[Subscription],
-        link: Link,
+        connection: LibraryConnection,
         connector: Connector,
         outage: str | None = None,
     ) -> None:
         """The caller has just declared the queues, or else `outage` says why it could not."""
         self.wake = threading.Event()
         """Set when the next step should not wait."""
-        self._feeds = [Feed(service, one, link, connector, self.wake, outage) for one in subscriptions]
+        self._feeds = [Feed(service, one, connection, connector, self.wake, outage) for one in subscriptions]
 
     @property
     def problems(self) -> dict[str, str]:

@@ -12,7 +12,7 @@ from dataclasses import replace
 from dostavka.contracts import bounded
 from dostavka.errors import DatabaseError, summary
 from dostavka.store import inbox
-from dostavka.store.database import Link
+from dostavka.store.database import LibraryConnection
 from dostavka.store.records import Arrival, Reason
 from dostavka.store.sql import Sql
 
@@ -29,36 +29,36 @@ class _RollBack(Exception):
     pass
 
 
-def store(link: Link, subscription: str, arrivals: list[Arrival]) -> int:
+def store(connection: LibraryConnection, subscription: str, arrivals: list[Arrival]) -> int:
     """Store them in order, and return how many were new. Raises if the database can store nothing."""
     for _ in range(_TRIES if len(arrivals) == 1 else 1):
         try:
-            return link.run(inbox.receive, subscription, arrivals)
+            return connection.run(inbox.receive, subscription, arrivals)
         except _REFUSALS as error:
-            if link.run(lambda sql: sql.dialect).is_conflict(error):
+            if connection.run(lambda sql: sql.dialect).is_conflict(error):
                 raise  # a lock was in the way, which is no message's fault
             cause = summary(error)
-        _require_working(link, subscription)
+        _require_working(connection, subscription)
     if len(arrivals) == 1:
-        _set_aside(link, subscription, arrivals[0], cause)
+        _set_aside(connection, subscription, arrivals[0], cause)
         return 0
     half = len(arrivals) // 2
-    return store(link, subscription, arrivals[:half]) + store(link, subscription, arrivals[half:])
+    return store(connection, subscription, arrivals[:half]) + store(connection, subscription, arrivals[half:])
 
 
-def _require_working(link: Link, subscription: str) -> None:
+def _require_working(connection: LibraryConnection, subscription: str) -> None:
     def try_storing(sql: Sql) -> None:
         with sql.transaction():
             inbox.receive(sql, subscription, [_HARMLESS])
             raise _RollBack
 
     try:
-        link.run(try_storing)
+        connection.run(try_storing)
     except _RollBack:
         return
 
 
-def _set_aside(link: Link, subscription: str, arrival: Arrival, cause: str) -> None:
+def _set_aside(connection: LibraryConnection, subscription: str, arrival: Arrival, cause: str) -> None:
     """Store it as a dead letter, in the first of ever plainer forms that is accepted. Each keeps all its bytes."""
     error = f"the database cannot store {arrival.type!a} {arrival.id!a} with the key {arrival.key!a}: {_ascii(cause)}"
     log.error("%s: a message is set aside: %s", subscription, error)
@@ -76,12 +76,12 @@ def _set_aside(link: Link, subscription: str, arrival: Arrival, cause: str) -> N
 
     for form in (in_ascii, nameless):
         try:
-            link.run(inbox.receive_piecewise, subscription, form, _PIECE_BYTES)
+            connection.run(inbox.receive_piecewise, subscription, form, _PIECE_BYTES)
             return
         except _REFUSALS:
-            _require_working(link, subscription)
+            _require_working(connection, subscription)
     for part in _parts(nameless):
-        link.run(inbox.receive, subscription, [part])
+        connection.run(inbox.receive, subscription, [part])
 
 
 def _parts(letter: Arrival) -> list[Arrival]:

@@ -185,20 +185,20 @@ def _read(sql: Sql, service: Declaration) -> Status:
     live = [process for process in everyone if process.live]
 
     def load(
-        line: holds.Line, workers: list[Process], overdue: tuple[int, float] | None = None
+        queue_table: holds.QueueTable, workers: list[Process], overdue: tuple[int, float] | None = None
     ) -> tuple[Load, int]:
-        states = counts.by_state(sql, line)
+        states = counts.by_state(sql, queue_table)
         number = {state: states[state][0] if state in states else 0 for state in State}
         waiting = [states[state] for state in (State.READY, State.WAITING, State.PARKED) if state in states]
         if overdue is not None:
             waiting.append(overdue)
-        ((moved, _),) = counts.moved(sql, line, now - RATE_WINDOW, RATE_WINDOW)
+        ((moved, _),) = counts.moved(sql, queue_table, now - RATE_WINDOW, RATE_WINDOW)
         return Load(
             backlog=sum(count for count, _ in waiting),
             oldest_age=max((max(0.0, now - since) for _, since in waiting), default=None),
             rate=moved / RATE_WINDOW,
             retrying=number[State.WAITING],
-            held_keys=counts.held_keys(sql, line),
+            held_keys=counts.held_keys(sql, queue_table),
             dead=number[State.DEAD],
             processes=len(workers),
             busy=bool(workers) and all(worker.busy for worker in workers),
@@ -207,12 +207,12 @@ def _read(sql: Sql, service: Declaration) -> Status:
     # Read before the outbox, so that a message which moves there meanwhile is not missed.
     overdue = counts.overdue(sql, service.full_name, now)
     relays = [process for process in live if process.relay]
-    outgoing, unrouted = load(holds.outbox_line(service.full_name), relays, overdue)
+    outgoing, unrouted = load(holds.outbox_table(service.full_name), relays, overdue)
     scheduled = counts.scheduled(sql, service.full_name, now)
     subscriptions = []
     for queue, created_at, paused_at, tripped_at, gap_at in counts.subscriptions(sql, service.full_name):
         name = short_name(service, queue)
-        incoming, _ = load(holds.inbox_line(queue), [one for one in live if name in one.subscriptions])
+        incoming, _ = load(holds.inbox_table(queue), [one for one in live if name in one.subscriptions])
         subscriptions.append(
             SubscriptionStatus(
                 **vars(incoming),

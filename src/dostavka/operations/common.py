@@ -13,7 +13,7 @@ from typing import Concatenate, Generic, ParamSpec, TypeVar
 from dostavka.declarations.declaration import Declaration
 from dostavka.errors import BrokerUnavailable, DostavkaError
 from dostavka.store import holds, migrations
-from dostavka.store.holds import Line
+from dostavka.store.holds import QueueTable
 from dostavka.store.records import SEPARATOR
 from dostavka.store.reports import counts
 from dostavka.store.sql import Sql
@@ -38,24 +38,24 @@ def run(
         migrations.check(sql)
         return work(sql, *args, **kwargs)
 
-    return service.database.link().run(checked)
+    return service.database.connection().run(checked)
 
 
 def short_name(service: Declaration, queue_name: str) -> str:
     return queue_name.removeprefix(f"{service.namespace}.")
 
 
-def lines(sql: Sql, service: Declaration) -> dict[str | None, Line]:
+def queue_tables(sql: Sql, service: Declaration) -> dict[str | None, QueueTable]:
     """The outbox under None, then each inbox by its subscription's name, even if its handlers are gone."""
-    found: dict[str | None, Line] = {None: holds.outbox_line(service.full_name)}
+    found: dict[str | None, QueueTable] = {None: holds.outbox_table(service.full_name)}
     for name, *_ in counts.subscriptions(sql, service.full_name):
-        found[short_name(service, name)] = holds.inbox_line(name)
+        found[short_name(service, name)] = holds.inbox_table(name)
     return found
 
 
 def subscription_name(sql: Sql, service: Declaration, name: str) -> str:
     """The name of one of the service's subscriptions, given with or without its namespace."""
-    known = [one for one in lines(sql, service) if one is not None]
+    known = [one for one in queue_tables(sql, service) if one is not None]
     for spelling in (name, short_name(service, name)):
         if spelling in known:
             return spelling

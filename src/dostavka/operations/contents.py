@@ -26,8 +26,8 @@ def content(service: Declaration, message_id: str, source: str) -> Content | Non
     def read(sql: Sql) -> Content | None:
         queues = [row[0] for row in counts.subscriptions(sql, service.full_name)]
         for receipt in search.receipts(sql, queues, [message_id]):
-            line = holds.inbox_line(receipt.subscription)
-            if receipt.source == source and (found := letters.content(sql, line, receipt.seq)):
+            queue_table = holds.inbox_table(receipt.subscription)
+            if receipt.source == source and (found := letters.content(sql, queue_table, receipt.seq)):
                 return Content(found[0], from_json(found[1]).get("headers") or {})
         for origin, body, headers in search.written_content(sql, service.full_name, message_id):
             if (origin or service.name) == source:

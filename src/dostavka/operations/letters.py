@@ -14,9 +14,9 @@ from pydantic_core import from_json
 from dostavka.contracts import bounded
 from dostavka.declarations.declaration import Declaration
 from dostavka.operations import causes
-from dostavka.operations.common import lines, maybe_moment, moment, run, split_key, subscription_name
+from dostavka.operations.common import maybe_moment, moment, queue_tables, run, split_key, subscription_name
 from dostavka.operations.contents import written_headers
-from dostavka.store.holds import Line
+from dostavka.store.holds import QueueTable
 from dostavka.store.records import Reason, State
 from dostavka.store.reports import letters
 from dostavka.store.reports.letters import Pending
@@ -179,32 +179,32 @@ class DeadGroup:
 
 
 def select_dead(sql: Sql, service: Declaration, selection: Selection) -> Iterator[DeadLetter]:
-    for subscription, line in _selected_queues(sql, service, selection).items():
-        for row, traceback in letters.dead(sql, line, selection.seqs):
+    for subscription, queue_table in _selected_queues(sql, service, selection).items():
+        for row, traceback in letters.dead(sql, queue_table, selection.seqs):
             if selection.matches(letter := _dead_letter(service, subscription, row, traceback)):
                 yield letter
 
 
 def select_retrying(sql: Sql, service: Declaration, selection: Selection) -> Iterator[RetryingMessage]:
-    for subscription, line in _selected_queues(sql, service, selection).items():
-        for row in letters.retrying(sql, line, selection.seqs):
+    for subscription, queue_table in _selected_queues(sql, service, selection).items():
+        for row in letters.retrying(sql, queue_table, selection.seqs):
             if selection.matches(message := _retrying_message(service, subscription, row)):
                 yield message
 
 
 def as_failed(
-    sql: Sql, service: Declaration, subscription: str | None, line: Line, row: Pending
+    sql: Sql, service: Declaration, subscription: str | None, queue_table: QueueTable, row: Pending
 ) -> DeadLetter | RetryingMessage | None:
     """A row of an outbox or an inbox as what an operator can repair. None if it has not failed."""
     if row.state != State.DEAD:
         return None if row.reason is None else _retrying_message(service, subscription, row)
-    for dead_row, traceback in letters.dead(sql, line, range(row.seq, row.seq + 1)):
+    for dead_row, traceback in letters.dead(sql, queue_table, range(row.seq, row.seq + 1)):
         return _dead_letter(service, subscription, dead_row, traceback)
     return None
 
 
-def _selected_queues(sql: Sql, service: Declaration, selection: Selection) -> dict[str | None, Line]:
-    queues = lines(sql, service)
+def _selected_queues(sql: Sql, service: Declaration, selection: Selection) -> dict[str | None, QueueTable]:
+    queues = queue_tables(sql, service)
     wanted: list[str | None] = [None] if selection.outbox else []
     if selection.subscription is not None:
         wanted.append(subscription_name(sql, service, selection.subscription))
@@ -263,7 +263,7 @@ def dead_letter_details(
     """Dead letters with their bytes, headers and attempts. One id may be dead in several subscriptions."""
 
     def read(sql: Sql) -> list[DeadLetterDetail]:
-        places, found = lines(sql, service), []
+        places, found = queue_tables(sql, service), []
         for letter in islice(select_dead(sql, service, selection), limit):
             if (content := letters.content(sql, places[letter.subscription], letter.seq)) is None:
                 continue  # replayed or discarded meanwhile

@@ -6,7 +6,7 @@ from datetime import datetime
 
 from dostavka.contracts import spec_of
 from dostavka.declarations.declaration import Declaration
-from dostavka.operations.common import OperationError, lines, moment, run, split_key, subscription_name
+from dostavka.operations.common import OperationError, moment, queue_tables, run, split_key, subscription_name
 from dostavka.operations.letters import DeadLetter, RetryingMessage, as_failed
 from dostavka.operations.waits import Snapshot, Wait
 from dostavka.store.reports import counts, letters
@@ -119,7 +119,7 @@ def series(
     def read(sql: Sql) -> list[Point]:
         name = None if subscription is None else subscription_name(sql, service, subscription)
         start, step = counts.now(sql) - window, window / points
-        moved = counts.moved(sql, lines(sql, service)[name], start, step, points)
+        moved = counts.moved(sql, queue_tables(sql, service)[name], start, step, points)
         return [
             Point(moment(start + number * step), messages, messages / step, lag)
             for number, (messages, lag) in enumerate(moved, 1)
@@ -145,13 +145,15 @@ def held_keys(
     def read(sql: Sql) -> list[HeldKey]:
         snapshot, end = Snapshot(sql, service), offset + limit
         names = (
-            list(snapshot.lines) if subscription is None else [subscription_name(sql, service, subscription)]
+            list(snapshot.queue_tables)
+            if subscription is None
+            else [subscription_name(sql, service, subscription)]
         )
         # Filtered here, because each database has its own idea of case.
         matches = [
             (name, key, seq)
             for name in names
-            for key, seq in counts.holds(sql, snapshot.lines[name], _ALL_ROWS if text else end)
+            for key, seq in counts.holds(sql, snapshot.queue_tables[name], _ALL_ROWS if text else end)
             if text in (split_key(key)[0] or "").casefold()
         ]
         page = matches[offset:end]
@@ -159,12 +161,12 @@ def held_keys(
         for name in names:
             if not (seqs := {key: seq for place, key, seq in page if place == name}):
                 continue
-            heads = letters.pending(sql, snapshot.lines[name], list(seqs.values()))
-            behind = counts.behind(sql, snapshot.lines[name], list(seqs))
+            heads = letters.pending(sql, snapshot.queue_tables[name], list(seqs.values()))
+            behind = counts.behind(sql, snapshot.queue_tables[name], list(seqs))
             for key, seq in seqs.items():
                 if head := heads.get(seq):  # otherwise it is done, and its hold about to be lifted
                     since, wait = moment(head.entered_at), snapshot.pending(sql, name, head)
-                    message = as_failed(sql, service, name, snapshot.lines[name], head)
+                    message = as_failed(sql, service, name, snapshot.queue_tables[name], head)
                     found.append(
                         HeldKey(
                             service.name,

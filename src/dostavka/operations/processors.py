@@ -62,7 +62,7 @@ def key_states(service: Declaration, processor: str, *, after: str = "", limit: 
     """The first keys that sort after `after`."""
     subscription = _find(service, processor)
     # Past the key in every key space too.
-    rows = service.database.link().run(
+    rows = service.database.connection().run(
         processors.page, subscription.queue_name, after and after + SEPARATOR + "\U0010ffff", limit
     )
     return _key_states(service, subscription, rows)
@@ -72,7 +72,7 @@ def key_state(service: Declaration, processor: str, key: object) -> list[KeyStat
     """What each stage remembers of a key."""
     subscription = _find(service, processor)
     keys = {stored_key(key), *(stored_key(key, spec.key_space) for spec in subscription.reader.specs)}
-    rows = service.database.link().run(processors.of_keys, subscription.queue_name, sorted(keys))
+    rows = service.database.connection().run(processors.of_keys, subscription.queue_name, sorted(keys))
     return _key_states(service, subscription, rows)
 
 
@@ -87,7 +87,7 @@ def late_events(
 
 
 def _all_late_events(service: Declaration, queue: str, after: int) -> Iterator[LateEvent]:
-    while rows := service.database.link().run(processors.late, queue, after, _PAGE):
+    while rows := service.database.connection().run(processors.late, queue, after, _PAGE):
         for entry, at, text in rows:
             record = from_json(text)
             time = datetime.fromisoformat(record["time"])
@@ -97,7 +97,7 @@ def _all_late_events(service: Declaration, queue: str, after: int) -> Iterator[L
 
 def forget_late(service: Declaration, processor: str, entries: list[int]) -> int:
     name = _find(service, processor).queue_name
-    return service.database.link().run(processors.forget_late, name, entries) if entries else 0
+    return service.database.connection().run(processors.forget_late, name, entries) if entries else 0
 
 
 def _find(service: Declaration, processor: str) -> Subscription:
@@ -108,7 +108,7 @@ def _find(service: Declaration, processor: str) -> Subscription:
 
 
 def _key_states(service: Declaration, subscription: Subscription, rows: list[Row]) -> list[KeyState]:
-    idle, checked_at, now = service.database.link().run(processors.read_clock, subscription.queue_name)
+    idle, checked_at, now = service.database.connection().run(processors.read_clock, subscription.queue_name)
     # The stored clock is moved only every few seconds. Add what its next move will count, as the processor does.
     idle += min(max(0, now - checked_at), processors.MOST_CREDIT)
     return [_key_state(row, subscription.graces, idle, now) for row in rows]

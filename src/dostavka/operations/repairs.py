@@ -9,7 +9,7 @@ from typing import Generic
 from dostavka.declarations.declaration import Declaration
 from dostavka.errors import DatabaseError, summary
 from dostavka.handling import recovery
-from dostavka.operations.common import OperationError, lines, run, short_name, subscription_name
+from dostavka.operations.common import OperationError, queue_tables, run, short_name, subscription_name
 from dostavka.operations.letters import (
     DeadLetter,
     Failed,
@@ -20,7 +20,7 @@ from dostavka.operations.letters import (
     select_retrying,
 )
 from dostavka.store import history, holds, inbox, registry
-from dostavka.store.holds import Line
+from dostavka.store.holds import QueueTable
 from dostavka.store.records import Reason
 from dostavka.store.reports import letters
 from dostavka.store.sql import Sql
@@ -73,15 +73,15 @@ def replay(
     """
     unreadable = []
 
-    def revive(sql: Sql, line: Line, letter: DeadLetter) -> bool:
+    def revive(sql: Sql, queue_table: QueueTable, letter: DeadLetter) -> bool:
         if letter.subscription is None:
-            return letters.revive_outgoing(sql, line.name, letter.seq)
+            return letters.revive_outgoing(sql, queue_table.name, letter.seq)
         if letter.reason != Reason.UNREADABLE:
-            return inbox.revive(sql, line.name, letter.seq, "replayed")
+            return inbox.revive(sql, queue_table.name, letter.seq, "replayed")
         subscription = service.subscriptions.get(letter.subscription)
         if subscription is not None and recovery.readmit(sql, subscription, letter.seq, "replayed"):
             return True
-        if letters.pending(sql, line, [letter.seq]):
+        if letters.pending(sql, queue_table, [letter.seq]):
             unreadable.append(letter)
         return False
 
@@ -94,10 +94,10 @@ def discard(
 ) -> Repair[DeadLetter]:
     """Delete dead letters for good, and let their keys go on. The arguments are as for `replay`."""
 
-    def remove(sql: Sql, line: Line, letter: DeadLetter) -> bool:
+    def remove(sql: Sql, queue_table: QueueTable, letter: DeadLetter) -> bool:
         if letter.subscription is None:
-            return letters.remove_outgoing(sql, line.name, letter.seq)
-        return inbox.remove_dead(sql, line.name, letter.seq, "discarded")
+            return letters.remove_outgoing(sql, queue_table.name, letter.seq)
+        return inbox.remove_dead(sql, queue_table.name, letter.seq, "discarded")
 
     chosen = _choose(service, which, select_dead, "dead")
     return Repair(_repair(service, chosen, remove, "discarded", "dead letter", by))
@@ -111,9 +111,9 @@ def retry_now(
     That attempt counts like any other. A message that is due already is left as it is.
     """
 
-    def make_due(sql: Sql, line: Line, message: RetryingMessage) -> bool:
-        if changed := letters.make_due(sql, line, message.seq):
-            _note(sql, line, message, "retried")
+    def make_due(sql: Sql, queue_table: QueueTable, message: RetryingMessage) -> bool:
+        if changed := letters.make_due(sql, queue_table, message.seq):
+            _note(sql, queue_table, message, "retried")
         return changed
 
     chosen = _choose(service, which, select_retrying, "retry")
@@ -128,9 +128,9 @@ def discard_retrying(
     An attempt that is running meanwhile is rolled back, though its calls to other systems stay made.
     """
 
-    def remove(sql: Sql, line: Line, message: RetryingMessage) -> bool:
-        if changed := letters.remove_retrying(sql, line, message.seq):
-            _note(sql, line, message, "discarded")
+    def remove(sql: Sql, queue_table: QueueTable, message: RetryingMessage) -> bool:
+        if changed := letters.remove_retrying(sql, queue_table, message.seq):
+            _note(sql, queue_table, message, "discarded")
         return changed
 
     chosen = _choose(service, which, select_retrying, "retry")
@@ -142,9 +142,9 @@ def repairs_since(service: Declaration, seqs: range, since: datetime) -> set[str
     return run(service, letters.repairs_since, seqs, since.timestamp())
 
 
-def _note(sql: Sql, line: Line, message: FailedMessage, event: str) -> None:
+def _note(sql: Sql, queue_table: QueueTable, message: FailedMessage, event: str) -> None:
     if message.subscription is not None:  # the outbox has no journal
-        inbox.note(sql, line.name, message.seq, 0, event)
+        inbox.note(sql, queue_table.name, message.seq, 0, event)
 
 
 def _choose(
@@ -168,7 +168,7 @@ def _choose(
 def _repair(
     service: Declaration,
     chosen: list[Failed],
-    change: Callable[[Sql, Line, Failed], bool],
+    change: Callable[[Sql, QueueTable, Failed], bool],
     verb: str,
     noun: str,
     by: str,
@@ -177,23 +177,23 @@ def _repair(
     changed: list[Failed] = []
     committing: list[Failed] = []
 
-    def change_batch(sql: Sql, line: Line, batch: list[Failed]) -> None:
+    def change_batch(sql: Sql, queue_table: QueueTable, batch: list[Failed]) -> None:
         with sql.transaction():
-            done = [message for message in batch if change(sql, line, message)]
+            done = [message for message in batch if change(sql, queue_table, message)]
             committing.extend(done)
         changed.extend(done)
         committing.clear()
         for message in done:
-            log.info("%s: %s %s the %s %r %r", line.name, by, verb, noun, message.type, message.id)
+            log.info("%s: %s %s the %s %r %r", queue_table.name, by, verb, noun, message.type, message.id)
 
     def change_all(sql: Sql) -> None:
-        for subscription, line in lines(sql, service).items():
+        for subscription, queue_table in queue_tables(sql, service).items():
             here = [message for message in chosen if message.subscription == subscription]
             for start in range(0, len(here), _AT_ONCE):
-                change_batch(sql, line, here[start : start + _AT_ONCE])
+                change_batch(sql, queue_table, here[start : start + _AT_ONCE])
             if here:
-                holds.release(sql, line)
-                signal = service.relay_signal if subscription is None else line.name
+                holds.release(sql, queue_table)
+                signal = service.relay_signal if subscription is None else queue_table.name
                 service.wakeups.signal(service.database, signal)
 
     try:
@@ -278,7 +278,7 @@ def _set(
     verb: str,
     by: str,
 ) -> list[str]:
-    places = lines(sql, service)
+    places = queue_tables(sql, service)
     names = [subscription_name(sql, service, name) for name in subscriptions]
     names = names or [name for name in places if name is not None]
     if not names:

@@ -115,7 +115,7 @@ def has_handled(
         queue = f"{service.namespace}.{subscription_name(sql, service, subscription or service.name)}"
         receipts = search.receipts(sql, [queue], [stored_key(message_id)])
         return any(
-            not letters.pending(sql, holds.inbox_line(queue), [receipt.seq])
+            not letters.pending(sql, holds.inbox_table(queue), [receipt.seq])
             and _end(sql, receipt, history(sql, receipt.seq))[0] == "handled"
             for receipt in receipts
             if source in (None, receipt.source)
@@ -148,7 +148,7 @@ def _read_written(sql: Sql, snapshot: Snapshot, ids: list[str], found: _Found) -
     service = snapshot.service
     rows = search.written(sql, service.full_name, ids)
     unsent = [row.seq for row in rows if row.sent_at is None and row.due_at is None]
-    pending = letters.pending(sql, snapshot.lines[None], unsent)
+    pending = letters.pending(sql, snapshot.queue_tables[None], unsent)
     for row in rows:
         facts = found[row.source or service.name, row.id]
         facts.producer = service
@@ -162,7 +162,7 @@ def _read_written(sql: Sql, snapshot: Snapshot, ids: list[str], found: _Found) -
 def _read_received(sql: Sql, snapshot: Snapshot, ids: list[str], found: _Found) -> None:
     for receipt in search.receipts(sql, snapshot.queues, ids):
         name = short_name(snapshot.service, receipt.subscription)
-        row = letters.pending(sql, snapshot.lines[name], [receipt.seq]).get(receipt.seq)
+        row = letters.pending(sql, snapshot.queue_tables[name], [receipt.seq]).get(receipt.seq)
         entries, wait, handled_at = history(sql, receipt.seq), None, None
         if row is None and inbox.is_unflushed(sql, receipt.seq):
             state, wait = "waiting", snapshot.committing()

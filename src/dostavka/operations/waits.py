@@ -5,7 +5,7 @@ from datetime import datetime
 
 from dostavka.declarations.declaration import Declaration
 from dostavka.operations.backlogs import processes, relay_problem
-from dostavka.operations.common import command, lines, maybe_moment, replay_command, rfc3339, span
+from dostavka.operations.common import command, maybe_moment, queue_tables, replay_command, rfc3339, span
 from dostavka.store import leases, slowdowns
 from dostavka.store.records import Reason, State
 from dostavka.store.reports import counts, letters, search
@@ -34,7 +34,7 @@ class Snapshot:
     def __init__(self, sql: Sql, service: Declaration) -> None:
         self.service = service
         self.now = counts.now(sql)
-        self.lines = lines(sql, service)
+        self.queue_tables = queue_tables(sql, service)
         self._live = [process for process in processes(sql, service) if process.live]
         rows = counts.subscriptions(sql, service.full_name)
         self.queues = [row[0] for row in rows]
@@ -59,9 +59,11 @@ class Snapshot:
         if row.state == State.UNROUTED:
             why = f"it is unrouted: no subscription takes {row.type} yet"
             return self._wait("unrouted", why, "dostavka setup SUBSCRIBER_APP")
-        line = self.lines[subscription]
-        seq = None if row.key is None else search.first_hold(sql, line, row.key)
-        head = letters.pending(sql, line, [seq]).get(seq) if seq is not None and seq < row.seq else None
+        queue_table = self.queue_tables[subscription]
+        seq = None if row.key is None else search.first_hold(sql, queue_table, row.key)
+        head = (
+            letters.pending(sql, queue_table, [seq]).get(seq) if seq is not None and seq < row.seq else None
+        )
         if head is None:
             return self._stopped(subscription) or self._moving(sql, subscription, row)
         why = f"its key is held by {head.id}"
@@ -81,7 +83,7 @@ class Snapshot:
     def _stopped(self, subscription: str | None) -> Wait | None:
         """What keeps a whole outbox or inbox from moving."""
         if subscription is not None:
-            if self.lines[subscription].name in self._paused:
+            if self.queue_tables[subscription].name in self._paused:
                 return self._wait("paused", f"{subscription} is paused", command("resume", subscription))
             return self._unattended(subscription)
         if not any(process.relay for process in self._live):
@@ -101,7 +103,7 @@ class Snapshot:
         )
 
     def _moving(self, sql: Sql, subscription: str | None, row: Pending) -> Wait:
-        queue = None if subscription is None else self.lines[subscription].name
+        queue = None if subscription is None else self.queue_tables[subscription].name
         if queue is not None and row.state == State.WAITING and row.type in self._slowed_types[queue]:
             why = f"the handler of {row.type} is waiting for a dependency, and goes on as soon as a probe succeeds"
             return self._wait("tripped", f"{why} (last error: {row.error})" if row.error else why)
@@ -115,7 +117,7 @@ class Snapshot:
 
     def not_received(self, subscription: str, producer: str, created_at: float, sent_at: float) -> Wait:
         """For a confirmed message that a subscription takes by its type, and has no receipt for."""
-        queue = self.lines[subscription].name if subscription in self.lines else None
+        queue = self.queue_tables[subscription].name if subscription in self.queue_tables else None
         if queue is None:
             return self._wait("missed", f"{subscription} has not been set up", command("setup"))
         began, gap_at = self._times[queue]

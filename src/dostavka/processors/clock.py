@@ -17,7 +17,7 @@ from dostavka.processors.internal import Wake
 from dostavka.processors.plan import Plan
 from dostavka.publishing.drafts import draft
 from dostavka.store import inbox, processors, registry
-from dostavka.store.database import Link
+from dostavka.store.database import LibraryConnection
 from dostavka.store.processors import SECOND
 from dostavka.store.records import Arrival
 from dostavka.store.sql import Sql
@@ -70,31 +70,33 @@ class Clock:
         reading = self._look(sql)
         return reading.idle + reading.stretch
 
-    def step(self, link: Link) -> float:
+    def step(self, connection: LibraryConnection) -> float:
         """Move the clock if anything is pending, and wake the keys that are due. Returns the seconds to sleep."""
-        if (due := link.run(processors.next_due, self._name)) is None:
+        if (due := connection.run(processors.next_due, self._name)) is None:
             return PERIOD
-        idle, checked_at, now, stretch, offset = link.run(self._look)
+        idle, checked_at, now, stretch, offset = connection.run(self._look)
         if now - checked_at >= min(_CHECK_EVERY, due - idle):
-            credit = stretch if self._caught_up(link) else 0  # checked afterwards, so for all of the stretch
-            link.run(processors.move_clock, self._name, checked_at, now, credit)
+            credit = (
+                stretch if self._caught_up(connection) else 0
+            )  # checked afterwards, so for all of the stretch
+            connection.run(processors.move_clock, self._name, checked_at, now, credit)
             self._offsets = {self._name: offset}
-            idle = link.run(processors.read_clock, self._name)[0]
+            idle = connection.run(processors.read_clock, self._name)[0]
         if due > idle:
             return PERIOD
         woken = 0
-        if self._plan.stages[0].timed and (woken := link.run(self._wake_by_inbox, idle)):
+        if self._plan.stages[0].timed and (woken := connection.run(self._wake_by_inbox, idle)):
             self._service.wakeups.signal(self._service.database, self._name)
-        if self._plan.reorders and (sent := link.run(self._wake_by_outbox, idle)):
+        if self._plan.reorders and (sent := connection.run(self._wake_by_outbox, idle)):
             self._service.wake_relay()
             woken = max(woken, sent)
         return 0 if woken >= _AT_ONCE else PERIOD
 
-    def _caught_up(self, link: Link) -> bool:
+    def _caught_up(self, connection: LibraryConnection) -> bool:
         """Whether nothing that this processor will read is stuck in an outbox, the broker or its inbox."""
         # Checked in the direction of travel, so that a backlog cannot slip between two looks.
         service, subscription = self._service, self._subscription
-        if link.run(processors.is_unsent, service.namespace, sorted(subscription.reader.types), LAG):
+        if connection.run(processors.is_unsent, service.namespace, sorted(subscription.reader.types), LAG):
             return False
         if service.broker is not None:
             try:
@@ -106,12 +108,12 @@ class Clock:
             # The broker does not count what it has handed to a consumer, and any process may be that one.
             intake = f"{service.name} intake of {subscription.name}"
             moved = self._moved(service.database.dialect.offset)
-            for silence, report in link.run(registry.processes, service.full_name).values():
+            for silence, report in connection.run(registry.processes, service.full_name).values():
                 if self._name in report.get("subscriptions", ()) and (
                     silence - moved > SILENT or intake in report.get("problems", ())
                 ):
                     return False
-        return link.run(processors.backlog, self._name, internal.TYPES).ready <= LAG
+        return connection.run(processors.backlog, self._name, internal.TYPES).ready <= LAG
 
     def _wake_by_inbox(self, sql: Sql, idle: int) -> int:
         with sql.transaction():

@@ -113,7 +113,7 @@ class Processor:
             if isinstance(stage.stateful, Stateful) and stage.stateful.codec.model == model:
                 stored = stored_key(key, None if index else spec_of(self.plan.contracts[0]).key_space)
                 name = self.service.subscription(self.name).queue_name
-                found = self.service.database.link().run(processors.load, name, index, [stored], False)
+                found = self.service.database.connection().run(processors.load, name, index, [stored], False)
                 text = found.get(stored, processors.NOTHING).state
                 return None if text is None else stage.stateful.codec.load(text)
         raise ConfigurationError(f"{self.name} keeps no {model.__name__}; name the model given to stateful()")

@@ -19,7 +19,7 @@ from dostavka.relay.rounds import Round, waves
 from dostavka.relay.screening import screen
 from dostavka.relay.unrouted import UnroutedRoutes
 from dostavka.store import holds, outbox
-from dostavka.store.database import Link
+from dostavka.store.database import LibraryConnection
 from dostavka.store.records import Outgoing
 from dostavka.store.sql import Sql
 from dostavka.transports.port import Fate, Outcome, Publisher
@@ -40,19 +40,23 @@ _RELEASE_HOLDS = 10.0
 
 class Relay:
     def __init__(
-        self, service: Declaration, process: str, link: Link, connect: Callable[[], Publisher]
+        self,
+        service: Declaration,
+        process: str,
+        connection: LibraryConnection,
+        connect: Callable[[], Publisher],
     ) -> None:
         self.publisher: Publisher | None = None
         self.moved = 0
         """How many messages it has sent."""
         self._service = service
         self._name = service.full_name
-        self._line = holds.outbox_line(self._name)
-        self._link = link
+        self._queue_table = holds.outbox_table(self._name)
+        self._connection = connection
         self._connect = connect
         self._poll = Poll(service.wakeups, service.relay_signal)
         self._lease = Lease(service, process, time.monotonic)
-        self._unrouted = UnroutedRoutes(service, link, self._offer, time.monotonic)
+        self._unrouted = UnroutedRoutes(service, connection, self._offer, time.monotonic)
         self._retries = Retries(self._name, time.monotonic)
         self._chores_at = 0.0
         self._release_holds_at = 0.0
@@ -84,7 +88,7 @@ class Relay:
         # 1. Read the oldest messages. If that took so long that the lease may have lapsed, another
         #    relay may have set messages aside, which these would overtake.
         claim = self._claim()
-        if self._lease.may_have_lapsed and not self._link.run(self._lease.renew):
+        if self._lease.may_have_lapsed and not self._connection.run(self._lease.renew):
             return 0
 
         this_round = Round(has_more=claim.has_more)
@@ -96,11 +100,11 @@ class Relay:
             self._send(messages, this_round, claim.is_full)
         finally:
             # 4. Only now take them out of the outbox, even if the connection was lost later in the round.
-            self._link.run(self._record, this_round)
+            self._connection.run(self._record, this_round)
 
         wait = min(self._poll.after(len(messages)), FIRST_RETRY if this_round.failed else RENEW)
         if time.monotonic() >= self._chores_at:
-            wait = min(wait, self._link.run(self._chores))
+            wait = min(wait, self._connection.run(self._chores))
         return 0 if this_round.has_more else wait
 
     def _connected(self) -> Publisher:
@@ -113,9 +117,9 @@ class Relay:
     def _lead(self) -> bool:
         if self._lease.is_fresh:
             return True
-        if self._lease.is_held and self._link.run(self._lease.renew):
+        if self._lease.is_held and self._connection.run(self._lease.renew):
             return True
-        if not self._link.run(self._lease.take):
+        if not self._connection.run(self._lease.take):
             return False
         self.hurry()  # another relay may have left anything behind
         return True
@@ -123,7 +127,7 @@ class Relay:
     def _claim(self) -> outbox.Claim:
         deadline = time.monotonic() + _ROUND
         for _ in range(_MOST_CLAIMS):
-            claim = self._link.run(outbox.claim, self._name, self._service.name, CLAIM)
+            claim = self._connection.run(outbox.claim, self._name, self._service.name, CLAIM)
             # Reading parks the rows that wait behind a hold. If they filled the claim, other keys'
             # messages may lie beyond them.
             is_worth_repeating = claim.is_full and claim.blocked > CLAIM // 2
@@ -192,7 +196,7 @@ class Relay:
 
         settled = (*this_round.confirmed, *this_round.unrouted)
         held_keys = {message.key for message in settled if message.key and message.hold is not None}
-        if held_keys and holds.release(sql, self._line, list(held_keys)):
+        if held_keys and holds.release(sql, self._queue_table, list(held_keys)):
             this_round.has_more = True
 
     def _set_aside(self, sql: Sql, this_round: Round) -> None:
@@ -202,7 +206,7 @@ class Relay:
         self._retries.record(sql, this_round.failed)
         # A hold on a crowding key's next message parks the key's later ones, which clears the way.
         for message in this_round.crowding:
-            holds.hold(sql, self._line, message.key, message.seq)
+            holds.hold(sql, self._queue_table, message.key, message.seq)
 
     def _chores(self, sql: Sql) -> float:
         """Make delayed messages and retries ready when they are due. Return the seconds to wait."""
@@ -211,7 +215,7 @@ class Relay:
         if now >= self._release_holds_at:
             # An operator may have discarded a dead letter and died before lifting its hold.
             self._release_holds_at = now + _RELEASE_HOLDS
-            if holds.release(sql, self._line):
+            if holds.release(sql, self._queue_table):
                 waits.append(0.0)
         wait = min(wait for wait in waits if wait is not None)
         self._chores_at = now + min(wait, _CHORES)
@@ -225,7 +229,7 @@ class Relay:
 
     def close(self) -> None:
         self.disconnect()
-        self._link.run(self._lease.give_up)
+        self._connection.run(self._lease.give_up)
 
 
 def _crowding(next_wave: list[Outgoing], claimed: list[Outgoing]) -> list[Outgoing]:

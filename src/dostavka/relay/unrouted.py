@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from dostavka.declarations.declaration import Declaration
 from dostavka.relay.rounds import Round
 from dostavka.store import outbox
-from dostavka.store.database import Link
+from dostavka.store.database import LibraryConnection
 from dostavka.store.records import Outgoing
 from dostavka.store.sql import Sql
 from dostavka.transports.port import Fate, Outcome
@@ -36,13 +36,13 @@ class UnroutedRoutes:
     def __init__(
         self,
         service: Declaration,
-        link: Link,
+        connection: LibraryConnection,
         offer: Callable[[list[Outgoing]], list[Outcome]],
         clock: Callable[[], float],
     ) -> None:
         self._name = service.full_name
         self._source = service.name
-        self._link = link
+        self._connection = connection
         self._offer = offer
         self._clock = clock
         self._heads: dict[str, Head] | None = None
@@ -67,7 +67,7 @@ class UnroutedRoutes:
     def screen(self, messages: list[Outgoing], this_round: Round) -> list[Outgoing]:
         """Return the messages that may be sent now. Those of closed routes go to the round's `unrouted`."""
         if self._heads is None:
-            self._heads = self._link.run(self._survey)
+            self._heads = self._connection.run(self._survey)
         heads = self._heads
         if not heads:
             return messages
@@ -109,7 +109,7 @@ class UnroutedRoutes:
     def _probe(self, heads: dict[str, Head], this_round: Round) -> set[str] | None:
         """Return the routes that were found closed, or None if the unrouted messages have changed."""
         seqs = [head.seq for head in heads.values()]
-        messages = self._link.run(outbox.unrouted, self._name, self._source, seqs)
+        messages = self._connection.run(outbox.unrouted, self._name, self._source, seqs)
         if len(messages) < len(heads):
             return None  # a head has expired
         if held := [
@@ -139,7 +139,7 @@ class UnroutedRoutes:
 
     def _first_of_their_keys(self, heads: list[Outgoing]) -> list[Outgoing]:
         """Those that no ready message of their key precedes, as far as one bounded read can tell."""
-        ready = self._link.run(outbox.ready_before, self._name, heads[-1].seq, REOPENED_AT_ONCE)
+        ready = self._connection.run(outbox.ready_before, self._name, heads[-1].seq, REOPENED_AT_ONCE)
         if len(ready) == REOPENED_AT_ONCE:
             heads = [head for head in heads if head.seq < ready[-1].seq]
         oldest = {row.key: row.seq for row in reversed(ready) if row.key is not None}
@@ -147,7 +147,7 @@ class UnroutedRoutes:
 
     def _reopen(self, heads: list[Outgoing]) -> None:
         for head in heads:
-            self._link.run(outbox.reopen_route, self._name, head.route, REOPENED_AT_ONCE)
+            self._connection.run(outbox.reopen_route, self._name, head.route, REOPENED_AT_ONCE)
 
     def _survey(self, sql: Sql) -> dict[str, Head]:
         rows = outbox.unrouted_heads(sql, self._name)

@@ -4,12 +4,14 @@ from functools import partial
 
 from dostavka.declarations.declaration import Declaration
 from dostavka.relay.relay import Relay
-from dostavka.store.database import Link
+from dostavka.store.database import LibraryConnection
 from dostavka.transports.database import DatabasePublisher
 
 
-def relay(service: Declaration, process: str, link: Link) -> Relay:
+def relay(service: Declaration, process: str, connection: LibraryConnection) -> Relay:
     if service.broker is not None:
-        return Relay(service, process, link, service.broker.publisher)
+        return Relay(service, process, connection, service.broker.publisher)
     stored = partial(service.wakeups.signal, service.database)
-    return Relay(service, process, link, partial(DatabasePublisher, link, service.namespace, stored))
+    return Relay(
+        service, process, connection, partial(DatabasePublisher, connection, service.namespace, stored)
+    )

@@ -10,7 +10,7 @@ from dostavka import bindings
 from dostavka.declarations.declaration import Declaration
 from dostavka.errors import BrokerUnavailable
 from dostavka.store import history
-from dostavka.store.database import Link
+from dostavka.store.database import LibraryConnection
 
 log = logging.getLogger("dostavka")
 
@@ -19,10 +19,12 @@ _TIDY_AFTER = 100_000
 
 
 class Cleaner:
-    def __init__(self, service: Declaration, link: Link, moved: Callable[[], dict[str, int]] = dict) -> None:
+    def __init__(
+        self, service: Declaration, connection: LibraryConnection, moved: Callable[[], dict[str, int]] = dict
+    ) -> None:
         """`moved` counts the rows that this process has taken out of each queue table."""
         self._service = service
-        self._link = link
+        self._connection = connection
         self._moved = moved
         self._tidied: dict[str, int] = {}
         self._trim_at = 0.0
@@ -40,7 +42,7 @@ class Cleaner:
         for table, count in self._moved().items():
             if count - self._tidied.get(table, 0) >= _TIDY_AFTER:
                 self._tidied[table] = count
-                self._link.run(lambda sql, table: sql.dialect.tidy(sql, table), table)
+                self._connection.run(lambda sql, table: sql.dialect.tidy(sql, table), table)
         started = time.monotonic()
         if started < self._trim_at:
             return 1.0
@@ -48,15 +50,15 @@ class Cleaner:
             return time.monotonic() - started  # rest as long as it took, to leave room for real work
         self._trim_at = started + _INTERVAL * random.uniform(0.5, 1)
         with contextlib.suppress(BrokerUnavailable):  # the relay and the intake report that
-            bindings.remove_expired(self._service, self._link)
-        self._link.close()
+            bindings.remove_expired(self._service, self._connection)
+        self._connection.close()
         return 1.0
 
     def trim(self) -> bool:
         """Delete one batch of each kind. True if more may have expired."""
         more = False
         for rows, owner, seconds in self._expiring:
-            deleted = self._link.run(history.trim, rows, owner, seconds)
+            deleted = self._connection.run(history.trim, rows, owner, seconds)
             more = more or deleted >= history.TRIMMED_AT_ONCE
             if deleted and rows is history.UNROUTED:
                 log.warning("%s: %d events expired with no subscriber", owner, deleted)

@@ -21,7 +21,7 @@ from dostavka.runtime import parts
 from dostavka.runtime.loop import Loop, Step
 from dostavka.runtime.retention import Cleaner
 from dostavka.store import migrations, registry
-from dostavka.store.database import Link
+from dostavka.store.database import LibraryConnection
 from dostavka.wakeups import WakeEvent
 
 log = logging.getLogger("dostavka")
@@ -79,7 +79,7 @@ class Runtime:
 
     def start(self) -> Self:
         """Check the tables and the topology, then start the threads. A broker that is down is waited for."""
-        service, borrowed, link = self.service, self.service.database.link(), self._link()
+        service, borrowed, connection = self.service, self.service.database.connection(), self._connection()
         borrowed.run(migrations.check)
         borrowed.run(topology.register, service, self._subscriptions)
         outage = None
@@ -89,13 +89,19 @@ class Runtime:
             except BrokerUnavailable as error:
                 outage = summary(error)
         self.presence.beat(borrowed)
-        leave = partial(link.run, registry.remove_process, self.presence.id)
-        self._upkeep.append(self._loop("heartbeat", partial(self.presence.beat, link), leave, link.close))
-        link = self._link()
-        self._upkeep.append(self._loop("retention", Cleaner(service, link, self._moved).step, link.close))
+        leave = partial(connection.run, registry.remove_process, self.presence.id)
+        self._upkeep.append(
+            self._loop("heartbeat", partial(self.presence.beat, connection), leave, connection.close)
+        )
+        connection = self._connection()
+        self._upkeep.append(
+            self._loop("retention", Cleaner(service, connection, self._moved).step, connection.close)
+        )
         if service.database.dialect.notifies:
-            link = self._link()
-            self._listening.append(self._loop("listener", partial(self._listen, link), link.close))
+            connection = self._connection()
+            self._listening.append(
+                self._loop("listener", partial(self._listen, connection), connection.close)
+            )
         if self._only != "handlers":
             self._add_relay()
         if self._subscriptions:
@@ -123,32 +129,32 @@ class Runtime:
         return self
 
     def _add_relay(self) -> None:
-        link = self._link()
-        self.relay = relay = parts.relay(self.service, self.presence.id, link)
-        self._feeding.append(loop := self._loop("relay", relay.step, relay.close, link.close))
+        connection = self._connection()
+        self.relay = relay = parts.relay(self.service, self.presence.id, connection)
+        self._feeding.append(loop := self._loop("relay", relay.step, relay.close, connection.close))
         self._signals.append((self.service.relay_signal, loop.steps[0]))
 
     def _add_intake(self, outage: str | None) -> None:
         if self.service.broker is not None:
-            link, connector = self._link(), Connector(self.service.broker)
-            self._intake = intake = Intake(self.service, self._subscriptions, link, connector, outage)
+            connection, connector = self._connection(), Connector(self.service.broker)
+            self._intake = intake = Intake(self.service, self._subscriptions, connection, connector, outage)
             self._feeding.append(
-                self._loop("intake", intake.step, intake.close, link.close, wake_event=intake.wake)
+                self._loop("intake", intake.step, intake.close, connection.close, wake_event=intake.wake)
             )
 
     def _add_tasks(self) -> None:
-        link, name = self._link(), self.service.name
+        connection, name = self._connection(), self.service.name
         steps = [
-            Step(f"{name} task of {subscription.name}", partial(task, link))
+            Step(f"{name} task of {subscription.name}", partial(task, connection))
             for subscription in self._subscriptions
             for task in subscription.tasks
         ]
         if steps:
-            self._feeding.append(Loop(f"{name} tasks", steps, [link.close]))
+            self._feeding.append(Loop(f"{name} tasks", steps, [connection.close]))
 
     def _add_handling(self) -> None:
         name = self.service.name
-        self.engine = engine = Engine(self.service, self.presence, self._link)
+        self.engine = engine = Engine(self.service, self.presence, self._connection)
         engine.watchdog.got_stuck = self.stuck
         steps = []
         for dispatcher in engine.dispatchers:
@@ -161,18 +167,21 @@ class Runtime:
             dispatcher.wake = step.set
             self._signals.append((subscription.queue_name, step))
             self._signals.append((subscription.leases_signal, SimpleNamespace(set=dispatcher.hurry)))
-        closing = [*(dispatcher.close for dispatcher in engine.dispatchers), engine.dispatchers_link.close]
+        closing = [
+            *(dispatcher.close for dispatcher in engine.dispatchers),
+            engine.dispatchers_connection.close,
+        ]
         self._handling.append(Loop(f"{name} dispatcher", steps, closing))
         self._handling.append(self._loop("connections", engine.tend_pool, engine.close_pool))
-        self._handling.append(self._loop("watchdog", engine.watchdog.step, engine.watchdog_link.close))
+        self._handling.append(self._loop("watchdog", engine.watchdog.step, engine.watchdog_connection.close))
         if (flusher := engine.flusher) is not None:
-            closing = [flusher.flush, engine.flusher_link.close]
+            closing = [flusher.flush, engine.flusher_connection.close]
             self._handling.append(
                 self._loop("flusher", flusher.step, *closing, wake_event=flusher.wake_event)
             )
 
-    def _link(self) -> Link:
-        return self.service.database.link(self.presence.new_tag())
+    def _connection(self) -> LibraryConnection:
+        return self.service.database.connection(self.presence.new_tag())
 
     def _loop(
         self,
@@ -184,10 +193,10 @@ class Runtime:
         name = f"{self.service.name} {role}"
         return Loop(name, [Step(name, step)], closing, wake_event)
 
-    def _listen(self, link: Link) -> float | None:
+    def _listen(self, connection: LibraryConnection) -> float | None:
         wakeups = self.service.wakeups
         try:
-            wakeups.listening = link.listen(wakeups.heard, 1.0)
+            wakeups.listening = connection.listen(wakeups.heard, 1.0)
         except Exception:
             wakeups.listening = False
             raise

@@ -14,7 +14,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 
-class Link(Protocol):
+class LibraryConnection(Protocol):
     """A connection for the library's own statements, opened on demand and again after a loss.
 
     One thread at a time may use it.
@@ -38,10 +38,10 @@ class Database(Protocol):
     @property
     def dialect(self) -> Dialect: ...
 
-    def link(self, tag: str = "") -> Link:
+    def connection(self, tag: str = "") -> LibraryConnection:
         """With a tag, a connection kept outside the application's pool, which others can find by the tag.
 
-        Without one, each call on the link borrows from the pool.
+        Without one, each call borrows from the pool.
         """
 
     def write(

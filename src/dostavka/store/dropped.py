@@ -30,4 +30,4 @@ def drop_stored(sql: Sql, subscription: str, delivery: Delivery) -> None:
             inbox.note(sql, subscription, delivery.seq, 0, "discarded")
             add(sql, subscription, 1)
     if delivery.key is not None:
-        holds.release(sql, holds.inbox_line(subscription), [delivery.key])
+        holds.release(sql, holds.inbox_table(subscription), [delivery.key])

@@ -27,7 +27,7 @@ H = TypeVar("H", bound=Held)
 
 
 @dataclass(frozen=True)
-class Line:
+class QueueTable:
     """One service's outbox or one subscription's inbox."""
 
     table: str
@@ -42,12 +42,12 @@ class Line:
         return f"{self.column} = :name"
 
 
-def outbox_line(service: str) -> Line:
-    return Line("{outbox}", "service", service, f">{service}")
+def outbox_table(service: str) -> QueueTable:
+    return QueueTable("{outbox}", "service", service, f">{service}")
 
 
-def inbox_line(subscription: str) -> Line:
-    return Line("{inbox}", "subscription", subscription, subscription, "AND m.passed = 0")
+def inbox_table(subscription: str) -> QueueTable:
+    return QueueTable("{inbox}", "subscription", subscription, subscription, "AND m.passed = 0")
 
 
 def absent(table: str, where: str) -> str:
@@ -63,18 +63,18 @@ def absent(table: str, where: str) -> str:
 EARLIEST = "(SELECT min(h.seq) FROM {holds} h WHERE h.owner = :owner AND h.message_key = m.message_key)"
 
 
-def hold(sql: Sql, line: Line, key: str | None, seq: int) -> None:
+def hold(sql: Sql, queue_table: QueueTable, key: str | None, seq: int) -> None:
     if key is not None:
         sql.run(
             "INSERT INTO {holds} (owner, message_key, seq) VALUES (:owner, :key, :seq) "
             + sql.dialect.upsert(["owner", "message_key", "seq"]),
-            owner=line.owner,
+            owner=queue_table.owner,
             key=key,
             seq=seq,
         )
 
 
-def unblocked(sql: Sql, line: Line, rows: list[H]) -> list[H]:
+def unblocked(sql: Sql, queue_table: QueueTable, rows: list[H]) -> list[H]:
     """Return the rows that wait for no other, and park the rest."""
     blocked = [row for row in rows if row.hold is not None and row.hold < row.seq]
     if not blocked:
@@ -82,16 +82,17 @@ def unblocked(sql: Sql, line: Line, rows: list[H]) -> list[H]:
     with sql.transaction():
         locked = sql.column(
             "SELECT seq FROM {holds} WHERE owner = :owner AND message_key IN :keys {skip_locked}",
-            owner=line.owner,
+            owner=queue_table.owner,
             keys=list({row.key for row in blocked}),
         )
         if locked:
             sql.run(
-                f"UPDATE {line.table} {{by_key}} SET state = {State.PARKED:d} WHERE {line.rows} AND state = {State.READY:d}"
+                f"UPDATE {queue_table.table} {{by_key}} SET state = {State.PARKED:d}"
+                f" WHERE {queue_table.rows} AND state = {State.READY:d}"
                 " AND seq BETWEEN :low AND :high AND seq > (SELECT min(h.seq) FROM {holds} h WHERE"
-                f" h.owner = :owner AND h.message_key = {line.table}.message_key AND h.seq IN :locked)",
-                name=line.name,
-                owner=line.owner,
+                f" h.owner = :owner AND h.message_key = {queue_table.table}.message_key AND h.seq IN :locked)",
+                name=queue_table.name,
+                owner=queue_table.owner,
                 low=blocked[0].seq,
                 high=blocked[-1].seq + _PARK_AHEAD,
                 locked=locked,
@@ -99,63 +100,64 @@ def unblocked(sql: Sql, line: Line, rows: list[H]) -> list[H]:
     return [row for row in rows if row.hold is None or row.hold >= row.seq]
 
 
-def release(sql: Sql, line: Line, keys: Sequence[str] | None = None) -> int:
+def release(sql: Sql, queue_table: QueueTable, keys: Sequence[str] | None = None) -> int:
     """Lift the holds whose rows are done, for some keys or for all. Until then their keys only wait."""
     done = sql.rows(
         "SELECT message_key, seq FROM {holds} h WHERE owner = :owner"
         + (" AND message_key IN :keys AND " if keys else " AND ")
-        + absent(line.table, f"{line.rows} AND m.seq = h.seq {line.holding}"),
-        owner=line.owner,
-        name=line.name,
+        + absent(queue_table.table, f"{queue_table.rows} AND m.seq = h.seq {queue_table.holding}"),
+        owner=queue_table.owner,
+        name=queue_table.name,
         keys=list(keys or ()),
     )
     for key, seq in done:
         with sql.transaction():
             if sql.run(
                 "DELETE FROM {holds} WHERE owner = :owner AND message_key = :key AND seq = :seq",
-                owner=line.owner,
+                owner=queue_table.owner,
                 key=key,
                 seq=seq,
             ):
-                _unpark(sql, line, key, seq)
+                _unpark(sql, queue_table, key, seq)
     return len(done)
 
 
-def _unpark(sql: Sql, line: Line, key: str, released: int) -> None:
+def _unpark(sql: Sql, queue_table: QueueTable, key: str, released: int) -> None:
     # A few at a time, the last one holding the rest: the next failure then parks few rows again.
     seqs = sql.column(
-        f"SELECT seq FROM {line.table} WHERE {line.rows} AND message_key = :key AND state = {State.PARKED:d}"
+        f"SELECT seq FROM {queue_table.table} WHERE {queue_table.rows} AND message_key = :key AND state = {State.PARKED:d}"
         f" ORDER BY seq {sql.dialect.first(RELEASED_AT_ONCE)}",
-        name=line.name,
+        name=queue_table.name,
         key=key,
     )
     if seqs:
         these, values = sql.dialect.among(seqs)
         sql.run(
-            f"UPDATE {line.table} {{by_key}} SET state = {State.READY:d}"
-            f" WHERE {line.rows} AND state = {State.PARKED:d} AND {these}",
-            name=line.name,
+            f"UPDATE {queue_table.table} {{by_key}} SET state = {State.READY:d}"
+            f" WHERE {queue_table.rows} AND state = {State.PARKED:d} AND {these}",
+            name=queue_table.name,
             **values,
         )
     if len(seqs) == RELEASED_AT_ONCE:
-        hold(sql, line, key, seqs[-1])
+        hold(sql, queue_table, key, seqs[-1])
     # A replay may have revived the row since it was seen to be done.
-    gone = absent(line.table, f"{line.rows} AND m.seq = :seq {line.holding}")
-    if not sql.value(f"SELECT {gone}", name=line.name, seq=released):
-        hold(sql, line, key, released)
+    gone = absent(queue_table.table, f"{queue_table.rows} AND m.seq = :seq {queue_table.holding}")
+    if not sql.value(f"SELECT {gone}", name=queue_table.name, seq=released):
+        hold(sql, queue_table, key, released)
 
 
-def wake_due(sql: Sql, line: Line, but_types: Sequence[str] = ()) -> float | None:
+def wake_due(sql: Sql, queue_table: QueueTable, but_types: Sequence[str] = ()) -> float | None:
     """Make the retries that are due ready. Return the seconds until the next: 0 if any were, None if none."""
-    waiting = f"{line.rows} AND state = {State.WAITING:d} AND due_at IS NOT NULL"
+    waiting = f"{queue_table.rows} AND state = {State.WAITING:d} AND due_at IS NOT NULL"
     if but_types:
         waiting += " AND type NOT IN :types"
-    values = {"name": line.name, "types": list(but_types)}
-    seconds = sql.value(f"SELECT min(due_at) - {{now}} FROM {line.table} WHERE {waiting}", **values)
+    values = {"name": queue_table.name, "types": list(but_types)}
+    seconds = sql.value(f"SELECT min(due_at) - {{now}} FROM {queue_table.table} WHERE {waiting}", **values)
     if seconds is None or seconds > 0:
         return None if seconds is None else float(seconds)
     sql.run(
-        f"UPDATE {line.table} {{by_key}} SET state = {State.READY:d}, due_at = NULL WHERE {waiting} AND due_at <= {{now}}",
+        f"UPDATE {queue_table.table} {{by_key}} SET state = {State.READY:d}, due_at = NULL"
+        f" WHERE {waiting} AND due_at <= {{now}}",
         **values,
     )
     return 0.0

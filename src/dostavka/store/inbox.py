@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from dostavka.errors import DatabaseError, Superseded
 from dostavka.store import holds
-from dostavka.store.holds import inbox_line
+from dostavka.store.holds import inbox_table
 from dostavka.store.records import (
     INLINE_BYTES,
     PARTITIONS,
@@ -79,7 +79,7 @@ def ready(
     if but_seqs:
         conditions += " AND seq + 0 NOT IN :seqs"  # `+ 0` keeps a long list out of the planning
     start = sql.dialect.claiming(sql)
-    line = inbox_line(subscription)
+    queue_table = inbox_table(subscription)
     # No cursor is kept between reads: a transaction that commits late has a lower number.
     rows = sql.rows(
         f"{'' if conditions else start}SELECT seq, message_key, {holds.EARLIEST}, attempts, size,"
@@ -88,12 +88,12 @@ def ready(
         f" id, source, type, suspicion, received_at, {{partition}} FROM {{inbox}} m WHERE {READY}{conditions}"
         f" ORDER BY seq {sql.dialect.first(limit)}",
         subscription=subscription,
-        owner=line.owner,
+        owner=queue_table.owner,
         partitions=partitions,
         keys=but_keys,
         seqs=but_seqs,
     )
-    return holds.unblocked(sql, line, [Delivery(*row) for row in rows]), len(rows) == limit
+    return holds.unblocked(sql, queue_table, [Delivery(*row) for row in rows]), len(rows) == limit
 
 
 def content(sql: Sql, subscription: str, seq: int, state: State = State.READY) -> Row:
@@ -168,7 +168,7 @@ def fail(sql: Sql, subscription: str, failure: Failure) -> None:
         ):
             raise Superseded
         if not failure.releases_key:
-            holds.hold(sql, inbox_line(subscription), failure.key, failure.seq)
+            holds.hold(sql, inbox_table(subscription), failure.key, failure.seq)
         note(sql, subscription, failure.seq, failure.attempts, failure.reason, failure.error, failure.detail)
 
 
@@ -209,7 +209,7 @@ def postpone(sql: Sql, subscription: str, deliveries: Sequence[Delivery]) -> Non
         if changed != len(deliveries):
             raise Superseded
         for delivery in deliveries:
-            holds.hold(sql, inbox_line(subscription), delivery.key, delivery.seq)
+            holds.hold(sql, inbox_table(subscription), delivery.key, delivery.seq)
 
 
 def set_suspicion(sql: Sql, subscription: str, seqs: list[int], suspicion: int) -> None:

@@ -7,7 +7,7 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 from dostavka.store import holds
-from dostavka.store.holds import outbox_line
+from dostavka.store.holds import outbox_table
 from dostavka.store.records import INLINE_BYTES, Failure, Outgoing, State
 from dostavka.store.sql import Row, Sql
 
@@ -146,16 +146,16 @@ def _outgoing(rows: list[Row], source: str) -> list[Outgoing]:
 
 def claim(sql: Sql, service: str, source: str, limit: int) -> Claim:
     """Read the oldest ready messages, and park those that wait behind a hold. It locks none of the others."""
-    line = outbox_line(service)
+    queue_table = outbox_table(service)
     columns = _columns(f"CASE WHEN length(body) <= {INLINE_BYTES} THEN {{body}} END")
     # No cursor is kept between claims: a transaction that commits late has a lower number.
     rows = sql.rows(
         f"{sql.dialect.claiming(sql)}SELECT {columns} FROM {{outbox}} m WHERE {_READY}"
         f" ORDER BY seq {sql.dialect.first(limit)}",
         service=service,
-        owner=line.owner,
+        owner=queue_table.owner,
     )
-    messages = holds.unblocked(sql, line, _outgoing(rows, source))
+    messages = holds.unblocked(sql, queue_table, _outgoing(rows, source))
     blocked = len(rows) - len(messages)
     messages = _within_bytes(messages)
     if not _load_large_bodies(sql, service, messages):
@@ -223,7 +223,7 @@ def _fail(
         "INSERT INTO {holds} (owner, message_key, seq) SELECT :owner, message_key, seq FROM {outbox}"
         f" WHERE {_READY} AND message_key IS NOT NULL AND {these} "
         + sql.dialect.upsert(["owner", "message_key", "seq"]),
-        owner=outbox_line(service).owner,
+        owner=outbox_table(service).owner,
         service=service,
         **values,
     )
@@ -318,7 +318,7 @@ def unrouted(sql: Sql, service: str, source: str, seqs: list[int]) -> list[Outgo
         rows += sql.rows(
             f"SELECT {_columns('{body}')} FROM {{outbox}} m WHERE {_UNROUTED} AND {these} ORDER BY seq",
             service=service,
-            owner=outbox_line(service).owner,
+            owner=outbox_table(service).owner,
             **values,
         )
     return _outgoing(rows, source)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Literal
 
 from dostavka.store import holds, processors
-from dostavka.store.holds import Line
+from dostavka.store.holds import QueueTable
 from dostavka.store.outbox import CLOUDEVENTS
 from dostavka.store.records import Outgoing, State
 from dostavka.store.schema import TABLES
@@ -21,8 +21,10 @@ def unsent(sql: Sql, table: Literal["outbox", "scheduled"], service: str) -> lis
     return [Outgoing(*row) for row in rows]
 
 
-def has_ready(sql: Sql, line: Line) -> bool:
-    return sql.exists(f"{line.table} WHERE {line.rows} AND state = {State.READY:d}", name=line.name)
+def has_ready(sql: Sql, queue_table: QueueTable) -> bool:
+    return sql.exists(
+        f"{queue_table.table} WHERE {queue_table.rows} AND state = {State.READY:d}", name=queue_table.name
+    )
 
 
 def next_due(sql: Sql, service: str, subscriptions: Sequence[str]) -> float | None:
@@ -46,7 +48,7 @@ def erase(sql: Sql, service: str, subscriptions: list[str]) -> None:
     owners = {
         "service": [service],
         "subscription": subscriptions,
-        "owner": [holds.outbox_line(service).owner, *subscriptions],
+        "owner": [holds.outbox_table(service).owner, *subscriptions],
     }
     for table in TABLES:
         for column, _, _ in table.parsed_columns():

@@ -84,7 +84,7 @@ class Sql:
 
     @contextmanager
     def transaction(self, isolation: None = None, *then: str) -> Iterator[None]:
-        """Commit on success. After an error the link rolls back, so that it learns of a lost connection."""
+        """Commit on success. After an error `run` rolls back, and so learns whether the connection is lost."""
         if self.begun:
             yield
             return

@@ -72,7 +72,7 @@ class Exchange:
             if admit_resent(arrival, headers, subscription.namespace, subscription.routes, 0):
                 self._receive(target, arrival)
         if skipped:
-            target.link.run(dropped.add, subscription.queue_name, skipped)
+            target.connection.run(dropped.add, subscription.queue_name, skipped)
         if service.observer is not None:
             service.observer.received(subscription.queue_name, 1)
         return arrivals[0].id if arrivals else ""
@@ -81,7 +81,7 @@ class Exchange:
         service, subscription = target.service, target.subscription
         if self._hostility is not None:
             self._hostility.arrived(subscription.queue_name, arrival.source, arrival.id)
-        if target.link.run(inbox.receive, subscription.queue_name, [arrival]) and arrival.reason:
+        if target.connection.run(inbox.receive, subscription.queue_name, [arrival]) and arrival.reason:
             error, reason = ContractError(arrival.error), str(arrival.reason)
             self._failures.append(
                 Failed(service.name, subscription.name, arrival.id, "", None, 0, reason, error, True)

@@ -98,7 +98,7 @@ class Harness:
             return [
                 (one, message)
                 for one in self._steppers
-                for message in one.link.run(unsent, table, one.service.full_name)
+                for message in one.connection.run(unsent, table, one.service.full_name)
             ]
 
     def _decoded(

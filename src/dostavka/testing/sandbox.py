@@ -34,7 +34,7 @@ def borrow(stack: ExitStack, service: Service, token: str, now: float, observer:
             f"{service.name} is running; stop it, or open the harness before the application's lifespan"
         )
     require_no_transaction(service)
-    service.database.link().run(_tables)
+    service.database.connection().run(_tables)
 
     dialect: Any = copy.copy(service.database.dialect)
     dialect.clock = f"(0 * {dialect.clock} + {now!r})"  # it stands still, and keeps its SQL type
@@ -54,7 +54,7 @@ def borrow(stack: ExitStack, service: Service, token: str, now: float, observer:
 
     swap(stack, service, running=running, start=lambda only=None: Runtime(service, only))
     stack.callback(_erase, service)
-    service.database.link().run(_register, service)
+    service.database.connection().run(_register, service)
 
 
 def lend_loop(stack: ExitStack, service: Service) -> None:
@@ -108,4 +108,4 @@ def _erase(service: Service) -> None:
     with suppress(ConnectionLost, SchemaError, TransactionError):
         require_no_transaction(service)
         names = [one.queue_name for one in service.handled]
-        service.database.link().run(sandbox.erase, service.full_name, names)
+        service.database.connection().run(sandbox.erase, service.full_name, names)

@@ -11,7 +11,7 @@ from dostavka.handling.worker import Worker
 from dostavka.relay.relay import Relay
 from dostavka.service import Service
 from dostavka.store import holds, sandbox
-from dostavka.store.database import Link
+from dostavka.store.database import LibraryConnection
 from dostavka.testing.hostility import CrashingWorker, Hostility
 from dostavka.testing.witness import Witness
 from dostavka.transports.port import Publisher
@@ -35,35 +35,35 @@ class Stepper:
         self.service = service
         self.witness = witness
         self.presence = _Alone(service.full_name, [one.queue_name for one in service.handled])
-        self.link = self._link()
+        self.connection = self._connection()
         worker_class = Worker if hostility is None else partial(CrashingWorker, hostility)
         self.engine = Engine(
-            service, self.presence, lambda: self.link, commits_lazily=False, worker_class=worker_class
+            service, self.presence, lambda: self.connection, commits_lazily=False, worker_class=worker_class
         )
         self.inboxes = [Inbox(self, worker) for worker in self.engine.workers]
-        self._relay = Relay(service, self.presence.id, self.link, lambda: publisher(self))
+        self._relay = Relay(service, self.presence.id, self.connection, lambda: publisher(self))
 
-    def _link(self) -> Link:
+    def _connection(self) -> LibraryConnection:
         try:
-            return self.service.database.link(self.presence.new_tag())
-        except ConfigurationError:  # an in-memory database has one connection, which a link can only borrow
-            return self.service.database.link()
+            return self.service.database.connection(self.presence.new_tag())
+        except ConfigurationError:  # an in-memory database has one connection, which can only be borrowed
+            return self.service.database.connection()
 
     def relay(self) -> bool:
         """Send all that is due. True if there was any."""
-        before, line = self._relay.moved, holds.outbox_line(self.service.full_name)
+        before, queue_table = self._relay.moved, holds.outbox_table(self.service.full_name)
         while True:
             self._relay.hurry()
             self._relay.step()
-            if not self.link.run(sandbox.has_ready, line):
+            if not self.connection.run(sandbox.has_ready, queue_table):
                 return self._relay.moved > before
 
     def next_due(self) -> float | None:
         names = [one.subscription.queue_name for one in self.inboxes]
-        return self.link.run(sandbox.next_due, self.service.full_name, names)
+        return self.connection.run(sandbox.next_due, self.service.full_name, names)
 
     def disconnect(self) -> None:
-        self.link.close()
+        self.connection.close()
         self.engine.close_pool()
 
 
@@ -71,14 +71,14 @@ class Inbox:
     def __init__(self, owner: Stepper, worker: Worker) -> None:
         self.service = owner.service
         self.subscription = worker.dispatcher.subscription
-        self.link = owner.link
-        self._line = holds.inbox_line(self.subscription.queue_name)
+        self.connection = owner.connection
+        self._queue_table = holds.inbox_table(self.subscription.queue_name)
         self._engine = owner.engine
         self._worker = worker
 
     def run_tasks(self) -> None:
         for task in self.subscription.tasks:
-            while task(self.link) == 0:
+            while task(self.connection) == 0:
                 pass
 
     def work(self) -> bool:
@@ -96,7 +96,7 @@ class Inbox:
             if problem := self._engine.pool.problem:
                 self._engine.pool.problem = None
                 raise ConnectionLost(problem)
-            has_ready = self.link.run(sandbox.has_ready, self._line)
+            has_ready = self.connection.run(sandbox.has_ready, self._queue_table)
             if dispatcher.is_paused or (
                 dispatcher.slowdowns.types and worker.handled == handled and not has_ready
             ):

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from pydantic_core import to_json
 
 from dostavka.store import inbox, registry
-from dostavka.store.database import Link
+from dostavka.store.database import LibraryConnection
 from dostavka.store.records import Arrival, Outgoing, split_route
 from dostavka.store.sql import Row, Sql
 from dostavka.transports.port import CONFIRMED, UNROUTED, Outcome
@@ -27,13 +27,13 @@ class DatabasePublisher:
     is_lost = False
     problem = None
 
-    def __init__(self, link: Link, namespace: str, stored: Callable[[str], None]) -> None:
-        self._link = link
+    def __init__(self, connection: LibraryConnection, namespace: str, stored: Callable[[str], None]) -> None:
+        self._connection = connection
         self._namespace = namespace
         self._stored = stored
 
     def send(self, messages: Sequence[Outgoing]) -> list[Outcome]:
-        return self._link.run(self._send, messages)
+        return self._connection.run(self._send, messages)
 
     def _send(self, sql: Sql, messages: Sequence[Outgoing]) -> list[Outcome]:
         bindings = registry.subscribers(sql)
@@ -87,4 +87,4 @@ class DatabasePublisher:
         return admit_resent(arrival, headers, self._namespace, routes, sql.dialect.time() - receipts_kept)
 
     def close(self) -> None:
-        """The link is the relay's."""
+        """The connection is the relay's."""

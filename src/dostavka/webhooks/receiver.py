@@ -84,12 +84,12 @@ class Receiver:
             )
         queue = subscription.queue_name
         arrivals, skipped = unpack(subscription, request.body, request.properties)
-        link = service.database.link()
+        connection = service.database.connection()
         if arrivals:
-            storing.store(link, queue, arrivals)
+            storing.store(connection, queue, arrivals)
             service.wakeups.signal(service.database, queue)
         if skipped:
-            link.run(dropped.add, queue, skipped)
+            connection.run(dropped.add, queue, skipped)
         for arrival in arrivals:
             if arrival.reason:
                 log.error("%s: a webhook is set aside as %s: %s", queue, arrival.id, arrival.error)

@@ -10,14 +10,14 @@ from sqlalchemy.ext.asyncio import AsyncEngine, async_sessionmaker
 from dostavka.handling.connections import ConnectionPool
 from dostavka.handling.runner import Runner
 from dostavka.handling.transaction import HandlerTransaction
-from dostavka.integrations.asyncio.link import AsyncLink
+from dostavka.integrations.asyncio.library_connection import AsyncLibraryConnection
 from dostavka.integrations.asyncio.loops import background_loop
 from dostavka.integrations.asyncio.runner import LoopRunner
 from dostavka.integrations.asyncio.transaction import AsyncTransaction, DefaultAsyncSession
 from dostavka.integrations.sqlalchemy.database import EngineDatabase
 from dostavka.integrations.sqlalchemy.engines import has_one_connection
 from dostavka.integrations.sqlalchemy.sessions import for_handlers
-from dostavka.store.database import Link
+from dostavka.store.database import LibraryConnection
 
 
 class AsyncEngineDatabase(EngineDatabase):
@@ -31,12 +31,12 @@ class AsyncEngineDatabase(EngineDatabase):
     def check_handler(self, handler: Callable[..., Any]) -> None:
         """Both kinds can run."""
 
-    def link(self, tag: str = "") -> Link:
+    def connection(self, tag: str = "") -> LibraryConnection:
         if tag:
             self._check_pool()
         # The application's pool belongs to another loop. But an in-memory database lives in its one
         # connection, which aiosqlite lets any loop use.
-        return AsyncLink(self.engine, self.dialect, tag, borrows=has_one_connection(self.engine))
+        return AsyncLibraryConnection(self.engine, self.dialect, tag, borrows=has_one_connection(self.engine))
 
     def runner(self, has_async_handlers: bool) -> Runner:
         return LoopRunner(lambda: (has_async_handlers and self.loop) or background_loop())

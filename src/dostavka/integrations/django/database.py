@@ -12,10 +12,10 @@ from dostavka.handling.runner import Runner
 from dostavka.handling.transaction import HandlerTransaction
 from dostavka.integrations.django.connecting import place
 from dostavka.integrations.django.connection import DjangoConnection, TestCaseConnection
-from dostavka.integrations.django.link import DjangoLink
+from dostavka.integrations.django.library_connection import DjangoLibraryConnection
 from dostavka.integrations.django.transaction import DjangoTransaction, TestCaseTransaction
 from dostavka.integrations.django.transactions import in_atomic, in_test_case, ledger_of
-from dostavka.store.database import Link
+from dostavka.store.database import LibraryConnection
 from dostavka.store.dialects import dialect_for
 from dostavka.store.sql import Sql
 
@@ -30,13 +30,13 @@ class DjangoDatabase:
     def __str__(self) -> str:
         return place(connections[self.alias])
 
-    def link(self, tag: str = "") -> Link:
+    def connection(self, tag: str = "") -> LibraryConnection:
         if tag and getattr(connections[self.alias], "is_in_memory_db", bool)():
             raise ConfigurationError(
                 "a running service needs connections of its own, which an in-memory database cannot give;"
                 f" name a file in DATABASES[{self.alias!r}], and for tests in its ['TEST']['NAME']"
             )
-        return DjangoLink(self.alias, self.dialect, tag)
+        return DjangoLibraryConnection(self.alias, self.dialect, tag)
 
     def check_handler(self, handler: Callable[..., Any]) -> None:
         if is_async(handler):

@@ -18,11 +18,11 @@ from dostavka.handling.transaction import HandlerTransaction
 from dostavka.integrations.sqlalchemy import compat, pooler, recorded, waking
 from dostavka.integrations.sqlalchemy.connection import EngineConnection, GuardedConnection
 from dostavka.integrations.sqlalchemy.engines import check_driver, has_one_connection, place
-from dostavka.integrations.sqlalchemy.link import EngineLink
+from dostavka.integrations.sqlalchemy.library_connection import EngineLibraryConnection
 from dostavka.integrations.sqlalchemy.sessions import DefaultSession, for_handlers
 from dostavka.integrations.sqlalchemy.transaction import SQLAlchemyTransaction, transaction_of
 from dostavka.store import registry
-from dostavka.store.database import Link
+from dostavka.store.database import LibraryConnection
 from dostavka.store.dialects import DIALECTS, dialect_for
 from dostavka.store.dialects.base import Dialect
 from dostavka.store.drivers import driver_for
@@ -77,10 +77,10 @@ class EngineDatabase:
     def __str__(self) -> str:
         return place(self.engine)
 
-    def link(self, tag: str = "") -> Link:
+    def connection(self, tag: str = "") -> LibraryConnection:
         if tag:
             self._check_pool()
-        return EngineLink(self.engine, self.dialect, tag, borrows=not tag)
+        return EngineLibraryConnection(self.engine, self.dialect, tag, borrows=not tag)
 
     def runner(self, has_async_handlers: bool) -> Runner:
         return Runner()

@@ -83,5 +83,5 @@ class Driver(ABC):
         self.connection.close()
 
     def listen(self, sql: Sql, heard: Callable[[str], None], seconds: float) -> bool:
-        """As `Link.listen`."""
+        """As `LibraryConnection.listen`."""
         return False

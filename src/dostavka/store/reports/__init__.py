@@ -1,1 +1,1 @@
-"""The queries behind `dostavka.operations`. Each takes a `Line`, or names its owner."""
+"""The queries behind `dostavka.operations`. Each takes a `QueueTable`, or names its owner."""

@@ -1,6 +1,6 @@
 """How much waits, for how long, and how fast it moves. Every query stays within one index range."""
 
-from dostavka.store.holds import Line
+from dostavka.store.holds import QueueTable
 from dostavka.store.records import State
 from dostavka.store.sql import Row, Sql
 
@@ -9,13 +9,13 @@ def now(sql: Sql) -> float:
     return float(sql.value("SELECT {now}"))
 
 
-def is_outbox(line: Line) -> bool:
-    return line.table == "{outbox}"
+def is_outbox(queue_table: QueueTable) -> bool:
+    return queue_table.table == "{outbox}"
 
 
-def entered(line: Line) -> str:
+def entered(queue_table: QueueTable) -> str:
     """The column that says when a row joined the line."""
-    return "created_at" if is_outbox(line) else "received_at"
+    return "created_at" if is_outbox(queue_table) else "received_at"
 
 
 def subscriptions(sql: Sql, service: str) -> list[Row]:
@@ -28,44 +28,46 @@ def subscriptions(sql: Sql, service: str) -> list[Row]:
     )
 
 
-def by_state(sql: Sql, line: Line) -> dict[State, tuple[int, float]]:
+def by_state(sql: Sql, queue_table: QueueTable) -> dict[State, tuple[int, float]]:
     """For each state that has rows, their number and when the first of them joined the line."""
     found = {}
     for state in State:
-        rows = f"FROM {line.table} WHERE {line.rows} AND state = {state:d}"
+        rows = f"FROM {queue_table.table} WHERE {queue_table.rows} AND state = {state:d}"
         first = sql.value(
-            f"SELECT {entered(line)} {rows} ORDER BY seq {sql.dialect.first(1)}", name=line.name
+            f"SELECT {entered(queue_table)} {rows} ORDER BY seq {sql.dialect.first(1)}", name=queue_table.name
         )
         if first is not None:
-            found[state] = int(sql.value(f"SELECT count(*) {rows}", name=line.name)), float(first)
+            found[state] = int(sql.value(f"SELECT count(*) {rows}", name=queue_table.name)), float(first)
     return found
 
 
-def held_keys(sql: Sql, line: Line) -> int:
+def held_keys(sql: Sql, queue_table: QueueTable) -> int:
     return int(
-        sql.value("SELECT count(DISTINCT message_key) FROM {holds} WHERE owner = :owner", owner=line.owner)
+        sql.value(
+            "SELECT count(DISTINCT message_key) FROM {holds} WHERE owner = :owner", owner=queue_table.owner
+        )
     )
 
 
-def holds(sql: Sql, line: Line, limit: int) -> list[Row]:
+def holds(sql: Sql, queue_table: QueueTable, limit: int) -> list[Row]:
     """The held keys and the number of the message that each waits for, oldest first."""
     return sql.rows(
         "SELECT message_key, min(seq) FROM {holds} WHERE owner = :owner GROUP BY message_key"
         f" ORDER BY min(seq) {sql.dialect.limit(limit)}",
-        owner=line.owner,
+        owner=queue_table.owner,
     )
 
 
-def behind(sql: Sql, line: Line, keys: list[str]) -> dict[str, int]:
+def behind(sql: Sql, queue_table: QueueTable, keys: list[str]) -> dict[str, int]:
     """How many messages of each of these keys wait behind a hold, whether or not they are parked yet."""
     found = dict.fromkeys(keys, 0)
     for state in (State.READY, State.PARKED):
         for key, count in sql.rows(
-            f"SELECT message_key, count(*) FROM {line.table} m WHERE {line.rows} AND state = {state:d}"
+            f"SELECT message_key, count(*) FROM {queue_table.table} m WHERE {queue_table.rows} AND state = {state:d}"
             " AND message_key IN :keys AND seq > (SELECT min(h.seq) FROM {holds} h"
             " WHERE h.owner = :owner AND h.message_key = m.message_key) GROUP BY message_key",
-            name=line.name,
-            owner=line.owner,
+            name=queue_table.name,
+            owner=queue_table.owner,
             keys=keys,
         ):
             found[key] += int(count)
@@ -100,19 +102,21 @@ def last_received(sql: Sql, subscription: str) -> float | None:
     return at
 
 
-def moved(sql: Sql, line: Line, start: float, step: float, steps: int = 1) -> list[tuple[int, float | None]]:
+def moved(
+    sql: Sql, queue_table: QueueTable, start: float, step: float, steps: int = 1
+) -> list[tuple[int, float | None]]:
     """For each step of time after `start`: how many messages left the line, and the longest wait among them."""
     measures = (
         "count(*), max(at - created_at) FROM {sent}"
-        if is_outbox(line)
+        if is_outbox(queue_table)
         else "sum(messages), max(waited) FROM {handled}"
     )
     counts, waits = [0] * steps, dict[int, float]()
     # SQLite may have no floor(). Rounding differs from it only on a boundary, where either side will do.
     for number, count, waited in sql.rows(
         f"SELECT round((at - :start) / :step - 0.5), {measures}"
-        f" WHERE {line.rows} AND at > :start AND at <= :end GROUP BY 1",
-        name=line.name,
+        f" WHERE {queue_table.rows} AND at > :start AND at <= :end GROUP BY 1",
+        name=queue_table.name,
         start=start,
         step=step,
         end=start + step * steps,

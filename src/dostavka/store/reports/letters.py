@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from dostavka.store.holds import Line
+from dostavka.store.holds import QueueTable
 from dostavka.store.records import State
 from dostavka.store.reports.counts import entered, is_outbox
 from dostavka.store.sql import Row, Sql
@@ -35,34 +35,35 @@ class Pending:
     error: str | None
 
 
-def _columns(line: Line) -> str:
-    return f"seq, state, id, source, type, message_key, attempts, {entered(line)}, failed_at, due_at, reason, error"
+def _columns(queue_table: QueueTable) -> str:
+    return f"seq, state, id, source, type, message_key, attempts, {entered(queue_table)}, failed_at, due_at, reason, error"
 
 
-def pending(sql: Sql, line: Line, seqs: list[int]) -> dict[int, Pending]:
+def pending(sql: Sql, queue_table: QueueTable, seqs: list[int]) -> dict[int, Pending]:
     """Those of these rows that are still there, in whatever state."""
-    return _by_number(sql, line, _ANY_STATE, seqs)
+    return _by_number(sql, queue_table, _ANY_STATE, seqs)
 
 
-def _by_number(sql: Sql, line: Line, condition: str, seqs: list[int]) -> dict[int, Pending]:
+def _by_number(sql: Sql, queue_table: QueueTable, condition: str, seqs: list[int]) -> dict[int, Pending]:
     statement = (
-        f"SELECT {_columns(line)} FROM {line.table} WHERE {line.rows} AND {condition} AND seq IN :seqs"
+        f"SELECT {_columns(queue_table)}"
+        f" FROM {queue_table.table} WHERE {queue_table.rows} AND {condition} AND seq IN :seqs"
     )
     return {
         row[0]: Pending(*row)
         for start in range(0, len(seqs), _PAGE)
-        for row in sql.rows(statement, name=line.name, seqs=seqs[start : start + _PAGE])
+        for row in sql.rows(statement, name=queue_table.name, seqs=seqs[start : start + _PAGE])
     }
 
 
-def dead(sql: Sql, line: Line, seqs: range) -> Iterator[tuple[Pending, str | None]]:
+def dead(sql: Sql, queue_table: QueueTable, seqs: range) -> Iterator[tuple[Pending, str | None]]:
     """The dead letters with these numbers in order, each with its last traceback, read a page at a time."""
     traceback = f"(SELECT j.detail FROM {{journal}} j WHERE j.seq = m.seq ORDER BY j.entry + 0 DESC {sql.dialect.limit(1)})"
     start = seqs.start
     while rows := sql.rows(
-        f"SELECT {_columns(line)}, {'NULL' if is_outbox(line) else traceback} FROM {line.table} m"
-        f" WHERE {line.rows} AND {_DEAD} AND seq >= :start AND seq < :stop ORDER BY seq {sql.dialect.first(_PAGE)}",
-        name=line.name,
+        f"SELECT {_columns(queue_table)}, {'NULL' if is_outbox(queue_table) else traceback} FROM {queue_table.table} m"
+        f" WHERE {queue_table.rows} AND {_DEAD} AND seq >= :start AND seq < :stop ORDER BY seq {sql.dialect.first(_PAGE)}",
+        name=queue_table.name,
         start=start,
         stop=seqs.stop,
     ):
@@ -70,7 +71,7 @@ def dead(sql: Sql, line: Line, seqs: range) -> Iterator[tuple[Pending, str | Non
         start = rows[-1][0] + 1
 
 
-def retrying(sql: Sql, line: Line, seqs: range) -> list[Pending]:
+def retrying(sql: Sql, queue_table: QueueTable, seqs: range) -> list[Pending]:
     """The rows with these numbers that have failed and will be tried again, in order.
 
     Those that are due lie among the whole backlog, so they are found through the holds on their keys.
@@ -78,23 +79,23 @@ def retrying(sql: Sql, line: Line, seqs: range) -> list[Pending]:
     within = "seq >= :start AND seq < :stop"
     bounds = {"start": seqs.start, "stop": seqs.stop}
     waiting = sql.column(
-        f"SELECT seq FROM {line.table} WHERE {line.rows} AND {_WAITING} AND {within}",
-        name=line.name,
+        f"SELECT seq FROM {queue_table.table} WHERE {queue_table.rows} AND {_WAITING} AND {within}",
+        name=queue_table.name,
         **bounds,
     )
     holding = sql.column(
-        f"SELECT seq FROM {{holds}} WHERE owner = :owner AND {within}", owner=line.owner, **bounds
+        f"SELECT seq FROM {{holds}} WHERE owner = :owner AND {within}", owner=queue_table.owner, **bounds
     )
-    found = _by_number(sql, line, _RETRYING, sorted({*waiting, *holding}))
+    found = _by_number(sql, queue_table, _RETRYING, sorted({*waiting, *holding}))
     return [found[seq] for seq in sorted(found)]
 
 
-def content(sql: Sql, line: Line, seq: int) -> tuple[bytes, Any] | None:
+def content(sql: Sql, queue_table: QueueTable, seq: int) -> tuple[bytes, Any] | None:
     """A row's body, with the JSON of its headers (outbox) or its properties (inbox)."""
     row = sql.row(
-        f"SELECT body, {'headers' if is_outbox(line) else 'properties'} FROM {line.table}"
-        f" WHERE {line.rows} AND {_ANY_STATE} AND seq = :seq",
-        name=line.name,
+        f"SELECT body, {'headers' if is_outbox(queue_table) else 'properties'} FROM {queue_table.table}"
+        f" WHERE {queue_table.rows} AND {_ANY_STATE} AND seq = :seq",
+        name=queue_table.name,
         seq=seq,
     )
     return None if row is None else (as_bytes(row[0]), row[1])
@@ -156,19 +157,19 @@ def remove_outgoing(sql: Sql, service: str, seq: int) -> bool:
     )
 
 
-def make_due(sql: Sql, line: Line, seq: int) -> bool:
+def make_due(sql: Sql, queue_table: QueueTable, seq: int) -> bool:
     """End a retry's pause. It keeps its hold, so its key's later messages still follow it."""
     return bool(
         sql.run(
-            f"UPDATE {line.table} {{by_key}} SET state = {State.READY:d}, due_at = NULL"
-            f" WHERE {line.rows} AND {_WAITING} AND seq = :seq",
-            name=line.name,
+            f"UPDATE {queue_table.table} {{by_key}} SET state = {State.READY:d}, due_at = NULL"
+            f" WHERE {queue_table.rows} AND {_WAITING} AND seq = :seq",
+            name=queue_table.name,
             seq=seq,
         )
     )
 
 
-def remove_retrying(sql: Sql, line: Line, seq: int) -> bool:
+def remove_retrying(sql: Sql, queue_table: QueueTable, seq: int) -> bool:
     """An attempt that is running cannot commit once the row is gone. Then call `holds.release`."""
-    statement = f"DELETE FROM {line.table} WHERE {line.rows} AND {_RETRYING} AND seq = :seq"
-    return bool(sql.run(statement, name=line.name, seq=seq))
+    statement = f"DELETE FROM {queue_table.table} WHERE {queue_table.rows} AND {_RETRYING} AND seq = :seq"
+    return bool(sql.run(statement, name=queue_table.name, seq=seq))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from dostavka.store.holds import Line, absent
+from dostavka.store.holds import QueueTable, absent
 from dostavka.store.records import SEPARATOR
 from dostavka.store.sql import Row, Sql
 
@@ -187,8 +187,10 @@ def handled_at(sql: Sql, receipt: Receipt) -> float | None:
     return None
 
 
-def first_hold(sql: Sql, line: Line, key: str) -> int | None:
+def first_hold(sql: Sql, queue_table: QueueTable, key: str) -> int | None:
     seq: int | None = sql.value(
-        "SELECT min(seq) FROM {holds} WHERE owner = :owner AND message_key = :key", owner=line.owner, key=key
+        "SELECT min(seq) FROM {holds} WHERE owner = :owner AND message_key = :key",
+        owner=queue_table.owner,
+        key=key,
     )
     return seq

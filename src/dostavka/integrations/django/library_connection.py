@@ -1,13 +1,13 @@
-"""A link on a Django alias."""
+"""The library's own connection on a Django alias."""
 
 from collections.abc import Callable
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from django.db import connections, transaction
 
+from dostavka.integrations.connections import DriverConnection
 from dostavka.integrations.django import connecting
 from dostavka.integrations.django.transactions import in_test_case
-from dostavka.integrations.links import DriverLink
 from dostavka.store.dialects.base import Dialect
 from dostavka.store.sql import Sql
 
@@ -15,7 +15,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 
-class DjangoLink(DriverLink):
+class DjangoLibraryConnection(DriverConnection):
     _connection: Any
 
     def __init__(self, alias: str, dialect: Dialect, tag: str) -> None:
@@ -35,10 +35,10 @@ class DjangoLink(DriverLink):
         if self.is_borrowed or not in_test_case(connections[self._alias]):
             return super().run(work, *args, **kwargs)
         with transaction.atomic(self._alias):
-            return _TestCaseLink(self._alias, self._dialect, "").run(work, *args, **kwargs)
+            return _TestCaseLibraryConnection(self._alias, self._dialect, "").run(work, *args, **kwargs)
 
 
-class _TestCaseLink(DjangoLink):
+class _TestCaseLibraryConnection(DjangoLibraryConnection):
     """One call inside a TestCase's transaction, whose rows no other connection can see."""
 
     is_borrowed = True

@@ -1,4 +1,4 @@
-"""A link on an async driver. It runs a loop of its own on the calling thread, which no handler can stall."""
+"""The library's own connection on an async driver. It has its own loop, which no handler can stall."""
 
 import asyncio
 from collections.abc import Callable
@@ -11,14 +11,14 @@ from sqlalchemy.util import await_only
 
 from dostavka.errors import ConnectionLost
 from dostavka.integrations.asyncio.loops import run_here
-from dostavka.integrations.sqlalchemy.link import EngineLink
+from dostavka.integrations.sqlalchemy.library_connection import EngineLibraryConnection
 from dostavka.store.sql import Sql
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 
-class AsyncLink(EngineLink):
+class AsyncLibraryConnection(EngineLibraryConnection):
     _loop: asyncio.AbstractEventLoop | None = None
     _greenlet: object = None
 

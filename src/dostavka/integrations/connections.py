@@ -1,4 +1,4 @@
-"""What every integration's link shares: a connection in autocommit, on which the library runs its own SQL."""
+"""The library's own connection, in autocommit: what it is in every integration."""
 
 import contextlib
 from abc import ABC, abstractmethod
@@ -17,7 +17,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 
-class DriverLink(ABC):
+class DriverConnection(ABC):
     """With a tag it keeps its connection. Without one it gives it up after each call."""
 
     is_borrowed = False

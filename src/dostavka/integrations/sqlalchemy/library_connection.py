@@ -1,15 +1,15 @@
-"""A link on a SQLAlchemy engine."""
+"""The library's own connection on a SQLAlchemy engine."""
 
 from typing import Any
 
 from sqlalchemy import Connection, Engine
 
-from dostavka.integrations.links import DriverLink
+from dostavka.integrations.connections import DriverConnection
 from dostavka.integrations.sqlalchemy.engines import cannot_connect, place
 from dostavka.store.dialects.base import Dialect
 
 
-class EngineLink(DriverLink):
+class EngineLibraryConnection(DriverConnection):
     _connection: Connection
 
     def __init__(self, engine: Engine, dialect: Dialect, tag: str, *, borrows: bool) -> None:
