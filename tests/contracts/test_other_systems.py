@@ -299,5 +299,6 @@ def test_pipe_reads_batches_and_data_of_every_kind(tmp_path):
     processor = source("p", Raw.matching("#")).map(lambda raw: repr(raw.data)).to(JsonLines(tmp_path / "out"))
     outputs = list(Pipe(processor, io.BytesIO(b"\r\n".join(map(dump, lines)))))
     assert [json.loads(one.data) for one in outputs if one.kind == "result"] == ["'21.5'", "[1]", r"b'\xff'"]
-    [error] = [one for one in outputs if one.kind == "error"]
-    assert (error.line, error.data[:34]) == (2, "event 2: the CloudEvent has no id;")
+    no_id, empty = [one for one in outputs if one.kind == "error"]
+    assert (no_id.line, no_id.data[:34]) == (2, "event 2: the CloudEvent has no id;")
+    assert empty.line == 3  # nothing says that it is meant as a batch

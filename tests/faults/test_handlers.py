@@ -6,9 +6,10 @@ from collections import Counter
 
 import pytest
 from sqlalchemy import text
-from sqlalchemy.exc import OperationalError
+from sqlalchemy.event import listen
+from sqlalchemy.exc import IntegrityError, OperationalError
 
-from dostavka import Reject, Retry
+from dostavka import Reject, Retry, operations
 from tests.faults.checks import blamed, drained, nudge, start_on_backlog
 from tests.waiting import until
 from tests.world import QUICKLY, Step, record, steps
@@ -187,3 +188,43 @@ def test_results_of_a_handlers_statements_stay_their_own(local):
     start_on_backlog(local, catalog, [Step(key="a", n=0)])
 
     assert until(lambda: seen) == [(2, 1, 2, 1)]
+
+
+def test_commits_that_fail_in_a_backlog_need_no_second_connection(world):
+    catalog = world.service("catalog", connections=1)
+    world.query(
+        catalog, "CREATE TABLE parts (id int PRIMARY KEY, parent int REFERENCES parts INITIALLY DEFERRED)"
+    )
+
+    @world.on(catalog, Step, retry=Retry(attempts=9, on={IntegrityError: Retry(attempts=1)}))
+    def handle(event, ctx, work):
+        record(event, ctx, work)
+        if event.key.endswith("5"):
+            work.execute("INSERT INTO parts VALUES (1, 404)")
+
+    events, expected = steps(keys=100, each=1)
+    start_on_backlog(world, catalog, events)
+
+    world.wait_dead(catalog, 10)
+    world.expect(catalog, {key: numbers for key, numbers in expected.items() if not key.endswith("5")})
+    assert len(blamed(world, catalog)) == 10
+
+
+def test_a_commit_listener_that_the_last_flush_adds_hears_of_a_real_commit(world):
+    catalog, seen = world.service("catalog"), []
+
+    @world.on(catalog, Step)
+    def handle(message, ctx, work):
+        def look(session):
+            seen.append(operations.has_handled(catalog, ctx.id))
+            raise RuntimeError("this must not cancel the other hook")
+
+        record(message, ctx, work)
+        listen(ctx.session, "before_commit", lambda session: listen(session, "after_commit", look))
+        if message.key == "k9":
+            ctx.on_commit(lambda: seen.append("hook"))
+
+    start_on_backlog(world, catalog, steps(keys=10, each=1)[0])
+
+    until(lambda: len(seen) == 11, message=lambda: seen)
+    assert Counter(seen) == {True: 10, "hook": 1}

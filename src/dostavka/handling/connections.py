@@ -156,13 +156,14 @@ class ConnectionPool:
 
     def take(self) -> HandlerConnection:
         """Wait for a connection, which may have yet to be opened."""
+        if not self._idle and len(self._all) >= self._size:
+            self.before_waiting()  # not once in the queue, since it may need a connection itself
         with self._lock:
             if not self._requests and (connection := self._free_connection()):
                 return connection
             request = _Request(self.runner.waiter())
             self._requests.append(request)
         try:
-            self.before_waiting()
             request.waiter.wait()
         except BaseException:
             with self._lock:

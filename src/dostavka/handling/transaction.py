@@ -5,7 +5,7 @@ import inspect
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 from dostavka.declarations.subscription import Handler
@@ -166,8 +166,10 @@ class HandlerTransaction:
 
     def run_hooks(self) -> None:
         for hook in self._hooks:
-            with logged_after_commit():
+            try:
                 self._call_hook(hook)
+            except (Exception, SystemExit) as error:
+                log_hook_error(error)
 
     def _call_hook(self, hook: Callable[[], object]) -> None:
         require_finished(hook())
@@ -297,9 +299,8 @@ def run_on_pool(pool: ConnectionPool, work: Callable[..., T], *arguments: Any) -
 
 def require_finished(result: object) -> None:
     """A decorator can hide that a function is async or a generator. Calling it has then run none of its body."""
-    if result is None or isinstance(
-        result, str | list
-    ):  # the ids of `publish` are awaitable, but need not be
+    # The ids that `publish` returns can be awaited, but need not be.
+    if result is None or isinstance(result, str | list):
         return
     is_suspended = inspect.isawaitable(result) or inspect.isgenerator(result) or inspect.isasyncgen(result)
     if is_suspended or isinstance(result, contextlib.ContextDecorator | contextlib.AsyncContextDecorator):
@@ -311,14 +312,6 @@ def require_finished(result: object) -> None:
         )
 
 
-@contextlib.contextmanager
-def logged_after_commit() -> Iterator[None]:
-    """The receipt has committed, so an error here must not pass for the attempt's."""
-    try:
-        yield
-    except (Exception, SystemExit) as error:
-        log_hook_error(error)
-
-
 def log_hook_error(error: BaseException) -> None:
+    """The receipt has committed, so the error must not pass for the attempt's."""
     log.error("an on_commit callback failed: %s; its message stays handled", origin(error))

@@ -11,7 +11,7 @@ from sqlalchemy.orm import Session, SessionTransaction
 
 from dostavka.errors import origin
 from dostavka.handling.connections import ConnectionPool, HandlerConnection
-from dostavka.handling.transaction import ROLLED_BACK, Commit, HandlerTransaction
+from dostavka.handling.transaction import ROLLED_BACK, Commit, HandlerTransaction, log_hook_error
 from dostavka.integrations.sqlalchemy import compat, recorded
 from dostavka.integrations.sqlalchemy.connection import (
     EngineConnection,
@@ -172,12 +172,17 @@ class SQLAlchemyTransaction(HandlerTransaction):
         if not session.is_active:
             self.on_rollback()
             self.require_usable()
-        is_watched = self._is_commit_watched(session)
-        if is_watched:
+        if not self._has_run_statements and self._is_commit_watched(session):
             self._join(session)  # or the listeners would hear of a commit before there has been one
-        self._commit = lambda: commit(is_watched or bool(self._hooks))
+        # Asked as late as possible, since the last flush's listeners may add hooks and listeners.
+        self._commit = lambda: commit(bool(self._hooks) or self._is_commit_watched(session))
         self.is_finishing = True
-        self._commit_session(session)
+        try:
+            self._commit_session(session)
+        except Exception as error:
+            if not self.is_committed:
+                raise
+            log_hook_error(error)  # an `after_commit` listener raised it
         self.on_driver_commit()  # in case the session has not used the service's database
 
     def _is_commit_watched(self, session: Session) -> bool:
