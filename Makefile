@@ -2,7 +2,7 @@
 PYTHON ?= python3
 OLDEST_PYTHON ?= python3.11
 NEWEST_PYTHON ?= python3.13
-WORKERS ?= 3
+WORKERS ?= 4
 DEMO_EXTRAS = postgres,rabbitmq,console
 
 # $(call install,PYTHON,PIP ARGUMENTS) fills the environment whose stamp file is the target.

@@ -5,7 +5,16 @@ import pytest
 from tests.stacks import STACKS
 from tests.world import World
 
-PAIRS = [(stack, transport) for stack in STACKS for transport in ("rabbitmq", "database")]
+TRANSPORTS = "rabbitmq", "database"
+
+
+def pair(number, stack, transport):
+    """`make test` runs the first stack on both transports, and the others on each in turn. `make chaos` has the rest."""
+    is_quick = number == 0 or transport == TRANSPORTS[number % 2]
+    return pytest.param((stack, transport), marks=() if is_quick else pytest.mark.chaos)
+
+
+PAIRS = [pair(number, stack, transport) for number, stack in enumerate(STACKS) for transport in TRANSPORTS]
 
 
 @pytest.fixture(params=PAIRS, ids=lambda pair: f"{pair[0].name}-{pair[1]}")

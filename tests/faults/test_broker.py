@@ -205,6 +205,6 @@ def test_the_loss_of_the_queues_leader_loses_and_reorders_nothing(new_world):
 @pytest.mark.timeout(1800)
 def test_the_conformance_suite_passes_on_rabbitmq_4():
     with servers.RabbitMQ4() as server:
-        command = [sys.executable, "-m", "pytest", "-q", "tests/conformance", "-k", "rabbitmq"]
+        command = [sys.executable, "-m", "pytest", "-q", "tests/conformance", "-m", "", "-k", "rabbitmq"]
         environment = os.environ | {"DOSTAVKA_TEST_RABBITMQ": server.url}
         assert subprocess.run(command, cwd=ROOT, env=environment).returncode == 0

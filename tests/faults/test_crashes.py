@@ -15,7 +15,7 @@ from tests.world import Step, steps
 SEND = "dostavka.transports.rabbitmq.publisher:RabbitPublisher.send"
 ARCHIVE = "dostavka.store:outbox.archive"
 RECEIVE = "dostavka.store:inbox.receive"
-ACK = "dostavka.transports.rabbitmq.consumer:Consumer.ack"
+ACK = "dostavka.transports.rabbitmq.consumer:RabbitConsumer.ack"
 FINISH = "dostavka.store:inbox.finish"
 
 POINTS = {

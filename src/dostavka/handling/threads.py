@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from dostavka.handling.scheduler import Job
 
+_FEWEST = 4
 _SAMPLE = 32
 _REMEMBERED = 256
 """Many, so that the shortest wait among them comes from a moment without contention."""
@@ -42,14 +43,14 @@ class UsefulThreads:
         calling_out = (transaction.first_used_at or now) - job.started_at - computing - _SURELY_WAITING
         self._timings.append(_Timing(job.handler, computing, max(0.0, waiting), max(0.0, calling_out)))
         self._noted += 1
-        if self._noted % _SAMPLE == 0 or calling_out > 0:
+        if self._noted % _SAMPLE == 0 or waiting > _SURELY_WAITING:
             self._estimate(self._timings.copy())
 
     def _estimate(self, timings: deque[_Timing]) -> None:
         shortest: dict[object, float] = {}
         for timing in timings:
             shortest[timing.handler] = min(timing.waiting, shortest.get(timing.handler, timing.waiting))
-        if len(timings) < _SAMPLE:
+        if len(timings) < _FEWEST:
             shortest.clear()
         waiting = sum(max(shortest.get(timing.handler, 0.0), timing.calling_out) for timing in timings)
         computing = sum(max(timing.computing, 1e-4) for timing in timings)
