@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from dostavka.declarations.observer import Observer
+from dostavka.declarations.declaration import Declaration
 from dostavka.errors import Superseded, origin
 from dostavka.handling import policy, reports
 from dostavka.handling.dispatcher import Dispatcher
@@ -27,13 +27,13 @@ _REMEMBERED = 10_000
 class Failures:
     """One subscription's, in one process. Whoever calls it has the right to settle the job."""
 
-    def __init__(self, dispatcher: Dispatcher, observer: Callable[[], Observer | None]) -> None:
+    def __init__(self, service: Declaration, dispatcher: Dispatcher) -> None:
         self.interruptions: dict[int, int] = {}
         """By message number. They are not stored, since the database is what failed."""
         self._dispatcher = dispatcher
         self._name = dispatcher.name
         self._slowdowns = dispatcher.slowdowns
-        self._observer = observer
+        self._service = service
 
     def settle(
         self, run: Run, job: Job, failed: list[Delivery], outcome: Outcome, cause: BaseException | str
@@ -122,8 +122,8 @@ class Failures:
             run(write)
             if failure is not None:
                 reports.report(self._name, failed[0], failure)
-                if (observer := self._observer()) is not None:
-                    observer.finished(self._name, [], [(failed[0], failure)])
+                if self._service.observer is not None:
+                    self._service.observer.finished(self._name, [], [(failed[0], failure)])
         except Superseded:
             failed = job.deliveries
         except Exception as error:

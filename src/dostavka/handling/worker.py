@@ -45,7 +45,7 @@ class Worker:
     ) -> None:
         self.dispatcher = dispatcher
         self.scheduler = dispatcher.scheduler
-        self.failures = Failures(dispatcher, lambda: service.observer)
+        self.failures = Failures(service, dispatcher)
         self.is_async = all(handler.is_async for handler in dispatcher.subscription.handlers)
         self.handled = 0
         self._service = service
