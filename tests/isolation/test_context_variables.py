@@ -67,7 +67,11 @@ def test_rows_are_written_under_the_tenant_that_their_handler_set(world, recipe,
     events, expected = steps(keys=10, each=each)
     start_with(world, app.service, events)
 
-    until(lambda: dead(app.service) or sum(map(len, world.effects(app.service).values())) == len(events))
+    def all_are_handled():
+        return sum(map(len, world.effects(app.service).values())) == len(events)
+
+    # With a checkout listener, an engine that has no pool opens a connection for every message.
+    until(lambda: dead(app.service) or all_are_handled(), timeout=120)
     assert dead(app.service) == {}
     assert world.effects(app.service) == expected
 
