@@ -17,6 +17,8 @@ _REMEMBERED = 256
 """Many, so that the shortest wait among them comes from a moment without contention."""
 _SURELY_WAITING = 0.005
 _BLOCKED_AFTER = 0.1
+_ESTIMATE_LASTS = 0.1
+"""Making an estimate takes as long as a quick handler, so slow jobs do not each cause one."""
 
 
 class _Timing(NamedTuple):
@@ -34,6 +36,7 @@ class UsefulThreads:
         self._blocked = 0
         self._timings: deque[_Timing] = deque(maxlen=_REMEMBERED)
         self._noted = 0
+        self._estimate_lasts_until = 0.0
 
     def note(self, job: Job, computing: float) -> None:
         transaction, now = job.transaction, time.monotonic()
@@ -43,7 +46,7 @@ class UsefulThreads:
         calling_out = (transaction.first_used_at or now) - job.started_at - computing - _SURELY_WAITING
         self._timings.append(_Timing(job.handler, computing, max(0.0, waiting), max(0.0, calling_out)))
         self._noted += 1
-        if self._noted % _SAMPLE == 0 or waiting > _SURELY_WAITING:
+        if self._noted % _SAMPLE == 0 or (waiting > _SURELY_WAITING and now >= self._estimate_lasts_until):
             self._estimate(self._timings.copy())
 
     def _estimate(self, timings: deque[_Timing]) -> None:
@@ -54,8 +57,11 @@ class UsefulThreads:
             shortest.clear()
         waiting = sum(max(shortest.get(timing.handler, 0.0), timing.calling_out) for timing in timings)
         computing = sum(max(timing.computing, 1e-4) for timing in timings)
-        self._for_waits = min(1 + round(waiting / computing), 2 * self._for_waits)
+        useful = 1 + round(waiting / computing)
+        self._for_waits = min(useful, 2 * self._for_waits)
         self.wanted = self._for_waits + 2 * self._blocked
+        is_settled = self._for_waits == useful and len(timings) >= _SAMPLE
+        self._estimate_lasts_until = time.monotonic() + _ESTIMATE_LASTS if is_settled else 0.0
 
     def count_blocked(self, running: list[Job]) -> None:
         """A job that has been running for long is waiting for something, and may never end to say so."""

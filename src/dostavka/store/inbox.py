@@ -121,10 +121,11 @@ def finish(sql: Sql, receipt: Receipt) -> list[str]:
     with sql.dialect.own_rights(sql):
         sql.dialect.require_claim(sql, receipt)
         # By id too, since after a failover a number may belong to another message.
+        # Without IS TRUE, PostgreSQL makes a join of it, and compares every row with every id.
         deleted = sql.dialect.delete(
             sql,
             "{inbox}",
-            f"{READY} AND coalesce(id, '') IN :ids",
+            f"{READY} AND (coalesce(id, '') IN :ids) IS TRUE",
             seqs,
             subscription=receipt.subscription,
             ids=[delivery.id for delivery in done],
