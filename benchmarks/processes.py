@@ -15,7 +15,7 @@ from tests.servers import PASSWORD
 from .job import Job
 
 ROOT = Path(__file__).resolve().parent.parent
-CACHE = ROOT / ".cache" / "benchmarks"
+CACHE = ROOT / ".bench"  # Not under .cache, which `make docs` empties.
 
 
 class RunFailed(Exception):
