@@ -39,4 +39,8 @@ def identify(subscription: Subscription, body: bytes, properties: Mapping[str, A
         # Named by its content, so that a redelivery is the same dead letter.
         name = "sha256:" + hashlib.sha256(body + stored).hexdigest()[:32]
         return Arrival(name, "", "", None, None, body, stored, Reason.UNREADABLE, clean(str(error)))
-    return Arrival(found.id, found.source, found.type, found.key, found.correlation_id, body, stored)
+    arrival = Arrival(found.id, found.source, found.type, found.key, found.correlation_id, body, stored)
+    # AMQP counts in whole seconds. Taken at its start, the second would add up to 1 s to every lag.
+    if second := properties.get("timestamp"):
+        arrival.written_at = second + 1
+    return arrival

@@ -119,8 +119,10 @@ def admit_due(sql: Sql, service: str) -> float | None:
         taken = "service = :service AND due_at <= :last"
         values = {"service": service, "last": rows[-1][1]}
         seqs = [row[0] for row in rows]
+        # A message that fell due while no relay ran has been waiting since then, and keeps that age.
+        waits_since = "CASE WHEN due_at > created_at THEN due_at ELSE created_at END"
         sql.run(
-            f"INSERT INTO {{outbox}} ({WRITTEN}, created_at) SELECT {WRITTEN}, {{now}} FROM {{scheduled}}"
+            f"INSERT INTO {{outbox}} ({WRITTEN}, created_at) SELECT {WRITTEN}, {waits_since} FROM {{scheduled}}"
             f" WHERE {taken} AND seq IN :seqs ORDER BY due_at, seq",
             seqs=seqs,
             **values,
@@ -132,7 +134,9 @@ def admit_due(sql: Sql, service: str) -> float | None:
 def _columns(body: str) -> str:
     return (
         f"seq, message_key, {holds.EARLIEST}, attempts, length(body), {body} AS body, id, source, type,"
-        " coalesce(route, type), content_type, correlation_id, headers"
+        " coalesce(route, type), content_type, correlation_id, headers,"
+        # Plain SQL may have put anything here, and AMQP can carry only a plausible number of seconds.
+        " CASE WHEN created_at BETWEEN 1 AND 1e10 THEN created_at END"
     )
 
 

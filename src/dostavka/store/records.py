@@ -56,6 +56,8 @@ class Outgoing:
     content_type: str
     correlation_id: str | None
     headers_json: str | None
+    written_at: float | None = None
+    """When it was written, or fell due if it was delayed. Its subscribers measure their lag from this."""
 
     @property
     def is_resent(self) -> bool:
@@ -80,6 +82,8 @@ class Arrival:
     properties: bytes
     reason: str | None = None
     error: str | None = None
+    written_at: float | None = None
+    """When its producer wrote it, if the delivery says so."""
 
 
 @dataclass(slots=True)

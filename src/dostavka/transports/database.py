@@ -80,6 +80,7 @@ class DatabasePublisher:
             message.correlation_id,
             message.body,
             to_json(properties),
+            written_at=message.written_at,
         )
         if not headers or destination.receiver is None:
             return arrival

@@ -94,6 +94,9 @@ def publish(message: Outgoing, channel: int, namespace: str, frame_max: int) -> 
     if message.correlation_id is not None:
         flags |= CORRELATION_ID
         middle += short(message.correlation_id, "correlation id")
+    if message.written_at is not None:
+        flags |= TIMESTAMP
+        after = _long_long.pack(int(message.written_at)) + after
     properties = before + middle + short(message.id, "message id") + after
 
     room = frame_max - OVERHEAD
