@@ -25,6 +25,12 @@ def world(request):
     yield from _world(request, *request.param)
 
 
+@pytest.fixture(params=[("postgresql", "rabbitmq"), ("mysql", "database")], ids="-".join)
+def on_server(request):
+    """A world on each database server."""
+    yield from _world(request, *request.param)
+
+
 @pytest.fixture
 def local(request):
     yield from _world(request, "sqlite", "database")

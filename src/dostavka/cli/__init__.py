@@ -18,6 +18,7 @@ COMMANDS = {
     "resend": "resend",
     "pause": "pause",
     "resume": "pause",
+    "forget": "forget",
     "doctor": "doctor",
     "contracts": "contracts",
     "pipe": "pipe",

@@ -8,6 +8,7 @@ from dostavka.operations.backlogs import Load, OutboxStatus, Process, Status, Su
 from dostavka.operations.checkup import Finding, doctor
 from dostavka.operations.common import OperationError
 from dostavka.operations.contents import Content, content
+from dostavka.operations.forgetting import ErasedRows, Erasure, KeptRows, forget
 from dostavka.operations.journeys import Caused, Journey, Reception, Step, Trace
 from dostavka.operations.letters import (
     ALL,
@@ -58,11 +59,14 @@ __all__ = [
     "DeadLetter",
     "DeadLetterDetail",
     "Entry",
+    "ErasedRows",
+    "Erasure",
     "FailedMessage",
     "Finding",
     "Flow",
     "HeldKey",
     "Journey",
+    "KeptRows",
     "Load",
     "MappedService",
     "OperationError",
@@ -90,6 +94,7 @@ __all__ = [
     "discard",
     "discard_retrying",
     "doctor",
+    "forget",
     "has_handled",
     "held_keys",
     "pause",

@@ -4,10 +4,11 @@ from dostavka.contracts import Event, bounded, spec_of
 from dostavka.contracts.keys import as_attribute
 from dostavka.declarations.subscription import Subscription
 from dostavka.errors import ConfigurationError
+from dostavka.store.processors import INTERNAL_KEY_SPACE
 from dostavka.store.records import route_to
 
 
-class Internal(Event, key="lane", key_space="dostavka.processor"):
+class Internal(Event, key="lane", key_space=INTERNAL_KEY_SPACE):
     lane: str
     stage: int
     key: str

@@ -12,6 +12,8 @@ from dostavka.store.inbox import READY
 from dostavka.store.schema.v1 import TABLES
 from dostavka.store.sql import Row, Sql
 
+INTERNAL_KEY_SPACE = "dostavka.processor"
+"""The key space of the messages that a processor sends to itself."""
 SECOND = 1_000_000
 MOST_CREDIT = 10 * SECOND
 """Nobody watched a longer stretch between two checks of the idle clock, so the rest of it does not count."""

@@ -141,6 +141,10 @@ class Dialect(ABC):
         """The expression for two byte strings, one after the other."""
         return f"{left} || {right}"
 
+    def contains(self, column: str, part: str) -> str:
+        """The condition that a column has this text or these bytes in it, in the same case."""
+        return f"position({part} IN {column}) > 0"
+
     def upsert(self, key: Sequence[str], columns: Sequence[str] = ()) -> str:
         """The end of an INSERT that, if the key exists, overwrites `columns` or else does nothing."""
         changes = ", ".join(f"{column} = excluded.{column}" for column in columns)

@@ -128,6 +128,9 @@ class SQLite(Dialect):
     def concatenated(self, left: str, right: str) -> str:
         return f"CAST({left} || {right} AS BLOB)"
 
+    def contains(self, column: str, part: str) -> str:
+        return f"instr(CAST({column} AS BLOB), CAST({part} AS BLOB)) > 0"
+
     def is_conflict(self, error: BaseException) -> bool:
         return any(
             getattr(cause, "sqlite_errorcode", 0) & 0xFF == sqlite3.SQLITE_BUSY for cause in causes(error)

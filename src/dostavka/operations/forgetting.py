@@ -1,0 +1,366 @@
+"""`forget`: erases one person from the tables of some services."""
+
+import logging
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from dostavka.contracts.keys import key_text
+from dostavka.declarations.declaration import Declaration
+from dostavka.errors import DatabaseError, summary
+from dostavka.operations.common import OperationError, queue_tables, run, split_key
+from dostavka.operations.persons import Match, Person
+from dostavka.store import erasure, holds, inbox
+from dostavka.store.erasure import ERASED, FoundRow, PersonalTable
+from dostavka.store.sql import Sql
+
+log = logging.getLogger("dostavka")
+
+_AT_ONCE = 100
+_MOST_PASSES = 3
+_KEYS_NAMED = 10
+
+_OUT_OF_REACH = (
+    "messages that are at the broker, or that a process is handling just now",
+    "backups, delayed replicas, and what the database server keeps in its logs and free space",
+    "the application's own tables, files and logs, and the systems that its handlers call",
+    "services that were not named",
+    "messages under other keys that do not mention this one, or whose bodies are compressed or encoded",
+)
+_DROP_OR_WAIT = "run it again once they are handled, or add --drop-unhandled"
+
+
+@dataclass(frozen=True)
+class ErasedRows:
+    """Rows of one kind that `forget` has erased in a service, or would erase.
+
+    Attributes:
+        service: The service's name.
+        what: The kind of row in words, such as "sent messages".
+        count: How many there are.
+    """
+
+    service: str
+    what: str
+    count: int
+
+
+@dataclass(frozen=True)
+class KeptRows:
+    """Rows of one kind that are about the person, and that `forget` leaves.
+
+    Attributes:
+        service: The service's name.
+        what: The kind of row in words, such as "unhandled messages".
+        count: How many there are.
+        fix: How to be rid of them.
+    """
+
+    service: str
+    what: str
+    count: int
+    fix: str
+
+
+@dataclass(frozen=True)
+class Erasure:
+    """What `forget` has done, or in a dry run would do. It does not contain the key.
+
+    Attributes:
+        erased: What is gone.
+        kept: What was found and left. The named services' tables are clean only if this is empty.
+        key_spaces: The key spaces in which the key was found. None stands for contracts that have none.
+        searched_text: Whether rows under other keys were searched for mentions of this one.
+        out_of_reach: In words, the places that may still hold the person's data and cannot be looked into.
+    """
+
+    erased: tuple[ErasedRows, ...]
+    kept: tuple[KeptRows, ...]
+    key_spaces: tuple[str | None, ...]
+    searched_text: bool
+    out_of_reach: tuple[str, ...]
+
+
+def forget(
+    key: object,
+    *services: Declaration,
+    key_spaces: Collection[str | None] | None = None,
+    key_only: bool = False,
+    drop_unhandled: bool = False,
+    dry_run: bool = False,
+    by: str = "the application",
+) -> Erasure:
+    """Erase a key's messages, errors and state from these services, and the key itself.
+
+    Receipts stay, without the key, so repeats are still turned away. It commits in small steps and cannot
+    be undone. After a crash or an error, call it again for the rest. It reads each table whole.
+
+    Args:
+        key: The person's key, as their messages have it.
+        *services: The producers and the subscribers. Name them in one call: only the producer's history
+            tells which of a subscriber's errors belong to a message that merely mentioned the key.
+        key_spaces: Match the key only in these. None among them stands for contracts without a key space.
+        key_only: Leave rows of other keys that mention this one. That is always so for a key of fewer than
+            6 characters or 10 digits, which could mean anything there.
+        drop_unhandled: Also delete messages that are unsent, delayed, waiting or dead. They never take effect.
+        dry_run: Change nothing, and report what would be erased.
+        by: Who asked, for the log. The key is not logged.
+
+    Raises:
+        OperationError: The key is empty, or it is short and in use in several key spaces, where it may
+            stand for different things. Nothing has been erased.
+        DatabaseError: A database failed. What was erased until then stays erased.
+    """
+    services = tuple(dict.fromkeys(services))
+    if not services:
+        raise OperationError("name the services to erase from, as in forget(key, shop, billing)")
+    if key is None or not (text := key_text(key)).strip():
+        raise OperationError("the key is empty; give the key that the person's messages have")
+    if not text.isprintable() and ("\0" in text or text != text.encode(errors="replace").decode()):
+        raise OperationError("the key has a NUL or is no valid Unicode; give it as `dostavka trace` shows it")
+    if isinstance(key_spaces, str):
+        key_spaces = [key_spaces]
+    person = Person(text, services, key_spaces, key_only)
+    plan = _Plan(person, services, drop_unhandled)
+    seen = sorted(person.key_spaces_seen, key=lambda space: space or "")
+    if key_spaces is None and len(seen) > 1 and not erasure.is_distinctive(text):
+        raise OperationError(
+            f"this key is in use in the key spaces {', '.join(space or '-' for space in seen)}, where it may stand"
+            " for different things; choose with --key-space, once for each (- is for contracts that have none)"
+        )
+
+    erased: Counter[tuple[str, str]] = Counter()
+    if dry_run:
+        for task in plan.tasks:
+            erased[task.service.name, task.what] += len(task.rows)
+    else:
+        plan = _erase(plan, erased, by)
+    return Erasure(
+        tuple(ErasedRows(service, what, count) for (service, what), count in erased.items() if count),
+        tuple(KeptRows(service, what, count, fix) for (service, what, fix), count in plan.kept.items()),
+        tuple(seen),
+        person.searches_text,
+        (*_OUT_OF_REACH, *_unnamed_neighbours(services)),
+    )
+
+
+def _unnamed_neighbours(services: Sequence[Declaration]) -> list[str]:
+    named = [service.full_name for service in services]
+    others = sorted({name for service in services for name in run(service, erasure.other_services, named)})
+    return [f"{', '.join(others)}: in the same database, and not named"] if others else []
+
+
+@dataclass(frozen=True)
+class _Task:
+    """One change, to be made to each of some rows."""
+
+    service: Declaration
+    what: str
+    rows: list[FoundRow]
+    change: Callable[[Sql, FoundRow], int]
+
+
+class _Plan:
+    """One search of all the tables: what to do to which rows, and what to leave."""
+
+    def __init__(self, person: Person, services: Sequence[Declaration], drop_unhandled: bool) -> None:
+        self.person = person
+        self.services = services
+        self.drop_unhandled = drop_unhandled
+        self.tasks: list[_Task] = []
+        self.kept: Counter[tuple[str, str, str]] = Counter()
+        self._written: set[tuple[str, str]] = set()
+        """The source and id of each of the person's messages that a producer has."""
+        self._unhandled: set[tuple[str, str]] = set()
+        """The same, of those that stay in an inbox."""
+
+        # In the direction of travel, so that a message which moves on meanwhile is found further along.
+        sent = {service: run(service, self._search_producer, service) for service in services}
+        for service in services:
+            run(service, self._search_subscriber, service)
+        # The history goes last. After an interruption, it leads to the subscribers' rows again.
+        for service, matches in sent.items():
+            done = [one for one in matches if one.is_own or _identity(service, one) not in self._unhandled]
+            self._delete(service, "sent messages", erasure.SENT, [one for one in done if one.is_own])
+            others = [one for one in done if not one.is_own]
+            self._delete(service, "sent messages of other keys that mention it", erasure.SENT, others)
+            self._keep(service, "sent copies of unhandled messages", len(matches) - len(done), _DROP_OR_WAIT)
+
+    def _search_producer(self, sql: Sql, service: Declaration) -> list[Match]:
+        """Plans for what is unsent, and returns what has been sent."""
+        for table, what in ((erasure.SCHEDULED, "delayed messages"), (erasure.OUTBOX, "unsent messages")):
+            unsent = self._search_queue(sql, service, table, service.full_name, what)
+            self._written |= {_identity(service, match) for match in unsent}
+        sent = self.person.find(sql, erasure.SENT, service.full_name)
+        self._written |= {_identity(service, match) for match in sent}
+        return sent
+
+    def _search_queue(
+        self, sql: Sql, service: Declaration, table: PersonalTable, owner: str, what: str
+    ) -> list[Match]:
+        """Plans for the person's messages that still wait in a table, and returns them."""
+        matches = self.person.find(sql, table, owner)
+        # Somebody else's message can fail with an error that names the person, as in a batch.
+        only_errors = [match.row for match in matches if match.mentions == {"error"}]
+        self._add(service, "errors and tracebacks", only_errors, partial(_clear_error, table))
+        messages = [match for match in matches if match.mentions != {"error"}]
+        if not self.drop_unhandled:
+            self._keep(service, what, len(messages), _DROP_OR_WAIT)
+        elif table is erasure.INBOX:
+            self._add(service, what, [match.row for match in messages], _drop_received)
+        else:
+            self._delete(service, what, table, messages)
+        return messages
+
+    def _search_subscriber(self, sql: Sql, service: Declaration) -> None:
+        for name, queue_table in queue_tables(sql, service).items():
+            if name is None:
+                continue
+            queue = queue_table.name
+            unhandled = self._search_queue(sql, service, erasure.INBOX, queue, "unhandled messages")
+            staying = [] if self.drop_unhandled else unhandled
+            self._unhandled |= {_identity(service, match) for match in staying}
+            self._search_state(sql, service, queue, is_in_use=any(match.is_own for match in staying))
+            self._search_history(sql, service, queue, unhandled, {match.row["seq"] for match in staying})
+
+    def _search_state(self, sql: Sql, service: Declaration, queue: str, is_in_use: bool) -> None:
+        for table, what in ((erasure.STATES, "processor states"), (erasure.REVISIONS, "revision numbers")):
+            matches = self.person.find(sql, table, queue)
+            own = [match for match in matches if match.is_own]
+            if is_in_use:  # the messages that stay would come to a wrong result without it
+                self._keep(service, f"{what} that unhandled messages need", len(own), _DROP_OR_WAIT)
+            else:
+                self._delete(service, what, table, own)
+            if others := [split_key(one.row["message_key"])[0] or "" for one in matches if not one.is_own]:
+                keys = ", ".join(
+                    key.replace(self.person.key, "KEY") for key in sorted(set(others))[:_KEYS_NAMED]
+                )
+                fix = f"they hold other data too; let them expire, or forget their keys: {keys}"
+                self._keep(service, f"{what} of other keys that mention it", len(others), fix)
+        self._delete(service, "late events", erasure.LATE, self.person.find(sql, erasure.LATE, queue))
+
+    def _search_history(
+        self, sql: Sql, service: Declaration, queue: str, unhandled: list[Match], staying: set[int]
+    ) -> None:
+        """Plans for errors and receipts, except those of the messages whose numbers are in `staying`."""
+        receipts = [
+            one for one in self.person.find(sql, erasure.RECEIPTS, queue) if one.row["seq"] not in staying
+        ]
+        # A receipt has no body, so only the producer knows that its message mentioned the person.
+        by_id = erasure.receipts_of(sql, queue, sorted({message_id for _, message_id in self._written}))
+        seqs = {row["seq"] for row in by_id if (row["source"], row["id"]) in self._written}
+        seqs |= {match.row["seq"] for match in (*receipts, *unhandled)}
+
+        errors = erasure.errors_of(sql, queue, sorted(seqs))
+        errors += [match.row for match in self.person.find(sql, erasure.JOURNAL, queue)]
+        entries = {row["entry"]: row for row in errors if row["seq"] not in staying}
+        clear = partial(_clear_error, erasure.JOURNAL)
+        self._add(service, "errors and tracebacks", list(entries.values()), clear)
+        orphans = erasure.orphaned_errors(sql, queue, service.retention.receipts)
+        orphans = [row for row in orphans if row["entry"] not in entries]
+        self._add(service, "errors of expired messages, whoever's they were", orphans, clear)
+
+        for match in receipts:
+            if changes := self._receipt_changes(match):
+                self._add(service, "keys in receipts", [match.row], partial(_change_receipt, changes))
+            names = [changes.get("id") or match.row["id"], match.row["source"]]
+            if any(map(self.person.is_mentioned_in, names)):
+                fix = "they turn repeats away, and expire with Retention(receipts=)"
+                self._keep(service, "receipts of other keys whose ids mention it", 1, fix)
+
+    def _receipt_changes(self, match: Match) -> dict[str, str | None]:
+        columns = {"message_key", "correlation_id"}
+        changes: dict[str, str | None] = dict.fromkeys(
+            sorted(columns if match.is_own else columns & match.mentions)
+        )
+        if "message_key" in changes and erasure.id_reveals_key(match.row["id"], match.row["message_key"]):
+            changes["id"] = erasure.erased_id(match.row["id"])
+        return changes
+
+    def _add(
+        self, service: Declaration, what: str, rows: list[FoundRow], change: Callable[[Sql, FoundRow], int]
+    ) -> None:
+        if rows:
+            self.tasks.append(_Task(service, what, rows, change))
+
+    def _delete(self, service: Declaration, what: str, table: PersonalTable, matches: list[Match]) -> None:
+        self._add(
+            service, what, [one.row for one in matches], lambda sql, row: erasure.delete(sql, table, row)
+        )
+
+    def _keep(self, service: Declaration, what: str, count: int, fix: str) -> None:
+        if count:
+            self.kept[service.name, what, fix] += count
+
+
+def _identity(service: Declaration, match: Match) -> tuple[str, str]:
+    """A message's source and id. A producer leaves the source empty when it is its own name."""
+    source = match.row["source"]
+    return service.name if source is None else source, match.row["id"]
+
+
+def _clear_error(table: PersonalTable, sql: Sql, row: FoundRow) -> int:
+    traceback = {"detail": None} if table is erasure.JOURNAL else {}
+    return erasure.overwrite(sql, table, row, {"error": ERASED, **traceback})
+
+
+def _drop_received(sql: Sql, row: FoundRow) -> int:
+    """An attempt that is running cannot commit once the row is gone."""
+    if dropped := erasure.delete(sql, erasure.INBOX, row):
+        inbox.note(sql, row["subscription"], row["seq"], 0, "discarded")
+    return dropped
+
+
+def _change_receipt(changes: dict[str, str | None], sql: Sql, row: FoundRow) -> int:
+    if "id" in changes:
+        erasure.lock_receipts(sql, row["subscription"])
+    return erasure.overwrite(sql, erasure.RECEIPTS, row, changes)
+
+
+def _erase(plan: _Plan, erased: Counter[tuple[str, str]], by: str) -> _Plan:
+    """Carry a plan out, and count what goes in `erased`. Returns the last search, which tells what is left."""
+    names = ", ".join(service.full_name for service in plan.services)
+    try:
+        # The services keep running, so a message may have moved on since it was found. Only a search
+        # that finds nothing to do shows that the work is done.
+        for _ in range(_MOST_PASSES):
+            for task in plan.tasks:
+                for count in _carry_out(task):
+                    erased[task.service.name, task.what] += count
+            for service in plan.services:
+                run(service, _release_keys, service)
+            if not plan.tasks:
+                break
+            plan = _Plan(plan.person, plan.services, plan.drop_unhandled)
+    except DatabaseError as error:
+        log.warning("%s: %s erased %d rows of a key, and was stopped by an error", names, by, erased.total())
+        raise DatabaseError(
+            f"Erased {erased.total():,} rows, and then the database failed: {summary(error)}; repeat it for the rest"
+        ) from error
+    for task in plan.tasks:
+        fix = "new messages keep coming; stop what sends them, and run it again"
+        plan.kept[task.service.name, task.what, fix] += len(task.rows)
+    log.info("%s: %s erased %d rows of a key, and left %d", names, by, erased.total(), plan.kept.total())
+    return plan
+
+
+def _carry_out(task: _Task) -> Iterator[int]:
+    """Yields how many rows each transaction changed. They are small, so that no lock is held for long."""
+
+    def change(sql: Sql, rows: list[FoundRow]) -> int:
+        with sql.transaction():
+            return sum(task.change(sql, row) for row in rows)
+
+    connection = task.service.database.connection()
+    for start in range(0, len(task.rows), _AT_ONCE):
+        yield connection.run(change, task.rows[start : start + _AT_ONCE])
+
+
+def _release_keys(sql: Sql, service: Declaration) -> None:
+    """A hold has its key in it, and outlasts its message until it is lifted."""
+    for name, queue_table in queue_tables(sql, service).items():
+        if holds.release(sql, queue_table):
+            service.wakeups.signal(
+                service.database, service.relay_signal if name is None else queue_table.name
+            )
