@@ -2,7 +2,8 @@
 PYTHON ?= python3
 OLDEST_PYTHON ?= python3.11
 NEWEST_PYTHON ?= python3.13
-WORKERS ?= 4
+WORKERS ?= 5
+VENV ?= .venv
 DEMO_EXTRAS = postgres,rabbitmq,console
 
 # $(call install,PYTHON,PIP ARGUMENTS) fills the environment whose stamp file is the target.
@@ -20,35 +21,37 @@ served = $(call python,$(1)) -m tests.servers -- $(1)/bin/python
 
 .PHONY: test lint docs demo chaos bench matrix matrix-oldest matrix-newest
 
-test: .venv/.installed
-	$(call served,.venv) -m pytest -n $(WORKERS) $(ARGS)
+test: $(VENV)/.installed
+	@# Tests start hundreds of interpreters, and under PYTHONDONTWRITEBYTECODE each would compile these anew.
+	@$(VENV)/bin/python -m compileall -q src tests examples
+	$(call served,$(VENV)) -m pytest -n $(WORKERS) --dist worksteal -o tmp_path_retention_policy=failed $(ARGS)
 
-lint: .venv/.installed
-	.venv/bin/ruff check .
-	.venv/bin/ruff format --check .
-	.venv/bin/mypy
-	.venv/bin/lint-imports
+lint: $(VENV)/.installed
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+	$(VENV)/bin/lint-imports
 
-docs: .venv/.installed
-	.venv/bin/python -m zensical build --strict --clean
+docs: $(VENV)/.installed
+	$(VENV)/bin/python -m zensical build --strict --clean
 	@echo "To read it: python3 -m http.server --bind 127.0.0.1 --directory site"
 
 demo: .venv-demo/.installed
 	@$(call python,.venv-demo) -m examples.publishing.demo
 
-chaos: .venv/.installed
-	$(call served,.venv) -m pytest -m chaos
-	$(call python,.venv) -m tests.chaos $(ARGS)
+chaos: $(VENV)/.installed
+	$(call served,$(VENV)) -m pytest -m chaos
+	$(call python,$(VENV)) -m tests.chaos $(ARGS)
 
-bench: .venv/.installed
-	$(call python,.venv) -m benchmarks $(ARGS)
+bench: $(VENV)/.installed
+	$(call python,$(VENV)) -m benchmarks $(ARGS)
 
 matrix: matrix-oldest matrix-newest
 
 matrix-oldest matrix-newest: matrix-%: .venv-%/.installed
 	$(call served,.venv-$*) -m pytest -n $(WORKERS) $(ARGS)
 
-.venv/.installed: pyproject.toml constraints.txt
+$(VENV)/.installed: pyproject.toml constraints.txt
 	$(call install,$(PYTHON),-c constraints.txt -e '.[dev]')
 
 .venv-demo/.installed: pyproject.toml constraints.txt

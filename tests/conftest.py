@@ -1,11 +1,14 @@
 """Servers, databases and names that any test may ask for."""
 
 import contextlib
+import functools
+import gc
 import os
 import secrets
 from pathlib import Path
 
 import pika.channel
+import pymysql
 import pytest
 
 from dostavka.transports.rabbitmq import broker
@@ -18,6 +21,26 @@ def pytest_configure(config):
     broker.SETTLE = 0  # Only a broker that crashes needs the pause, and those tests save its queues.
     # Tests use pika's blocking client because the oldest supported pika has no other.
     config.addinivalue_line("filterwarnings", r"ignore:BlockingConnection:DeprecationWarning:tests\..*")
+
+
+def pytest_collection_finish():
+    """Keep the garbage collector from walking over every imported library and collected test, again and again."""
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def one_tls_context_for_pymysql():
+    """PyMySQL loads all the system's certificates for each connection, which is half of what a MySQL test costs."""
+    create = pymysql.Connection._create_ssl_ctx
+    default = functools.cache(lambda: create(None, {}))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(
+            pymysql.Connection,
+            "_create_ssl_ctx",
+            lambda connection, options: create(connection, options) if options else default(),
+        )
+        yield
 
 
 @contextlib.contextmanager

@@ -13,6 +13,11 @@ def run(*command, **options):
     return done.stdout + done.stderr
 
 
+def keep_bytecode(monkeypatch):
+    """Have commands in a new environment compile each library once, whatever the developer's shell says."""
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
+
+
 def clone(folder):
     """Through a repository of its own, so that it has uncommitted work too, and nothing that git ignores."""
     origin = folder / "origin"

@@ -187,6 +187,7 @@ def test_make_demo_in_a_clean_clone(publishing, tmp_path):
     (checkout / ".venv-demo/.installed").touch()
     environment = publishing.environment | {"PYTHONPATH": str(checkout / "src"), "COLUMNS": "80"}
     del environment["DEMO_FOLDER"]
+    environment.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of the demo's processes compiles the clone
 
     for turn in (1, 2):
         output = run("make", "demo", cwd=checkout, env=environment)

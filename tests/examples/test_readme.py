@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.examples.checkout import ROOT, clone, run
+from tests.examples.checkout import ROOT, clone, keep_bytecode, run
 
 
 def first_file():
@@ -18,7 +18,8 @@ def test_the_quickstart_is_the_readmes_file():
 
 
 @pytest.mark.timeout(600)
-def test_it_runs_outside_the_checkout_from_a_git_url(tmp_path):
+def test_it_runs_outside_the_checkout_from_a_git_url(tmp_path, monkeypatch):
+    keep_bytecode(monkeypatch)
     checkout, python = clone(tmp_path), tmp_path / "venv/bin/python"
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
     run(sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv")

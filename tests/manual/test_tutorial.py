@@ -9,7 +9,7 @@ from playwright.sync_api import sync_playwright
 
 from tests import servers
 from tests.console.test_browser import OFFLINE
-from tests.examples.checkout import ROOT, run
+from tests.examples.checkout import ROOT, keep_bytecode, run
 from tests.manual.reader import Reader, page
 
 SHOWN_POSTGRES = "postgresql+psycopg://dostavka:dostavka@127.0.0.1:5432"
@@ -47,6 +47,7 @@ def replay_in_the_console(address):
 @pytest.mark.timeout(600)  # the first run installs Chromium
 def test_every_command_prints_what_the_page_shows(tmp_path, monkeypatch, new_database, rabbitmq, namespace):
     monkeypatch.delenv("PYTHONPATH", raising=False)
+    keep_bytecode(monkeypatch)
     servers.forget_later(rabbitmq, f"{namespace}.warehouse")
     text = page(
         "tutorial.md",

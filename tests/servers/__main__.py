@@ -9,6 +9,7 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 
 from . import MariaDB, MySQL, Postgres, RabbitMQ
 
@@ -18,9 +19,22 @@ SERVERS = {
     "DOSTAVKA_TEST_POSTGRES": Postgres,
     "DOSTAVKA_TEST_MYSQL": MariaDB,
 }
+MEMORY = "/dev/shm"
+ROOM_NEEDED = 4 * 2**30
+
+
+def keep_temporary_files_in_memory():
+    """Tests create and delete thousands of databases. No test needs them to outlive the machine."""
+    if "TMPDIR" in os.environ or not os.path.isdir(MEMORY):
+        return
+    # A container's is often tiny, and may refuse to run the programs that some tests install.
+    memory = os.statvfs(MEMORY)
+    if memory.f_bavail * memory.f_frsize > ROOM_NEEDED and not memory.f_flag & os.ST_NOEXEC:
+        os.environ["TMPDIR"] = tempfile.tempdir = MEMORY
 
 
 def main(command):
+    keep_temporary_files_in_memory()
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda number, _: sys.exit(128 + number))
     with contextlib.ExitStack() as stack:

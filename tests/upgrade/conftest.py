@@ -1,3 +1,4 @@
+import compileall
 import os
 import subprocess
 import sys
@@ -17,6 +18,7 @@ def released(tmp_path_factory):
     folder = tmp_path_factory.mktemp("released")
     run("git", "archive", "--output", folder / "src.tar", RELEASE, "src", cwd=HERE.parents[1])
     run("tar", "-xf", "src.tar", cwd=folder)
+    compileall.compile_dir(folder / "src", quiet=1)
 
     def run_app(world, action):
         arguments = [action, world.url("shop"), world.namespace, *filter(None, [world.broker])]
