@@ -3,14 +3,16 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
-from datetime import UTC, datetime
 
 from dostavka import bindings
 from dostavka.bindings import Bound
 from dostavka.declarations.declaration import Declaration
 from dostavka.declarations.subscription import Subscription
+from dostavka.gaps import rewinds
+from dostavka.gaps.reports import gap_advice
 from dostavka.store import migrations, queues, registry
 from dostavka.store.database import LibraryConnection
+from dostavka.store.gaps import Cause
 from dostavka.store.sql import Sql
 from dostavka.transports.port import Broker, Declared, Owner, Queue, TopologyLost
 
@@ -40,6 +42,8 @@ def setup(service: Declaration, take_over: bool = False) -> Changes:
     connection.run(register, service, service.handled)
     if service.broker is not None:
         declare(service.broker, connection, service.handled, take_over)
+        if before:  # a new database has nothing to have forgotten
+            rewinds.check_once(service, service.broker, connection)
     bindings.retire_unwanted(service, connection)
     bindings.remove_expired(service, connection)
 
@@ -105,12 +109,4 @@ def record_gap(sql: Sql, subscription: Subscription, error: TopologyLost) -> Non
     if name in error.queues:
         since = registry.set_gap(sql, name)
         queues.set_declared(sql, name, Declared.NOTHING)
-        log.error("%s", gap_advice(subscription.name, since))
-
-
-def gap_advice(subscription: str, since: float) -> str:
-    start = datetime.fromtimestamp(int(since), UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
-    return (
-        f"the queue of {subscription} or its exchange had been deleted, so it may have missed messages;"
-        f" fill the gap from each producer with `dostavka resend PRODUCER_APP --to {subscription} --since {start}`"
-    )
+        log.error("%s", gap_advice(subscription.name, since, Cause.DELETED))

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import threading
 
 import pika
 import pytest
@@ -71,6 +72,23 @@ def test_a_memory_alarm_stops_no_commit_and_no_shutdown_and_loses_nothing(server
 
     world.expect(catalog, expected)
     until(lambda: runtime.health().ready)
+
+
+def test_a_subscriber_drains_its_queue_under_a_memory_alarm(server, world, caplog):
+    shop, catalog = world.service("shop"), world.subscriber(broker=f"{server.url}?prefetch=5")
+    catalog.setup()
+    world.start(shop)
+    events, expected = steps(keys=5, each=10)
+    world.publish(shop, *events)
+    drained(world, shop, "outbox")
+
+    with memory_alarm(server):
+        until(shop.broker.alarm)
+        with catalog.start("handlers") as runtime:
+            until(lambda: "checkpoint of catalog: blocked" in caplog.text)
+            world.expect(catalog, expected)
+            assert runtime.health().ready
+        assert "catalog housekeeping" not in [thread.name for thread in threading.enumerate()]
 
 
 def test_a_retry_may_wait_longer_than_the_brokers_consumer_timeout(server, world, channel):

@@ -42,7 +42,7 @@ def test_subscriptions_share_one_declaration_one_intake_and_one_io_thread(world,
         "catalog intake",
         "dostavka-amqp",
     ]
-    assert proxy.connections == 2 + len(names)
+    assert proxy.connections == 3 + len(names)  # beside the consumers: setup, start and the checkpoints
     until(lambda: "dostavka-amqp" not in [thread.name for thread in set(threading.enumerate()) - before])
 
 

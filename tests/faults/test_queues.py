@@ -7,7 +7,7 @@ import threading
 
 import pytest
 
-from dostavka import Reject, operations
+from dostavka import Event, Reject, operations
 from dostavka.errors import TopologyError
 from dostavka.intake import feed
 from dostavka.store.records import State
@@ -155,11 +155,58 @@ def test_a_deleted_exchange_is_reported_as_a_gap_though_it_was_declared_again(wo
         assert not operations.status(service).subscriptions[0].gap_advice
 
 
+def test_a_binding_that_is_deleted_by_hand_loses_nothing(world, channel):
+    shop, catalog, audit = world.service("shop"), world.subscriber(), world.subscriber("audit")
+    world.start(audit, catalog, shop)  # with audit, nothing waits as unrouted
+
+    channel.queue_unbind(catalog.full_name, world.namespace, "test.step")
+    world.publish(shop, Step(key="a", n=0))
+    world.expect(catalog, {"a": [0]}, timeout=10)
+
+    catalog.setup()
+    channel.exchange_unbind(f"{catalog.full_name}.dostavka-spare", world.namespace, "test.step")
+    world.publish(shop, Step(key="a", n=1))
+    world.expect(catalog, {"a": [0, 1]}, timeout=10)
+    assert not operations.status(catalog).subscriptions[0].gap_advice
+
+
+def test_deleting_all_of_a_queues_bindings_is_reported_as_a_gap(world, channel):
+    catalog = world.subscriber()
+    catalog.setup()
+    channel.queue_unbind(catalog.full_name, world.namespace, "test.step")
+    channel.queue_unbind(catalog.full_name, f"{catalog.full_name}.dostavka-spare", "")
+
+    catalog.setup()
+
+    assert "dostavka resend" in operations.status(catalog).subscriptions[0].gap_advice
+
+
+def test_another_systems_exchange_that_was_deleted_and_declared_again_is_reported_as_a_gap(world, channel):
+    theirs = f"{world.namespace}-theirs"
+
+    class Theirs(Event, type="their.event", exchange=theirs):
+        pass
+
+    catalog = world.subscriber("catalog", Theirs)
+    channel.exchange_declare(theirs, "direct")
+    for _ in range(2):
+        catalog.setup()
+        catalog.setup()
+        assert not operations.status(catalog).subscriptions[0].gap_advice
+        channel.exchange_delete(theirs)
+        channel.exchange_declare(theirs, "direct")
+
+        catalog.setup()
+
+        assert "had been deleted" in operations.status(catalog).subscriptions[0].gap_advice
+        operations.clear_gap(catalog)
+
+
 def test_a_queue_that_the_first_release_declared_has_no_gap(world, channel):
     catalog = world.subscriber()
     catalog.setup()
     world.query(catalog, "UPDATE dostavka_subscriptions SET declared = 1")
-    for marker in ("watch", "owner"):
+    for marker in ("watch", "owner", "spare"):
         channel.exchange_delete(f"{catalog.full_name}.dostavka-{marker}")
 
     catalog.setup()

@@ -26,7 +26,7 @@ def pause(app: str, subscriptions: tuple[str, ...], more: tuple[str, ...], as_js
 @click.argument("app")
 @_subscriptions
 @_more
-@click.option("--gap-filled", is_flag=True, help="Only clear the report of a deleted queue, after `resend`.")
+@click.option("--gap-filled", is_flag=True, help="Only clear the report of a gap, after `resend`.")
 @json_option
 def resume(
     app: str, subscriptions: tuple[str, ...], more: tuple[str, ...], gap_filled: bool, as_json: bool

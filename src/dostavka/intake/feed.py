@@ -9,6 +9,7 @@ import math
 import secrets
 import threading
 import time
+from collections.abc import Callable
 from concurrent.futures import Future
 
 from dostavka import topology
@@ -41,6 +42,9 @@ _WAIT_FOR_CONNECTOR = 0.02
 _GATHER = 0.008
 _WORTH_STORING = 200
 
+Stored = Callable[[str, list[Arrival], int], None]
+"""Is told of each committed batch: its subscription, its messages, and how many of them were new."""
+
 
 class Feed:
     def __init__(
@@ -51,6 +55,7 @@ class Feed:
         connector: Connector,
         wake: threading.Event,
         outage: str | None,
+        stored: Stored,
     ) -> None:
         self.backoff = Backoff(f"{service.name} intake of {subscription.name}", outage)
         self._service = service
@@ -61,6 +66,7 @@ class Feed:
         self._connection = connection
         self._connector = connector
         self._wake_intake = wake
+        self._stored = stored
 
         self._has_news = True
         self._resting_until = 0.0
@@ -134,7 +140,9 @@ class Feed:
             found, skipped_here = unpack(self._subscription, delivery.body, delivery.properties)
             arrivals += self._admitted(delivery, found)
             skipped += skipped_here
-        self._room -= storing.store(self._connection, self._name, arrivals)
+        new = storing.store(self._connection, self._name, arrivals)
+        self._room -= new
+        self._stored(self._name, arrivals, new)
         if skipped:
             self._connection.run(dropped.add, self._name, skipped)
         count = len(self._unstored)

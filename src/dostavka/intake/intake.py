@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from dostavka.declarations.declaration import Declaration
 from dostavka.declarations.subscription import Subscription
 from dostavka.intake.connector import Connector
-from dostavka.intake.feed import Feed
+from dostavka.intake.feed import Feed, Stored
 from dostavka.store.database import LibraryConnection
 
 
@@ -23,11 +23,14 @@ class Intake:
         connection: LibraryConnection,
         connector: Connector,
         outage: str | None = None,
+        stored: Stored = lambda *_: None,
     ) -> None:
         """The caller has just declared the queues, or else `outage` says why it could not."""
         self.wake = threading.Event()
         """Set when the next step should not wait."""
-        self._feeds = [Feed(service, one, connection, connector, self.wake, outage) for one in subscriptions]
+        self._feeds = [
+            Feed(service, one, connection, connector, self.wake, outage, stored) for one in subscriptions
+        ]
 
     @property
     def problems(self) -> dict[str, str]:

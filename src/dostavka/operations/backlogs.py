@@ -10,13 +10,13 @@ from typing import Any
 
 from dostavka.declarations.declaration import Declaration
 from dostavka.errors import DostavkaError, clean, summary
+from dostavka.gaps.reports import gap_advice
 from dostavka.handling.presence import SILENT
 from dostavka.operations.common import Question, maybe_moment, moment, run, short_name, span
-from dostavka.store import dropped, holds, registry
+from dostavka.store import dropped, gaps, holds, registry
 from dostavka.store.records import State
 from dostavka.store.reports import counts
 from dostavka.store.sql import Sql
-from dostavka.topology import gap_advice
 
 RATE_WINDOW = 60.0
 
@@ -224,7 +224,7 @@ def _read(sql: Sql, service: Declaration) -> Status:
                 paused_at=maybe_moment(paused_at),
                 tripped_at=maybe_moment(tripped_at),
                 gap_at=maybe_moment(gap_at),
-                gap_advice=None if gap_at is None else gap_advice(name, created_at),
+                gap_advice=gap_at and gap_advice(name, created_at, gaps.cause(sql, queue, gap_at)),
             )
         )
     outbox = OutboxStatus(

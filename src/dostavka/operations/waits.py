@@ -4,9 +4,10 @@ from dataclasses import dataclass, replace
 from datetime import datetime
 
 from dostavka.declarations.declaration import Declaration
+from dostavka.gaps.reports import explanation
 from dostavka.operations.backlogs import processes, relay_problem
 from dostavka.operations.common import command, maybe_moment, queue_tables, replay_command, rfc3339, span
-from dostavka.store import leases, slowdowns
+from dostavka.store import gaps, leases, slowdowns
 from dostavka.store.records import Reason, State
 from dostavka.store.reports import counts, letters, search
 from dostavka.store.reports.letters import Pending
@@ -39,6 +40,7 @@ class Snapshot:
         rows = counts.subscriptions(sql, service.full_name)
         self.queues = [row[0] for row in rows]
         self._times = {row[0]: (row[1], row[4]) for row in rows}
+        self._gap_causes = {row[0]: gaps.cause(sql, row[0], row[4]) for row in rows if row[4] is not None}
         self._paused = {row[0] for row in rows if row[2] is not None}
         self._slowed_types = {queue: slowdowns.current(sql, queue) for queue in self.queues}
 
@@ -130,7 +132,7 @@ class Snapshot:
                 "missed", "it is older than the receipts, so it may or may not have been handled"
             )
         if gap_at is not None and sent_at <= gap_at:
-            return Wait("missed", f"the queue of {subscription} was deleted", producer, again)
+            return Wait("missed", explanation(subscription, self._gap_causes[queue]), producer, again)
         if self.service.broker is None:
             return Wait("missed", f"{subscription} did not take this type then", producer, again)
         if idle := self._unattended(subscription):

@@ -12,6 +12,7 @@ from typing import Any, Literal, Self
 from dostavka import forks, topology
 from dostavka.declarations.declaration import Declaration
 from dostavka.errors import BrokerUnavailable, ConfigurationError, summary
+from dostavka.gaps.rewinds import RewindWatch
 from dostavka.handling.engine import Engine
 from dostavka.handling.presence import Presence
 from dostavka.intake.connector import Connector
@@ -56,6 +57,7 @@ class Runtime:
         """Set once a handler has overrun its time limit in code that cannot be ended."""
         self.relay: Relay | None = None
         self.engine: Engine | None = None
+        self.rewind_watch: RewindWatch | None = None
         self._only = only
         self._subscriptions = [] if only == "relay" else service.handled
         self._routes = {one.queue_name: sorted(one.routes) for one in self._subscriptions}
@@ -93,10 +95,7 @@ class Runtime:
         self._upkeep.append(
             self._loop("heartbeat", partial(self.presence.beat, connection), leave, connection.close)
         )
-        connection = self._connection()
-        self._upkeep.append(
-            self._loop("retention", Cleaner(service, connection, self._moved).step, connection.close)
-        )
+        self._add_housekeeping()
         if service.database.dialect.notifies:
             connection = self._connection()
             self._listening.append(
@@ -128,6 +127,18 @@ class Runtime:
         )
         return self
 
+    def _add_housekeeping(self) -> None:
+        """Trimming history, and checking that the database still has the rest. No message waits for either."""
+        service, connection = self.service, self._connection()
+        steps = [Step(f"{service.name} retention", Cleaner(service, connection, self._moved).step)]
+        closing: list[Callable[[], object]] = [connection.close]
+        if service.broker is not None and self._subscriptions:
+            self.rewind_watch = watch = RewindWatch(service, service.broker, self._subscriptions, connection)
+            steps.insert(0, step := Step(f"{service.name} checkpoints", watch.step))
+            watch.wake = step.set
+            closing.insert(0, watch.close)
+        self._upkeep.append(Loop(f"{service.name} housekeeping", steps, closing))
+
     def _add_relay(self) -> None:
         connection = self._connection()
         self.relay = relay = parts.relay(self.service, self.presence.id, connection)
@@ -135,9 +146,11 @@ class Runtime:
         self._signals.append((self.service.relay_signal, loop.steps[0]))
 
     def _add_intake(self, outage: str | None) -> None:
-        if self.service.broker is not None:
+        if self.service.broker is not None and (watch := self.rewind_watch) is not None:
             connection, connector = self._connection(), Connector(self.service.broker)
-            self._intake = intake = Intake(self.service, self._subscriptions, connection, connector, outage)
+            self._intake = intake = Intake(
+                self.service, self._subscriptions, connection, connector, outage, watch.stored
+            )
             self._feeding.append(
                 self._loop("intake", intake.step, intake.close, connection.close, wake_event=intake.wake)
             )

@@ -77,7 +77,7 @@ def receiver(sql: Sql, name: str) -> tuple[set[str], float] | None:
 
 
 def set_gap(sql: Sql, name: str) -> float:
-    """Note that the subscription's queue had vanished. Return when the subscription began."""
+    """Note that the subscription may have missed messages. Return when the subscription began."""
     sql.run("UPDATE {subscriptions} SET gap_at = {now} WHERE name = :name", name=name)
     return float(sql.value("SELECT created_at FROM {subscriptions} WHERE name = :name", name=name))
 

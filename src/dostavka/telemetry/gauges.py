@@ -43,7 +43,10 @@ _INBOX: _Table = _BOTH | {
         "1 while it only probes, because every message fails.",
         lambda one: one.tripped_at is not None,
     ),
-    "gap": ("1 if its queue was deleted, until the gap is cleared.", lambda one: one.gap_at is not None),
+    "gap": (
+        "1 if it may have missed messages, until the gap is cleared.",
+        lambda one: one.gap_at is not None,
+    ),
     "queued_messages": (
         "Messages that wait at the broker; absent without its answer.",
         lambda one: one.queued,

@@ -6,6 +6,7 @@ from enum import Enum, IntEnum
 from typing import Any, Protocol
 
 from dostavka.errors import TopologyError
+from dostavka.store.gaps import ReceiptKey
 from dostavka.store.records import Outgoing
 
 
@@ -50,7 +51,7 @@ class Declared(IntEnum):
 
     NOTHING = 0
     QUEUE = 1  # by release 0.1
-    WATCHED = 2  # the queue, and a watch on its exchange
+    WATCHED = 2  # the queue, its spare route, and watches on its exchanges
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,10 +75,12 @@ class Queue:
 
 
 class TopologyLost(TopologyError):
-    """These queues, or the exchange that fed them, have been deleted since they were declared."""
+    """These queues, their bindings or an exchange that fed them, have been deleted since they were declared."""
 
     def __init__(self, queues: set[str]) -> None:
-        super().__init__(f"{', '.join(sorted(queues))}: the queue or its exchange has been deleted")
+        super().__init__(
+            f"{', '.join(sorted(queues))}: the queue, its bindings or an exchange has been deleted"
+        )
         self.queues = queues
 
 
@@ -85,6 +88,17 @@ class TopologyLost(TopologyError):
 class QueueState:
     messages: int
     consumers: int
+
+
+@dataclass(frozen=True, slots=True)
+class Checkpoint:
+    """A receipt that a subscription's database once had."""
+
+    database: int
+    """As in `Owner`."""
+    receipt: ReceiptKey
+    kept_until: float
+    """When the receipt expires."""
 
 
 class Publisher(Protocol):
@@ -130,6 +144,22 @@ class Consumer(Protocol):
         """
 
 
+class Checkpoints(Protocol):
+    """One connection to where the broker keeps a checkpoint for each subscription. No call waits out an alarm."""
+
+    @property
+    def is_lost(self) -> bool:
+        """Whether its connection has ended."""
+
+    def read(self, subscription: str) -> Checkpoint | None:
+        """None if there is none, or another process is reading it just now."""
+
+    def write(self, subscription: str, checkpoint: Checkpoint) -> None:
+        """Replace the subscription's checkpoint."""
+
+    def close(self) -> None: ...
+
+
 class Broker(Protocol):
     """Thread-safe. Creating one does no I/O; each method raises `BrokerUnavailable` or `TopologyError`."""
 
@@ -142,10 +172,14 @@ class Broker(Protocol):
         `wake` is called, from any thread, when `take` has something new to return or raise.
         """
 
+    def checkpoints(self) -> Checkpoints:
+        """Connect."""
+
     def declare(self, *queues: Queue, take_over: bool = False) -> None:
         """Declare the exchange, the queues and their bindings.
 
-        Declaring would hide that a queue or the exchange had been deleted, so that raises `TopologyLost` instead.
+        Declaring would hide that a queue, its bindings or an exchange had been deleted, so that raises
+        `TopologyLost` instead.
         A queue of another owner is refused, unless it has no consumer and `take_over` is set.
         """
 

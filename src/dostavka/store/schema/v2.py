@@ -67,6 +67,17 @@ TABLES = (
         """,
         key="subscription, type",
     ),
+    # Receipts that the database was found to have forgotten, so that each loss is reported only once.
+    Table(
+        "rewinds",
+        """
+        subscription name NOT NULL
+        at time NOT NULL
+        seq big NOT NULL
+        found_at time NOT NULL
+        """,
+        key="subscription, at, seq",
+    ),
     # How many deliveries a subscription has dropped on purpose: other types, heartbeats and the like.
     Table("dropped", "subscription name NOT NULL\nmessages big NOT NULL", key="subscription", hot=True),
 )

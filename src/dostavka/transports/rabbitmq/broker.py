@@ -9,6 +9,7 @@ from typing import TypeVar
 from dostavka.errors import BrokerUnavailable, ConfigurationError
 from dostavka.transports.port import Binding, Declared, Queue, QueueState, TopologyLost
 from dostavka.transports.rabbitmq import frames
+from dostavka.transports.rabbitmq.checkpoints import RabbitCheckpoints
 from dostavka.transports.rabbitmq.connection import Connection
 from dostavka.transports.rabbitmq.consumer import RabbitConsumer
 from dostavka.transports.rabbitmq.io_thread import SharedIOThread
@@ -64,6 +65,9 @@ class RabbitMQ:
 
         return self._start(f"consumer of {queue.name}", consume)
 
+    def checkpoints(self) -> RabbitCheckpoints:
+        return self._start("checkpoints", RabbitCheckpoints)
+
     def declare(self, *queues: Queue, take_over: bool = False) -> None:
         with self._connect("setup") as connection:
             topology = Topology(connection)
@@ -71,7 +75,7 @@ class RabbitMQ:
             states = {queue.name: topology.inspect(queue.name) for queue in queues}
 
             # 1. Look for what has been deleted, before declaring it again hides that.
-            if lost := {queue.name for queue in owned if _is_lost(topology, queue, states[queue.name])}:
+            if lost := {queue.name for queue in owned if self._is_lost(topology, queue, states[queue.name])}:
                 raise TopologyLost(lost)
 
             # 2. Declare. A queue's owner is settled first, so that a stranger changes nothing.
@@ -81,6 +85,7 @@ class RabbitMQ:
                     topology.claim(queue.name, queue.owner, states[queue.name], take_over)
                 topology.declare_queue(queue.name)
                 topology.watch_exchange(self._namespace, queue.name)
+                topology.declare_spare(queue.name)
             if any(states[queue.name] is None for queue in owned):
                 time.sleep(SETTLE)
 
@@ -88,9 +93,27 @@ class RabbitMQ:
             bindings = [(queue.name, binding) for queue in owned for binding in queue.bindings]
             for name, binding in sorted(bindings, key=lambda each: each[1].exchange != self._namespace):
                 topology.bind(name, binding)
+            for queue in owned:
+                for exchange in _foreign_exchanges(queue, self._namespace):
+                    topology.watch_foreign_exchange(exchange, queue.name)
             for queue in queues:
                 if not queue.owned and states[queue.name] is None:
                     raise missing_queue(queue.name, owned=False)
+
+    def _is_lost(self, topology: Topology, queue: Queue, state: QueueState | None) -> bool:
+        foreign = _foreign_exchanges(queue, self._namespace)
+        if queue.declared is Declared.NOTHING:
+            # Its gap has been recorded. An exchange that is still missing must not be reported again.
+            for exchange in foreign:
+                topology.forget_foreign_exchange(exchange, queue.name)
+            return False
+        if state is None:
+            return True
+        if queue.declared is not Declared.WATCHED:
+            return False
+        if not topology.is_watching(queue.name) or not topology.has_spare(queue.name):
+            return True
+        return any(topology.has_lost_foreign_exchange(exchange, queue.name) for exchange in foreign)
 
     def verify(self, queue: Queue | None = None) -> None:
         with self._connect("status") as connection:
@@ -139,9 +162,5 @@ class RabbitMQ:
             self._first = (index + 1) % len(self._nodes)
 
 
-def _is_lost(topology: Topology, queue: Queue, state: QueueState | None) -> bool:
-    if queue.declared is Declared.NOTHING:
-        return False
-    if state is None:
-        return True
-    return queue.declared is Declared.WATCHED and not topology.is_watching(queue.name)
+def _foreign_exchanges(queue: Queue, namespace: str) -> list[str]:
+    return sorted({binding.exchange for binding in queue.bindings} - {namespace})

@@ -14,7 +14,9 @@ END = b"\xce"
 OVERHEAD = 8
 
 # A method's class and number, as one integer.
-PUBLISH, RETURN, DELIVER, ACK, NACK = (60 << 16 | number for number in (40, 50, 60, 80, 120))
+PUBLISH, RETURN, DELIVER, GET, GET_OK, ACK, NACK = (
+    60 << 16 | number for number in (40, 50, 60, 70, 71, 80, 120)
+)
 
 CONTENT_TYPE, CONTENT_ENCODING, HEADERS, DELIVERY_MODE, PRIORITY, CORRELATION_ID, REPLY_TO = (
     1 << bit for bit in range(15, 8, -1)
@@ -31,7 +33,7 @@ _long_long = Struct(">Q")
 _settle = Struct(">IQB")
 
 Content = tuple[bytes, bytes, bytes]
-"""A delivered or returned message: its method's arguments, its properties and its body."""
+"""A delivered, fetched or returned message: its method's arguments, its properties and its body."""
 
 
 class Unencodable(ValueError):
@@ -121,6 +123,15 @@ def ack_up_to(channel: int, tag: int) -> bytes:
     return _frame(METHOD, channel, _settle.pack(ACK, tag, True))
 
 
+def get(channel: int, queue: str) -> bytes:
+    """Asks for one message, which stays unacknowledged."""
+    return _frame(METHOD, channel, _long.pack(GET) + b"\0\0" + short(queue, "queue") + b"\0")
+
+
+def got_tag(get_ok: bytes) -> int:
+    return int.from_bytes(get_ok[:8])
+
+
 def delivery_tag(deliver: bytes) -> int:
     at = deliver[0] + 1
     return int.from_bytes(deliver[at : at + 8])
@@ -184,6 +195,8 @@ class Reader:
                 method = data[at + 11 : end]
             elif name in (ACK, NACK):
                 self.confirms.append(_settle.unpack_from(data, at + 7))
+            elif name == GET_OK:
+                method = data[at + 11 : end]
             else:
                 others.append(data[at : end + 1])
             at = end + 1

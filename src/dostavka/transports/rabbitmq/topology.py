@@ -28,6 +28,13 @@ QUEUE_ARGUMENTS = {
 # AMQP can list nothing, so what must be known about the topology is kept in objects of its own.
 # The broker deletes this exchange when the namespace's exchange, to which it is bound, is deleted.
 WATCH = "{queue}.dostavka-watch"
+# The same for another system's exchange. The second, which stays, says that the first should exist.
+FOREIGN_WATCH = "{queue}.dostavka-watch.{digest}"
+FOREIGN_WATCHED = "{queue}.dostavka-watched.{digest}"
+# Nothing tells that one binding has been deleted, so that must lose nothing: each has a twin that leads to
+# the queue through this exchange. A message that takes both routes is queued once. The broker deletes the
+# exchange along with its binding to the queue, which shows that all of the queue's bindings may have gone.
+SPARE = "{queue}.dostavka-spare"
 # This exchange names the queue's owner as its alternate exchange: the one argument of an exchange that
 # the broker compares on every declaration, and quotes when it differs. Nothing is ever published to it.
 OWNER = "{queue}.dostavka-owner"
@@ -92,12 +99,22 @@ def owned_by_another(queue: str, other: str, owner: Owner, is_running: bool) -> 
     )
 
 
+def digest_of(name: str) -> str:
+    """Stands for another system's name within one of ours, which has no room for two long ones."""
+    return hashlib.sha256(name.encode()).hexdigest()[:16]
+
+
 def check_names(*names: str) -> None:
     for name in names:
         try:
             short(name, f"name {name[:60]!r}")
         except Unencodable as error:
             raise TopologyError(f"RabbitMQ cannot be given this topology: {error}; rename it") from None
+
+
+def _foreign_watches(exchange: str, queue: str) -> tuple[str, str]:
+    names = {"queue": queue, "digest": digest_of(exchange)}
+    return FOREIGN_WATCH.format(**names), FOREIGN_WATCHED.format(**names)
 
 
 class Topology:
@@ -133,6 +150,7 @@ class Topology:
     def bind(self, queue: str, binding: Binding) -> None:
         try:
             self._call("queue_bind", queue, binding.exchange, binding.routing_key)
+            self._call("exchange_bind", SPARE.format(queue=queue), binding.exchange, binding.routing_key)
         except ChannelError as error:
             if is_missing(error, "exchange"):
                 raise TopologyError(
@@ -182,14 +200,7 @@ class Topology:
         """Have a deletion of the exchange leave a trace, even if a publisher declares it again at once."""
         watch = WATCH.format(queue=queue)
         try:
-            self._call(
-                "exchange_declare",
-                watch,
-                exchange_type="fanout",
-                durable=True,
-                auto_delete=True,
-                internal=True,
-            )
+            self._declare_internal(watch, auto_delete=True)
             self._call("exchange_bind", namespace, watch)
         except ChannelError as error:
             raise objection(self._connection, error, "exchange", watch) from None
@@ -197,9 +208,45 @@ class Topology:
     def is_watching(self, queue: str) -> bool:
         return self._has_exchange(WATCH.format(queue=queue))
 
+    def watch_foreign_exchange(self, exchange: str, queue: str) -> None:
+        """As `watch_exchange`. It takes write permission on that exchange, which a reader need not have."""
+        watch, watched = _foreign_watches(exchange, queue)
+        if self._has_exchange(watch):
+            return
+        try:
+            self._declare_internal(watch, auto_delete=True)
+            self._call("exchange_bind", exchange, watch)
+            self._declare_internal(watched, auto_delete=False)
+        except ChannelError as error:
+            if error.code != FORBIDDEN:
+                self.forget_foreign_exchange(exchange, queue)
+                raise objection(self._connection, error, "exchange", watch) from None
+
+    def has_lost_foreign_exchange(self, exchange: str, queue: str) -> bool:
+        watch, watched = _foreign_watches(exchange, queue)
+        return not self._has_exchange(watch) and self._has_exchange(watched)
+
+    def forget_foreign_exchange(self, exchange: str, queue: str) -> None:
+        for name in reversed(_foreign_watches(exchange, queue)):
+            try:
+                self._call("exchange_delete", name)
+            except ChannelError as error:
+                raise objection(self._connection, error, "exchange", name) from None
+
+    def declare_spare(self, queue: str) -> None:
+        spare = SPARE.format(queue=queue)
+        try:
+            self._declare_internal(spare, auto_delete=True)
+            self._call("queue_bind", queue, spare, "")
+        except ChannelError as error:
+            raise objection(self._connection, error, "exchange", spare) from None
+
+    def has_spare(self, queue: str) -> bool:
+        return self._has_exchange(SPARE.format(queue=queue))
+
     def lock_for_reading(self, namespace: str, queue: str) -> None:
         """A frozen reader keeps its deliveries until the broker drops it. A new one would overtake them."""
-        lock = READER_LOCK.format(namespace=namespace, digest=hashlib.sha256(queue.encode()).hexdigest()[:16])
+        lock = READER_LOCK.format(namespace=namespace, digest=digest_of(queue))
         try:
             self._call("queue_declare", lock, exclusive=True, arguments={"x-queue-type": "classic"})
         except ChannelError as error:
@@ -220,11 +267,22 @@ class Topology:
 
     def unbind(self, queue: str, bindings: Sequence[Binding]) -> None:
         for binding in bindings:
-            try:
-                self._call("queue_unbind", queue, binding.exchange, binding.routing_key)
-            except ChannelError as error:
-                if not any(is_missing(error, kind) for kind in ("queue", "exchange", "binding")):
-                    raise objection(self._connection, error, "queue", queue) from None
+            for method, target in (("exchange_unbind", SPARE.format(queue=queue)), ("queue_unbind", queue)):
+                try:
+                    self._call(method, target, binding.exchange, binding.routing_key)
+                except ChannelError as error:
+                    if not any(is_missing(error, kind) for kind in ("queue", "exchange", "binding")):
+                        raise objection(self._connection, error, "queue", queue) from None
+
+    def _declare_internal(self, name: str, auto_delete: bool) -> None:
+        self._call(
+            "exchange_declare",
+            name,
+            exchange_type="fanout",
+            durable=True,
+            auto_delete=auto_delete,
+            internal=True,
+        )
 
     def _has_exchange(self, name: str) -> bool:
         try:
@@ -235,6 +293,9 @@ class Topology:
 
     def _call(self, method: str, *names: str, **options: Any) -> Any:
         check_names(*names)
+        return self._open_channel().call(method, *names, **options)
+
+    def _open_channel(self) -> Channel:
         if not self._channel or self._channel.error:
             self._channel = self._connection.channel()
-        return self._channel.call(method, *names, **options)
+        return self._channel
