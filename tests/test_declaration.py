@@ -101,7 +101,7 @@ BAD = {
     "timeout=": lambda service: service.on(Step, timeout=0)(handler),
     "int field": lambda service: service.on(Step, revision="note")(handler),
     "subscription's name": lambda service: service.on(Step, subscription="a b")(handler),
-    "belongs to shop": lambda service: Service("other", database="sqlite://").on(Pack),
+    "belongs to shop": lambda service: Service("other", database="sqlite://").on(Pack)(handler),
     "one subscription": lambda service: [service.on(Pack, subscription=name)(handler) for name in "ab"],
     "another subscription=": lambda service: [on(Step)(handler) for on in (service.on, service.on_batch)],
     "broker= URL": lambda service: service.subscription(queue="theirs"),

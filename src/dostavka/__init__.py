@@ -1,11 +1,12 @@
 """Reliable messaging between Python services: one transaction in, one effect out, in order per key."""
 
 from dostavka.contracts import Command, Envelope, Event, Raw, Refusal
+from dostavka.declarations.context import Context
 from dostavka.declarations.declaration import Retention
 from dostavka.declarations.retry import Retry
 from dostavka.errors import DostavkaError, Reject
-from dostavka.handling.context import Context
 from dostavka.integrations.sqlalchemy.hook import RecordsEvents
+from dostavka.router import Router
 from dostavka.runtime.runtime import Health, Runtime
 from dostavka.service import Service
 
@@ -22,6 +23,7 @@ __all__ = [
     "Reject",
     "Retention",
     "Retry",
+    "Router",
     "Runtime",
     "Service",
 ]

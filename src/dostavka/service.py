@@ -1,36 +1,33 @@
 """What a user declares: a service, its handlers, and the messages that it writes."""
 
-import inspect
 import logging
-import re
-from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from collections.abc import AsyncIterator, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
-from typing import Any, Literal, TypeVar
+from typing import Literal
 
 from dostavka import topology
-from dostavka.contracts import Envelope, Message, Raw, Upcaster, spec_of
-from dostavka.declarations.declaration import Retention
-from dostavka.declarations.retry import Retry, require_number
-from dostavka.declarations.subscription import BATCH, GROUP, TIMEOUT, Handler, Subscription
+from dostavka.contracts import Message, spec_of
+from dostavka.declarations.declaration import Retention, check_name
+from dostavka.declarations.retry import require_number
+from dostavka.declarations.subscription import Subscription
 from dostavka.errors import ConfigurationError, require
 from dostavka.integrations.databases import database_for
 from dostavka.publishing.publisher import PublishingService
 from dostavka.publishing.recording import SERVICES
+from dostavka.router import Addition, Declarer
 from dostavka.runtime import asgi
 from dostavka.runtime.process import run_until_signal
 from dostavka.runtime.runtime import Only, Runtime
 from dostavka.transports.port import Broker
 
-F = TypeVar("F", bound=Callable[..., Any])
 
-
-class Service(PublishingService):
+class Service(PublishingService, Declarer):
     """One application's end of the messaging: what it publishes, and the handlers for what it receives.
 
         service = Service("billing", database=Session, broker="amqp://...")
 
         @service.on(OrderPlaced)
-        def charge(event: OrderPlaced, ctx: Context) -> None: ...
+        def charge(event: OrderPlaced, ctx: Context[Session]) -> None: ...
 
     Creating one does no I/O, so it is safe at import time.
 
@@ -65,8 +62,8 @@ class Service(PublishingService):
         retention: Retention = Retention(),  # noqa: B008
         schema: str | None = None,
     ) -> None:
-        _check_name("a service's name", name)
-        _check_name("namespace=", namespace)
+        check_name("a service's name", name)
+        check_name("namespace=", namespace)
         for option, value in (
             ("concurrency=", concurrency),
             ("connections=", connections),
@@ -76,106 +73,23 @@ class Service(PublishingService):
             require_number(option, value, 1, whole=True)
         adapter, transport = database_for(database, schema), _broker_for(broker, namespace, name)
         super().__init__(
-            name, namespace, adapter, transport, tuple(publishes), max_size, backlog, retention, connections
+            name=name,
+            namespace=namespace,
+            database=adapter,
+            broker=transport,
+            publishes=tuple(publishes),
+            max_size=max_size,
+            backlog=backlog,
+            retention=retention,
+            connections=connections,
+            concurrency=concurrency,
         )
         for contract in self.publishes:
             spec_of(contract)
-        self.concurrency = concurrency
         SERVICES.add(self)
 
-    def on(
-        self,
-        *contracts: type[Message],
-        subscription: str | None = None,
-        retry: Retry = Retry(),  # noqa: B008
-        group: int = GROUP,
-        timeout: float = TIMEOUT,
-        hold_key: bool = True,
-        revision: str | None = None,
-    ) -> Callable[[F], F]:
-        """Declare `handler(message, ctx)`, called for each message in a transaction of its own.
-
-        If it raises, or the process crashes, its writes and messages are undone and it runs again.
-
-        Args:
-            contracts: The events or commands that it takes.
-            subscription: Its unit of queueing and ordering; by default the one named after the service.
-            retry: When a failed message is tried again.
-            group: The most messages committed between two waits for the disk. With 1, every commit waits.
-            timeout: The seconds for one call, with its decoding, commit and commit hooks.
-            hold_key: Whether a dead letter holds back its key until it is replayed or discarded.
-            revision: An integer field. An event whose value is not above its key's highest so far is skipped.
-        """
-        return self._declare(subscription, contracts, False, retry, group, timeout, hold_key, revision)
-
-    def on_batch(
-        self,
-        *contracts: type[Message],
-        subscription: str | None = None,
-        retry: Retry = Retry(),  # noqa: B008
-        group: int = BATCH,
-        timeout: float = TIMEOUT,
-        hold_key: bool = True,
-        revision: str | None = None,
-    ) -> Callable[[F], F]:
-        """Declare `handler(messages, ctx)`, called with up to `group` messages, in order per key.
-
-        They share one transaction. If the call fails, the list is split until the guilty message stands alone.
-        The other arguments are as for `on`.
-        """
-        return self._declare(subscription, contracts, True, retry, group, timeout, hold_key, revision)
-
-    def on_any(
-        self,
-        *patterns: str,
-        exchange: str | None = None,
-        envelope: Envelope | None = None,
-        subscription: str | None = None,
-        retry: Retry = Retry(),  # noqa: B008
-        timeout: float = TIMEOUT,
-        hold_key: bool = True,
-    ) -> Callable[[F], F]:
-        """Declare `handler(message, ctx)` for types that have no contract here. The message is a `Raw`.
-
-        Args:
-            patterns: The types, as in "order.*". `*` is any one word, and `#` any number of words.
-            exchange: Another system's exchange to bind the patterns to, in place of the namespace's.
-            envelope: The shape of the messages, if they are no CloudEvents.
-            subscription: As for `on`, like `retry`, `timeout` and `hold_key`.
-        """
-        if not patterns or inspect.isfunction(patterns[0]):
-            raise ConfigurationError(
-                'name the types that the handler takes, as in @service.on_any("order.*")'
-            )
-        contracts = [Raw.matching(pattern, exchange=exchange, envelope=envelope) for pattern in patterns]
-        return self.on(*contracts, subscription=subscription, retry=retry, timeout=timeout, hold_key=hold_key)
-
-    def _declare(
-        self, subscription: str | None, contracts: tuple[type[Message], ...], *options: Any
-    ) -> Callable[[F], F]:
-        if not contracts or inspect.isfunction(contracts[0]):
-            raise ConfigurationError(
-                "name the contract that the handler takes, as in @service.on(OrderPlaced)"
-            )
-        for spec in map(spec_of, contracts):
-            if spec.is_command and spec.owner != self.name:
-                raise ConfigurationError(
-                    f"the command {spec.type} belongs to {spec.owner}, so {self.name} cannot handle it"
-                )
-
-        def declare(function: F) -> F:
-            self.database.check_handler(function)
-            target = self.subscription(subscription)
-            for spec in map(spec_of, contracts):
-                for other in self.handled:
-                    if spec.is_command and other is not target and spec.type in other.reader.types:
-                        raise ConfigurationError(
-                            f"the command {spec.type} is handled in {other.name} already; a command has one subscription"
-                        )
-            target.add(Handler(function, contracts, *options), self.upcasters)
-            return function
-
-        return declare
+    def _add(self, addition: Addition) -> None:
+        addition(self, ())
 
     def subscription(
         self,
@@ -196,11 +110,7 @@ class Service(PublishingService):
                 kept as dead letters, and hold their keys.
             reply_to: The queues in which AMQP callers may ask for their answers, as shell-style patterns.
         """
-        name = self.name if name is None else name
-        _check_name("a subscription's name", name)
-        found = self.subscriptions.setdefault(
-            name, Subscription(name, self.namespace, self.concurrency, self.max_size)
-        )
+        found = self.subscription_named(name)
         if concurrency is not None:
             require_number("concurrency=", concurrency, 1, whole=True)
             found.concurrency = concurrency
@@ -220,17 +130,6 @@ class Service(PublishingService):
                 raise ConfigurationError('reply_to= takes patterns of queue names, such as "answers.*"')
             found.reply_queues = tuple(patterns)
         return found
-
-    def upcast(self, source: type[Message], target: type[Message]) -> Callable[[F], F]:
-        """Declare a function that turns a message of an older contract into a newer one."""
-
-        def declare(function: F) -> F:
-            self.upcasters.append(Upcaster(source, target, function))
-            for subscription in self.handled:
-                subscription.use(self.upcasters)
-            return function
-
-        return declare
 
     def setup(self, *, take_over: bool = False) -> None:
         """Create or upgrade the tables and declare the topology, as `dostavka setup` does.
@@ -258,13 +157,6 @@ class Service(PublishingService):
     def run(self, only: Only = None) -> None:
         """Run until SIGTERM or SIGINT, as `dostavka run` does."""
         run_until_signal(Runtime(self, only))
-
-
-def _check_name(what: str, name: object) -> None:
-    if not isinstance(name, str) or not re.fullmatch(r"(?!amq(\.|$))[A-Za-z0-9][A-Za-z0-9_.-]{0,99}", name):
-        raise ConfigurationError(
-            f"{what} must be up to 100 letters, digits, dots, dashes and underscores, and not amq; got {name!r}"
-        )
 
 
 def _broker_for(urls: str | Sequence[str] | None, namespace: str, name: str) -> Broker | None:

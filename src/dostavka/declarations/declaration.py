@@ -1,5 +1,6 @@
 """All that the engine and the operations need to know of a service."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -7,6 +8,7 @@ from dostavka.contracts import Message, Upcaster, spec_of
 from dostavka.declarations.observer import Observer
 from dostavka.declarations.retry import require_number
 from dostavka.declarations.subscription import Subscription
+from dostavka.errors import ConfigurationError
 from dostavka.store.database import Database
 from dostavka.transports.port import Broker
 from dostavka.wakeups import Wakeups
@@ -38,6 +40,7 @@ class Declaration:
     backlog: int
     retention: Retention
     connections: int
+    concurrency: int
     observer: Observer | None = None
     subscriptions: dict[str, Subscription] = field(default_factory=dict)
     upcasters: list[Upcaster] = field(default_factory=list)
@@ -64,6 +67,14 @@ class Declaration:
         """The subscriptions that have handlers."""
         return [subscription for subscription in self.subscriptions.values() if subscription.handlers]
 
+    def subscription_named(self, name: str | None) -> Subscription:
+        """Made on first use. With None, the one named after the service."""
+        name = self.name if name is None else name
+        check_name("a subscription's name", name)
+        if name not in self.subscriptions:
+            self.subscriptions[name] = Subscription(name, self.namespace, self.concurrency, self.max_size)
+        return self.subscriptions[name]
+
     def describe(self) -> dict[str, Any]:
         return {
             "name": self.name,
@@ -72,3 +83,10 @@ class Declaration:
             "publishes": sorted({spec_of(contract).type for contract in self.publishes}),
             "subscriptions": {one.name: one.types for one in self.handled},
         }
+
+
+def check_name(what: str, name: object) -> None:
+    if not isinstance(name, str) or not re.fullmatch(r"(?!amq(\.|$))[A-Za-z0-9][A-Za-z0-9_.-]{0,99}", name):
+        raise ConfigurationError(
+            f"{what} must be up to 100 letters, digits, dots, dashes and underscores, and not amq; got {name!r}"
+        )

@@ -12,6 +12,7 @@ from typing import Any
 from dostavka.contracts import Message, Reader, Spec, Upcaster, spec_of
 from dostavka.contracts.routing import binds, could_bind_commands
 from dostavka.declarations.retry import Retry, require_number
+from dostavka.declarations.signatures import name_of, require_arguments
 from dostavka.errors import ConfigurationError
 from dostavka.store.database import LibraryConnection
 from dostavka.store.records import route_to
@@ -33,18 +34,15 @@ class Handler:
     timeout: float = TIMEOUT
     hold_key: bool = True
     revision: str | None = None
+    routers: tuple[object, ...] = ()
+    """The routers through which it came to its service, outermost first."""
 
     def __post_init__(self) -> None:
         if inspect.isgeneratorfunction(self.function) or inspect.isasyncgenfunction(self.function):
             raise ConfigurationError(
                 f"{self.name} yields, so calling it would run nothing; use ctx.publish for its results"
             )
-        try:
-            inspect.signature(self.function).bind("message", "ctx")
-        except TypeError:
-            raise ConfigurationError(
-                f"{self.name} must take two arguments, as in def handle(event, ctx)"
-            ) from None
+        require_arguments(self.function, "event", "ctx")
         require_number("group=", self.group, 1, whole=True)
         require_number("timeout=", self.timeout, 0.001)
         if not isinstance(self.retry, Retry):
@@ -58,7 +56,7 @@ class Handler:
 
     @property
     def name(self) -> str:
-        return str(getattr(self.function, "__name__", self.function))
+        return name_of(self.function)
 
     @cached_property
     def is_async(self) -> bool:

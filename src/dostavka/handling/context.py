@@ -1,14 +1,15 @@
-"""What a handler knows of its message, and what it can do in its transaction."""
+"""The `Context` that handlers get, joined to their message and their transaction."""
 
 from __future__ import annotations
 
 import uuid
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import datetime, timedelta
-from typing import Any, NoReturn, Self
+from typing import Any, NoReturn
 
 from dostavka.contracts import ANYONE, Command, Decoded, Event, Message, Refusal, spec_of
 from dostavka.contracts.arrival import label
+from dostavka.declarations.context import Context, MessageId, MessageIds
 from dostavka.declarations.declaration import Declaration
 from dostavka.declarations.subscription import Subscription
 from dostavka.errors import ConfigurationError, ContractError
@@ -23,34 +24,13 @@ _KEYS = uuid.UUID("6f1f0c5e-6d0b-4b53-9f0e-0d05ad0a7ca1")
 class Refused(BaseException):
     """Carries `ctx.refuse` out of the handler, past any `except Exception`."""
 
-    def __init__(self, context: Context, answer: Refusal) -> None:
+    def __init__(self, context: HandlerContext, answer: Refusal) -> None:
         self.context = context
         self.answer = answer
 
 
-class Written:
-    """A result that an async handler may await, though it need not."""
-
-    __slots__ = ()
-
-    def __await__(self) -> Generator[Any, None, Self]:
-        yield from ()
-        return self
-
-
-class MessageId(str, Written):
-    __slots__ = ()
-
-
-class MessageIds(list[str], Written):
-    __slots__ = ()
-
-
-class Context:
-    """A handler's second argument: its message's identity, its session, and the ways to publish in its transaction.
-
-    It is valid only while its handler runs. In a batch, `each` has every message's own context.
-    """
+class HandlerContext(Context):
+    """`Context` says what its public names mean. The others are the engine's."""
 
     __slots__ = (
         "_each",
@@ -73,7 +53,7 @@ class Context:
         decoded: Decoded,
         body: bytes,
         properties: Mapping[str, Any],
-        each: Sequence[Context] | None = None,
+        each: Sequence[HandlerContext] | None = None,
     ) -> None:
         self.service = service
         self.subscription = subscription
@@ -81,15 +61,19 @@ class Context:
         self.delivery = delivery
         self.decoded = decoded
         self.body = body
-        """The message's bytes, as received."""
         self.properties = properties
-        """Its AMQP properties, with `headers` among them."""
         self.handler_number = 0
         """Which of the subscription's handlers of this contract is running."""
         self._each = each
 
-    def for_batch(self, each: Sequence[Context]) -> Context:
-        return Context(
+    @staticmethod
+    def of(context: Context) -> HandlerContext:
+        """The engine's side of a context that has passed through a public interface."""
+        assert isinstance(context, HandlerContext)
+        return context
+
+    def for_batch(self, each: Sequence[HandlerContext]) -> HandlerContext:
+        return HandlerContext(
             self.service,
             self.subscription,
             self.transaction,
@@ -102,67 +86,58 @@ class Context:
 
     @property
     def session(self) -> Any:
-        """A new session from the application's factory, in the transaction that will hold the receipt."""
         return self.transaction.session
 
     @property
-    def each(self) -> Sequence[Context]:
-        """In a batch, every message's own context. Otherwise only this one."""
+    def each(self) -> Sequence[HandlerContext]:
         return self._each or (self,)
 
     @property
     def message(self) -> Message:
-        """The decoded event or command."""
         return self.decoded.message
 
     @property
     def id(self) -> str:
-        """The message's id, which is the same on every attempt."""
         return self.delivery.id
 
     @property
     def source(self) -> str:
-        """The service or system that wrote the message."""
         return self.delivery.source
 
     @property
     def type(self) -> str:
-        """The message's type, such as `order.placed`."""
         return self.decoded.type
 
     @property
     def key(self) -> str | None:
-        """What the message is ordered within, if anything."""
         return None if self.delivery.key is None else self.delivery.key.partition(SEPARATOR)[0]
 
     @property
     def time(self) -> datetime | None:
-        """When the message says that it happened."""
         return self.decoded.time
 
     @property
+    def subscription_name(self) -> str:
+        return self.subscription.name
+
+    @property
     def attempt(self) -> int:
-        """1 at first. A run that a crash or a deadlock undid does not count."""
         return self.delivery.attempts + 1
 
     @property
     def correlation_id(self) -> str:
-        """The id of the message that began the chain, unless its sender chose another."""
         return self.decoded.correlation_id or self.id
 
     @property
     def causation_id(self) -> str | None:
-        """The id of the message whose handler wrote this one: for a reply, the command's."""
         return self.decoded.causation_id
 
     @property
     def command_id(self) -> str | None:
-        """The id of the command that this message answers. None if it answers none, or another service's."""
         return self.causation_id if self.decoded.reply_to in (self.service.name, ANYONE) else None
 
     @property
     def idempotency_key(self) -> str:
-        """The same on every attempt and different for every handler, for effects outside the database."""
         self._one_message("idempotency_key")
         parts = [self.subscription.queue_name, self.source, self.id]
         if self.handler_number:
@@ -170,11 +145,6 @@ class Context:
         return str(uuid.uuid5(_KEYS, SEPARATOR.join(parts)))
 
     def on_commit(self, callback: Callable[[], object]) -> None:
-        """Call `callback` once this attempt's commit is durable, in the handler's own context.
-
-        It is not called if the attempt fails, or a savepoint around this call rolls back. Its error is
-        logged and changes nothing else, and a crash loses it. With an async engine it may be async.
-        """
         if not callable(callback):
             raise ConfigurationError(
                 f"on_commit takes a function to call later, not {type(callback).__name__}"
@@ -190,14 +160,12 @@ class Context:
         delay: float | timedelta | None = None,
         at: datetime | None = None,
     ) -> MessageId:
-        """Write an event, which exists only if this attempt commits. The arguments are as for `Service.publish`."""
         messages = draft(self.service, [event], id=id, delay=delay, at=at, cause=self.cause)
         return MessageId(self._write(messages)[0])
 
     def publish_many(
         self, events: Iterable[Event], *, delay: float | timedelta | None = None, at: datetime | None = None
     ) -> MessageIds:
-        """As `publish`, for several events in order."""
         return self._write(draft(self.service, events, delay=delay, at=at, cause=self.cause))
 
     def send(
@@ -208,12 +176,10 @@ class Context:
         delay: float | timedelta | None = None,
         at: datetime | None = None,
     ) -> MessageId:
-        """As `publish`, for a command."""
         messages = draft(self.service, [command], command=True, id=id, delay=delay, at=at, cause=self.cause)
         return MessageId(self._write(messages)[0])
 
     def cancel(self, message_id: str) -> Any:
-        """Withdraw a delayed message. False if it has fallen due, or never was. In an async handler, await it."""
         return self.service.database.write(
             self.session,
             lambda sql: outbox.cancel(sql, self.service.full_name, message_id),
@@ -222,7 +188,6 @@ class Context:
         )
 
     def reply(self, event: Event) -> MessageId:
-        """Answer a command. The sender finds the command's id in its own `ctx.command_id`."""
         self._command("reply")
         # An envelope's ids are shared by all its senders. Any other id is unique only within its source.
         sender = self.source if self.decoded.envelope is None else ANYONE
@@ -235,13 +200,12 @@ class Context:
         return MessageId(self._write(answer)[0])
 
     def refuse(self, reason: str) -> NoReturn:
-        """End the handler, undo its writes, and answer the command with a `Refusal`."""
         self._command("refuse")
         answer = Refusal(command_id=self.id, command_type=self.type, reason=reason, owner=self.service.name)
         raise Refused(self, answer)
 
     @property
-    def cause(self) -> Context | None:
+    def cause(self) -> HandlerContext | None:
         """What its messages are caused by. A whole batch is no one message's cause."""
         return self if self._each is None else None
 

@@ -12,7 +12,7 @@ from dostavka.declarations.declaration import Declaration
 from dostavka.declarations.subscription import Handler, Subscription
 from dostavka.errors import ContractError
 from dostavka.handling.connections import ConnectionPool
-from dostavka.handling.context import Context
+from dostavka.handling.context import HandlerContext
 from dostavka.handling.scheduler import Job, Scheduler
 from dostavka.handling.transaction import HandlerTransaction, run_on_pool
 from dostavka.store import inbox
@@ -37,7 +37,7 @@ class Decoder:
         self._pool = pool
 
     def decode(
-        self, job: Job, transaction: HandlerTransaction, contexts: list[Context]
+        self, job: Job, transaction: HandlerTransaction, contexts: list[HandlerContext]
     ) -> tuple[Handler, ...]:
         """Fill `contexts` with the first message, and those of a batch that turn out to have its handler."""
         by_contract, first = self._subscription.by_contract, job.deliveries[0]
@@ -83,14 +83,16 @@ class Decoder:
                 delivery.decoded = self._subscription.reader.decode(delivery.body, properties), properties
         job.is_excused = False
 
-    def _context_of(self, delivery: Delivery, transaction: HandlerTransaction) -> Context:
+    def _context_of(self, delivery: Delivery, transaction: HandlerTransaction) -> HandlerContext:
         body, stored = delivery.body, delivery.properties
         if body is None or stored is None:
             body, stored = run_on_pool(self._pool, inbox.content, self._subscription.queue_name, delivery.seq)
         # Used once, since a handler may change the lists in a message.
         ahead, delivery.decoded = delivery.decoded, None
         decoded, properties = ahead or self._decode(body, stored)
-        return Context(self._service, self._subscription, transaction, delivery, decoded, body, properties)
+        return HandlerContext(
+            self._service, self._subscription, transaction, delivery, decoded, body, properties
+        )
 
     def _decode(self, body: bytes, stored: bytes) -> tuple[Decoded, dict[str, Any]]:
         properties = from_json(stored)

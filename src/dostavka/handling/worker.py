@@ -15,7 +15,7 @@ from dostavka.declarations.declaration import Declaration
 from dostavka.declarations.subscription import Handler
 from dostavka.errors import ConnectionLost, DatabaseError, Reject, Superseded
 from dostavka.handling.connections import ConnectionPool
-from dostavka.handling.context import Context, Refused
+from dostavka.handling.context import HandlerContext, Refused
 from dostavka.handling.decoding import Decoder, Unreadable
 from dostavka.handling.dispatcher import Dispatcher
 from dostavka.handling.failures import Failures
@@ -71,7 +71,7 @@ class Worker:
             return None
         current_service.set(self._service)
         job.waits_for_commit = waits
-        contexts: list[Context] = []
+        contexts: list[HandlerContext] = []
         error = None
         try:
             try:
@@ -87,7 +87,7 @@ class Worker:
         self._settle(job, contexts, error)
         return None
 
-    def _settle(self, job: Job, contexts: list[Context], error: BaseException | None) -> None:
+    def _settle(self, job: Job, contexts: list[HandlerContext], error: BaseException | None) -> None:
         transaction = job.transaction
         assert transaction is not None
         if transaction.awaits_answer:
@@ -107,7 +107,7 @@ class Worker:
         if isinstance(error, KeyboardInterrupt):
             raise error
 
-    def _attempt(self, job: Job, contexts: list[Context]) -> None:
+    def _attempt(self, job: Job, contexts: list[HandlerContext]) -> None:
         transaction = self._transaction_for(job)
 
         # 1. Decode. If a process has died with this message, first note that it starts again.
@@ -127,7 +127,7 @@ class Worker:
             transaction.run_hooks()
 
     def _commit(
-        self, job: Job, transaction: HandlerTransaction, contexts: list[Context], has_hooks: bool
+        self, job: Job, transaction: HandlerTransaction, contexts: list[HandlerContext], has_hooks: bool
     ) -> None:
         sql, flusher, group = transaction.sql, self._flusher, job.handler.group
         has_backlog = self.scheduler.waiting > 0
@@ -170,7 +170,7 @@ class Worker:
         job: Job,
         handlers: tuple[Handler, ...],
         transaction: HandlerTransaction,
-        contexts: list[Context],
+        contexts: list[HandlerContext],
     ) -> None:
         if job.handler.revision or Refusal in job.handler.contracts:
             contexts = [context for context in contexts if self._is_wanted(transaction, job.handler, context)]
@@ -192,7 +192,7 @@ class Worker:
                 if os.getpid() != self._pid:
                     os._exit(0)  # the handler forked, and its child must not go on as a second worker
 
-    def _is_wanted(self, transaction: HandlerTransaction, handler: Handler, context: Context) -> bool:
+    def _is_wanted(self, transaction: HandlerTransaction, handler: Handler, context: HandlerContext) -> bool:
         if type(context.message) is Refusal:
             return bool(context.command_id)  # another sender's command may have the id of one of ours
         key = context.delivery.key

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from dostavka.contracts import Message
-from dostavka.handling.context import Context
+from dostavka.handling.context import HandlerContext
 from dostavka.processors import internal
 from dostavka.processors.clock import Clock
 from dostavka.processors.internal import Forward, Internal, Wake
@@ -22,17 +22,17 @@ log = logging.getLogger("dostavka")
 class Batch(Run):
     """One call of the handler. If it fails, the worker undoes it and calls again with each half."""
 
-    def __init__(self, plan: Plan, clock: Clock | None, ctx: Context) -> None:
+    def __init__(self, plan: Plan, clock: Clock | None, ctx: HandlerContext) -> None:
         sql, name = ctx.transaction.sql, ctx.subscription.queue_name
         super().__init__(plan, sql, name, clock.read(sql) if clock else 0)
         self._ctx = ctx
-        self._results: defaultdict[Sink[Any], list[tuple[Any, Context]]] = defaultdict(list)
-        self._messages: list[tuple[Message, bool | None, str | None, Context]] = []
-        self._forwards: list[tuple[Message, bool | None, str | None, Context]] = []
+        self._results: defaultdict[Sink[Any], list[tuple[Any, HandlerContext]]] = defaultdict(list)
+        self._messages: list[tuple[Message, bool | None, str | None, HandlerContext]] = []
+        self._forwards: list[tuple[Message, bool | None, str | None, HandlerContext]] = []
         self._late: list[str] = []
         self._settled: int | None = None if plan.reorders else 0
 
-    def handle(self, contexts: Sequence[Context]) -> None:
+    def handle(self, contexts: Sequence[HandlerContext]) -> None:
         keys: defaultdict[int, set[str]] = defaultdict(set)
         for ctx in contexts:
             if isinstance(message := ctx.message, Internal):

@@ -3,10 +3,11 @@
 from typing import Any, Self, TypeVar
 
 from dostavka.contracts import Message, spec_of, stored_key
+from dostavka.declarations.context import Context
 from dostavka.declarations.retry import Retry
 from dostavka.declarations.subscription import BATCH, TIMEOUT
 from dostavka.errors import ConfigurationError
-from dostavka.handling.context import Context
+from dostavka.handling.context import HandlerContext
 from dostavka.processors import internal
 from dostavka.processors.clock import Clock
 from dostavka.processors.live import Batch
@@ -71,7 +72,8 @@ class Processor:
         clock = Clock(plan, service, subscription) if plan.timed else None
 
         def handle(_: list[Message], ctx: Context) -> None:
-            Batch(plan, clock, ctx).handle(ctx.each)
+            batch = HandlerContext.of(ctx)
+            Batch(plan, clock, batch).handle(batch.each)
 
         handle.__name__ = self.name
         declare = service.on_batch(

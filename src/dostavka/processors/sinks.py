@@ -10,8 +10,9 @@ from typing import Any, Generic, TypeVar
 from pydantic_core import to_json
 
 from dostavka.contracts import Message
+from dostavka.declarations.context import Context
 from dostavka.errors import ConfigurationError
-from dostavka.handling.context import Context
+from dostavka.handling.context import HandlerContext
 from dostavka.publishing.drafts import draft
 
 T = TypeVar("T", contravariant=True)
@@ -68,7 +69,7 @@ class Publish(Sink[Any]):
         super().__init__(of)
 
     def write(self, prepared: Sequence[tuple[Any, Context]]) -> None:
-        write_messages([(message, None, None, ctx) for message, ctx in prepared])
+        write_messages([(message, None, None, HandlerContext.of(ctx)) for message, ctx in prepared])
 
 
 class Call(Sink[T]):
@@ -132,7 +133,7 @@ def json_line(result: object) -> bytes:
 
 
 def write_messages(
-    messages: Sequence[tuple[Message, bool | None, str | None, Context]], route: str | None = None
+    messages: Sequence[tuple[Message, bool | None, str | None, HandlerContext]], route: str | None = None
 ) -> None:
     """Write each message, as a command or not and with its id, as caused by its context. One statement."""
     drafts = [

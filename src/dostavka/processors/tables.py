@@ -10,8 +10,9 @@ from typing import Any
 from pydantic import BaseModel
 from sqlalchemy import Table, bindparam
 
+from dostavka.declarations.context import Context
 from dostavka.errors import ConfigurationError
-from dostavka.handling.context import Context
+from dostavka.handling.context import HandlerContext
 from dostavka.processors.sinks import Of, Sink
 from dostavka.store.dialects.base import Dialect
 
@@ -39,7 +40,7 @@ class _TableSink(Sink[Any]):
         return row
 
     def _execute(self, ctx: Context, statement: Any, rows: list[Values]) -> None:
-        ctx.transaction.sync_session.execute(statement, rows)
+        HandlerContext.of(ctx).transaction.sync_session.execute(statement, rows)
 
 
 class Append(_TableSink):
@@ -106,7 +107,7 @@ class Upsert(_TableSink):
                 kept.pop(key, None)
             else:
                 kept[key] = kept.get(key, {}) | row
-        ctx = prepared[0][1]
+        ctx = HandlerContext.of(prepared[0][1])
         # Every worker locks rows in the same sorted order, so that two who share rows seldom deadlock.
         if deleted:
             self._execute(ctx, self._delete, [deleted[key] for key in sorted(deleted, key=repr)])

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 from dostavka.contracts import Encoded, Message
 from dostavka.declarations.declaration import Declaration
 from dostavka.errors import ConfigurationError, require
-from dostavka.handling.context import Context, Refused
+from dostavka.handling.context import HandlerContext, Refused
 from dostavka.store.records import Delivery, Failure, Outgoing
 from dostavka.transports.port import Outcome
 
@@ -115,7 +115,7 @@ class Telemetry:
         if self.metrics:
             self._safely(self.metrics.received, queue, count)
 
-    def handling(self, queue: str, contexts: Sequence[Context]) -> _Scope[None]:
+    def handling(self, queue: str, contexts: Sequence[HandlerContext]) -> _Scope[None]:
         active = self._safely(self.spans.processing, contexts) if self.spans else None
         started = time.perf_counter()
 

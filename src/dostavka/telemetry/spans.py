@@ -15,7 +15,7 @@ from pydantic_core import from_json
 
 from dostavka.contracts import Encoded, Message, spec_of
 from dostavka.declarations.declaration import Declaration
-from dostavka.handling.context import Context
+from dostavka.handling.context import HandlerContext
 from dostavka.store.records import Outgoing, split_route
 from dostavka.transports.port import Fate, Outcome
 
@@ -77,7 +77,7 @@ class Spans:
 
     def creating(self, message: Message, cause: object) -> Active:
         spec, parent, links = spec_of(type(message)), contexts.get_current(), []
-        if isinstance(cause, Context) and contexts.get_value(_HANDLED) is not cause:
+        if isinstance(cause, HandlerContext) and contexts.get_value(_HANDLED) is not cause:
             # A refusal, or the work of one message in a batch: it goes on with that message's own trace.
             own = _of_context(cause)
             if _links([own]):
@@ -115,7 +115,7 @@ class Spans:
                 _fail(span, fate.value)
             span.end(ended)
 
-    def processing(self, each: Sequence[Context]) -> Active:
+    def processing(self, each: Sequence[HandlerContext]) -> Active:
         first, origins = each[0], [_of_context(one) for one in each[:_LINKS]]
         queue = first.subscription.foreign_queue or f"{self._exchange}.{first.subscription.name}"
         if len(each) > 1:
@@ -167,7 +167,7 @@ def _extract(attributes: Mapping[str, Any], headers: Mapping[str, Any] | None) -
     return found
 
 
-def _of_context(context: Context) -> Surroundings:
+def _of_context(context: HandlerContext) -> Surroundings:
     return _extract(context.decoded.extensions, context.properties.get("headers"))
 
 

@@ -4,7 +4,7 @@ import random
 from typing import Any
 
 from dostavka.errors import ConnectionLost
-from dostavka.handling.context import Context
+from dostavka.handling.context import HandlerContext
 from dostavka.handling.scheduler import Job
 from dostavka.handling.transaction import HandlerTransaction
 from dostavka.handling.worker import Worker
@@ -38,7 +38,7 @@ class CrashingWorker(Worker):
         self._hostility = hostility
 
     def _commit(
-        self, job: Job, transaction: HandlerTransaction, contexts: list[Context], has_hooks: bool
+        self, job: Job, transaction: HandlerTransaction, contexts: list[HandlerContext], has_hooks: bool
     ) -> None:
         if sum(self._hostility.crashes(self._name, one.source, one.id) for one in contexts):
             raise Crash("hostile mode lost this transaction before its commit")

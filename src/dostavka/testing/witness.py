@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from dostavka.contracts import Encoded, Message, spec_of
 from dostavka.declarations.declaration import Declaration
 from dostavka.errors import ContractError
-from dostavka.handling.context import Context
+from dostavka.handling.context import HandlerContext
 from dostavka.operations.common import short_name, split_key
 from dostavka.store.records import Delivery, Failure, Outgoing
 from dostavka.transports.port import Outcome
@@ -59,7 +59,7 @@ class Witness:
         if self.observer is not None:
             self.observer.received(queue, count)
 
-    def handling(self, queue: str, contexts: Sequence[Context]) -> AbstractContextManager[object]:
+    def handling(self, queue: str, contexts: Sequence[HandlerContext]) -> AbstractContextManager[object]:
         return nullcontext() if self.observer is None else self.observer.handling(queue, contexts)
 
     def finished(

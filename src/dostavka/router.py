@@ -1,0 +1,248 @@
+"""Declaring handlers: on a service, or on a router that a service includes later."""
+
+from __future__ import annotations
+
+import inspect
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any, TypeVar, Unpack, overload
+from weakref import WeakKeyDictionary
+
+from dostavka.contracts import Envelope, Message, Raw, Upcaster, spec_of
+from dostavka.declarations.declaration import Declaration, check_name
+from dostavka.declarations.decorators import HandlerDecorator, HandlerOptions
+from dostavka.declarations.retry import Retry
+from dostavka.declarations.subscription import BATCH, GROUP, TIMEOUT, Handler
+from dostavka.errors import ConfigurationError
+
+A = TypeVar("A", bound=Message)
+B = TypeVar("B", bound=Message)
+C = TypeVar("C", bound=Message)
+F = TypeVar("F", bound=Callable[..., Any])
+
+Addition = Callable[[Declaration, tuple["Router", ...]], None]
+"""Adds one declared thing to a service. It is told through which routers it came, outermost first."""
+
+
+class Declarer(ABC):
+    """The decorators that `Service` and `Router` share.
+
+    Each checks what it can without a service, and passes an `Addition` to `_add`. A service applies that
+    at once, and a router keeps it for the services that include it.
+    """
+
+    @abstractmethod
+    def _add(self, addition: Addition) -> None: ...
+
+    @overload
+    def on(self, a: type[A], /, **options: Unpack[HandlerOptions]) -> HandlerDecorator[A]: ...
+    @overload
+    def on(self, a: type[A], b: type[B], /, **options: Unpack[HandlerOptions]) -> HandlerDecorator[A | B]: ...
+    @overload
+    def on(
+        self, a: type[A], b: type[B], c: type[C], /, **options: Unpack[HandlerOptions]
+    ) -> HandlerDecorator[A | B | C]: ...
+    @overload
+    def on(self, *contracts: type[Message], **options: Unpack[HandlerOptions]) -> HandlerDecorator[Any]: ...
+    def on(
+        self,
+        *contracts: type[Message],
+        subscription: str | None = None,
+        retry: Retry = Retry(),  # noqa: B008
+        group: int = GROUP,
+        timeout: float = TIMEOUT,
+        hold_key: bool = True,
+        revision: str | None = None,
+    ) -> HandlerDecorator[Any]:
+        """Declare `handler(message, ctx)`, called for each message in a transaction of its own.
+
+        If it raises, or the process crashes, its writes and messages are undone and it runs again.
+
+        Args:
+            contracts: The events or commands that it takes.
+            subscription: Its unit of queueing and ordering; by default the one named after the service.
+            retry: When a failed message is tried again.
+            group: The most messages committed between two waits for the disk. With 1, every commit waits.
+            timeout: The seconds for one call, with its decoding, commit and commit hooks.
+            hold_key: Whether a dead letter holds back its key until it is replayed or discarded.
+            revision: An integer field. An event whose value is not above its key's highest so far is skipped.
+        """
+        return self._declare_handler(
+            subscription,
+            contracts,
+            retry=retry,
+            group=group,
+            timeout=timeout,
+            hold_key=hold_key,
+            revision=revision,
+        )
+
+    @overload
+    def on_batch(self, a: type[A], /, **options: Unpack[HandlerOptions]) -> HandlerDecorator[list[A]]: ...
+    @overload
+    def on_batch(
+        self, a: type[A], b: type[B], /, **options: Unpack[HandlerOptions]
+    ) -> HandlerDecorator[list[A | B]]: ...
+    @overload
+    def on_batch(
+        self, a: type[A], b: type[B], c: type[C], /, **options: Unpack[HandlerOptions]
+    ) -> HandlerDecorator[list[A | B | C]]: ...
+    @overload
+    def on_batch(
+        self, *contracts: type[Message], **options: Unpack[HandlerOptions]
+    ) -> HandlerDecorator[list[Any]]: ...
+    def on_batch(
+        self,
+        *contracts: type[Message],
+        subscription: str | None = None,
+        retry: Retry = Retry(),  # noqa: B008
+        group: int = BATCH,
+        timeout: float = TIMEOUT,
+        hold_key: bool = True,
+        revision: str | None = None,
+    ) -> HandlerDecorator[Any]:
+        """Declare `handler(messages, ctx)`, called with up to `group` messages, in order per key.
+
+        They share one transaction. If the call fails, the list is split until the guilty message stands alone.
+        The other arguments are as for `on`.
+        """
+        return self._declare_handler(
+            subscription,
+            contracts,
+            batch=True,
+            retry=retry,
+            group=group,
+            timeout=timeout,
+            hold_key=hold_key,
+            revision=revision,
+        )
+
+    def on_any(
+        self,
+        *patterns: str,
+        exchange: str | None = None,
+        envelope: Envelope | None = None,
+        subscription: str | None = None,
+        retry: Retry = Retry(),  # noqa: B008
+        timeout: float = TIMEOUT,
+        hold_key: bool = True,
+    ) -> HandlerDecorator[Raw]:
+        """Declare `handler(message, ctx)` for types that have no contract here. The message is a `Raw`.
+
+        Args:
+            patterns: The types, as in "order.*". `*` is any one word, and `#` any number of words.
+            exchange: Another system's exchange to bind the patterns to, in place of the namespace's.
+            envelope: The shape of the messages, if they are no CloudEvents.
+            subscription: As for `on`, like `retry`, `timeout` and `hold_key`.
+        """
+        if not patterns or inspect.isfunction(patterns[0]):
+            raise ConfigurationError(
+                'name the types that the handler takes, as in @service.on_any("order.*")'
+            )
+        contracts = [Raw.matching(pattern, exchange=exchange, envelope=envelope) for pattern in patterns]
+        return self.on(*contracts, subscription=subscription, retry=retry, timeout=timeout, hold_key=hold_key)
+
+    def _declare_handler(
+        self, subscription: str | None, contracts: tuple[type[Message], ...], **options: Any
+    ) -> HandlerDecorator[Any]:
+        if not contracts or inspect.isfunction(contracts[0]):
+            raise ConfigurationError(
+                "name the contract that the handler takes, as in @service.on(OrderPlaced)"
+            )
+        for contract in contracts:
+            spec_of(contract)
+        if subscription is not None:
+            check_name("a subscription's name", subscription)
+
+        def declare(function: F, /) -> F:
+            self._add(partial(_add_handler, Handler(function, contracts, **options), subscription))
+            return function
+
+        return declare
+
+    def upcast(self, source: type[A], target: type[B]) -> Callable[[Callable[[A], B]], Callable[[A], B]]:
+        """Declare a function that turns a message of an older contract into a newer one.
+
+        Args:
+            source: The older contract, which the function takes.
+            target: The newer one, which it returns.
+        """
+
+        def declare(function: F) -> F:
+            self._add(partial(_add_upcaster, Upcaster(source, target, function)))
+            return function
+
+        return declare
+
+    def include(self, router: Router) -> None:
+        """Take on all that a router declares, now or later.
+
+        Args:
+            router: It may be included in several services, and once in each.
+        """
+        if not isinstance(router, Router):
+            raise ConfigurationError(f"include takes a dostavka.Router, not {type(router).__name__}")
+        self._add(router._add_to)  # noqa: SLF001
+
+
+class Router(Declarer):
+    """Declares handlers with no `Service` at hand, so that a module of them needs no settings to be imported.
+
+        router = Router()
+
+        @router.on(OrderPlaced)
+        def charge(event: OrderPlaced, ctx: Context[Session]) -> None: ...
+
+        service.include(router)
+
+    It has the decorators of `Service`, and may include other routers. What depends on the service, such as
+    whether its engine can run an async handler, is checked by `include`.
+    """
+
+    def __init__(self) -> None:
+        self._additions: list[Addition] = []
+        self._places: WeakKeyDictionary[Declaration, tuple[Router, ...]] = WeakKeyDictionary()
+        """The services that include it, each with the routers that lead here."""
+
+    def _add(self, addition: Addition) -> None:
+        # A module that is imported after `include` must not lose its handlers.
+        for service, routers in list(self._places.items()):
+            addition(service, routers)
+        self._additions.append(addition)
+
+    def _add_to(self, service: Declaration, outer: tuple[Router, ...]) -> None:
+        if service in self._places:
+            raise ConfigurationError(
+                f"{service.name} includes this router already, directly or through another; include it once"
+            )
+        routers = self._places[service] = (*outer, self)
+        for addition in list(self._additions):
+            addition(service, routers)
+
+
+def _add_handler(
+    handler: Handler, subscription: str | None, service: Declaration, routers: tuple[Router, ...]
+) -> None:
+    service.database.check_handler(handler.function)
+    target = service.subscription_named(subscription)
+    for spec in map(spec_of, handler.contracts):
+        if not spec.is_command:
+            continue
+        if spec.owner != service.name:
+            raise ConfigurationError(
+                f"the command {spec.type} belongs to {spec.owner}, so {service.name} cannot handle it"
+            )
+        for other in service.handled:
+            if other is not target and spec.type in other.reader.types:
+                raise ConfigurationError(
+                    f"the command {spec.type} is handled in {other.name} already; a command has one subscription"
+                )
+    target.add(replace(handler, routers=routers), service.upcasters)
+
+
+def _add_upcaster(upcaster: Upcaster, service: Declaration, routers: tuple[Router, ...]) -> None:
+    service.upcasters.append(upcaster)
+    for subscription in service.handled:
+        subscription.use(service.upcasters)
