@@ -99,6 +99,7 @@ class Service(PublishingService, Declarer):
         queue: str | None = None,
         other_types: Literal["keep", "skip"] | None = None,
         reply_to: str | Sequence[str] | None = None,
+        stalled_after: float | None = None,
     ) -> Subscription:
         """Set a subscription's options. Those that are not given stay as they are.
 
@@ -109,6 +110,8 @@ class Service(PublishingService, Declarer):
             other_types: "skip" counts and drops the types that it has no handler for. By default they are
                 kept as dead letters, and hold their keys.
             reply_to: The queues in which AMQP callers may ask for their answers, as shell-style patterns.
+            stalled_after: The seconds for which it may have work and finish none, before health, `status` and
+                `doctor` call it stalled. The default is 60; raise it if a handler rightly takes longer.
         """
         found = self.subscription_named(name)
         if concurrency is not None:
@@ -129,6 +132,9 @@ class Service(PublishingService, Declarer):
             if not isinstance(patterns, Sequence) or not all(isinstance(one, str) for one in patterns):
                 raise ConfigurationError('reply_to= takes patterns of queue names, such as "answers.*"')
             found.reply_queues = tuple(patterns)
+        if stalled_after is not None:
+            require_number("stalled_after=", stalled_after, 0.1)
+            found.stalled_after = stalled_after
         return found
 
     def setup(self, *, take_over: bool = False) -> None:

@@ -24,7 +24,7 @@ def test_with_the_broker_down_the_backlog_is_unknown_and_the_outbox_blocked(serv
         until(lambda: operations.status(catalog).subscriptions[0].queued == 20)
         client = client_of(shop, catalog)
         queued = Page(client.get("/")).text
-        assert "Waiting20" in queued and "OldestUnknown" in queued
+        assert "Waiting20" in queued and "Oldest≤ " in queued
 
         proxy.refuse()
         proxy.cut()

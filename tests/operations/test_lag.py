@@ -1,9 +1,26 @@
 """Ages, lag and the backlog's history all count from when the producer wrote a message."""
 
-import pika
+import time
 
+import pika
+import pytest
+
+from dostavka import operations
+from tests.console.support import Page, client_of
 from tests.waiting import until
-from tests.world import Step
+from tests.world import Other, Step
+
+DAY = 86_400
+
+
+def backdate(world, shop, seconds):
+    """The outbox's messages were written that long ago."""
+    world.query(shop, "UPDATE dostavka_outbox SET created_at = :at", at=time.time() - seconds)
+
+
+def backlogs(service, subscription=None):
+    """At 50, 40, 30, 20 and 10 minutes ago, and now."""
+    return [point.backlog for point in operations.series(service, subscription, window=3600, points=6)]
 
 
 def test_a_message_tells_the_broker_when_it_was_written_or_fell_due(served):
@@ -25,3 +42,41 @@ def test_a_message_tells_the_broker_when_it_was_written_or_fell_due(served):
         deliveries = channel.consume(catalog.subscription().queue_name)
         stamps = {next(deliveries)[1].timestamp for _ in range(3)}
     assert stamps == {1_700_000_000, None, 1_700_003_600}
+
+
+def test_a_backlog_at_the_broker_has_an_age(served, cli):
+    shop, catalog, audit = served.service("shop"), served.subscriber(), served.subscriber("audit", Other)
+    for service in (shop, catalog, audit):
+        service.setup()
+    served.query(catalog, f"UPDATE dostavka_subscriptions SET created_at = created_at - {3 * DAY}")
+    served.publish(shop, Step(key="a", n=0), Step(key="b", n=0))
+    backdate(served, shop, 1500)
+    served.publish(shop, Step(key="c", n=0), *(Other(key="d", n=n) for n in range(5)))
+    served.start(shop)
+    until(
+        lambda: not served.count(shop, "outbox") and operations.status(catalog).subscriptions[0].queued == 3
+    )
+    served.query(shop, "UPDATE dostavka_sent SET at = created_at")
+
+    # By itself, the subscriber knows only that nothing has come for three days.
+    assert operations.status(catalog).subscriptions[0].queued_age == pytest.approx(3 * DAY, abs=100)
+    exact = operations.status(catalog, producers=[shop]).subscriptions[0]
+    assert exact.queued_age == pytest.approx(1500, abs=100)
+    assert "3 at the broker, for up to 2" in cli.error("status", shop, catalog, "--max-age", "5m", code=3)
+    assert "up to 2" in cli("status", shop, catalog, "--max-age", "1h").stdout
+
+    page = Page(client_of(shop, catalog).get("/queue?service=catalog&subscription=catalog&window=1h"))
+    assert "Oldest≤ 2" in page.text
+    pale_bars = [attrs for tag, attrs in page.tags if tag == "rect" and attrs.get("class") == "pale"]
+    assert 23 <= len(pale_bars) <= 28  # one a minute
+
+
+def test_a_producer_whose_clock_is_ahead_makes_no_wait_look_shorter(on_server):
+    shop, catalog = on_server.service("shop"), on_server.subscriber()
+    shop.setup()
+    catalog.setup()
+    on_server.publish(shop, Step(key="a", n=0))
+    backdate(on_server, shop, -DAY)
+    on_server.start(shop, catalog)
+    until(lambda: operations.series(catalog, "catalog", points=1)[0].messages)
+    assert 0 <= operations.series(catalog, "catalog", points=1)[0].lag < 100

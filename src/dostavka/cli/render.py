@@ -11,6 +11,7 @@ from dostavka.contracts.times import parse_time
 from dostavka.errors import ContractError, printable
 from dostavka.operations import OperationError
 from dostavka.operations.common import for_app as for_app
+from dostavka.operations.common import plural as plural
 
 _UNITS = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86_400, "w": 604_800}
 _DURATION = re.compile(r"(\d{1,9}(?:\.\d+)?) ?(s|min|m|h|d|w|)")
@@ -40,10 +41,6 @@ def block(text: str, indent: str) -> None:
 
 def stamp(at: datetime, precise: bool = False) -> str:
     return at.isoformat(timespec="milliseconds" if precise else "seconds").replace("+00:00", "Z")
-
-
-def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def operator() -> str:

@@ -12,7 +12,8 @@ from dostavka import operations
 from dostavka.cli import render
 from dostavka.cli.common import emit_json, json_option, load_service
 from dostavka.errors import DostavkaError, summary
-from dostavka.operations import Load, Status
+from dostavka.operations import Load, Status, SubscriptionStatus
+from dostavka.operations.backlogs import with_exact_ages
 from dostavka.operations.common import span
 
 _HEADINGS = ("", "BACKLOG", "AT BROKER", "OLDEST", "RATE/S", "RETRYING", "HELD KEYS", "DEAD", "PROCESSES")
@@ -43,6 +44,8 @@ def status(
                 found[app] = operations.status(service)
             except DostavkaError as error:  # one database that is down must not hide the others
                 failures.append(f"{service.name}: {render.for_app(summary(error), app)}")
+        producers = [services[app] for app in found]
+        found = {app: with_exact_ages(report, services[app], producers) for app, report in found.items()}
         if as_json and watch:
             click.echo(json.dumps(to_jsonable_python(list(found.values()))))
         elif as_json:
@@ -85,11 +88,17 @@ def _show(app: str, report: Status) -> None:
 
 
 def _row(name: str, load: Load, queued: int | str | None) -> tuple[object, ...]:
-    oldest = None if load.oldest_age is None else span(load.oldest_age)
-    if oldest is None and queued:  # the broker does not tell the age of what it holds
-        oldest = "unknown"
+    oldest = _oldest(load)
     rate = f"{load.rate:.{1 if load.rate >= 1 or not load.rate else 2}f}"
     return name, load.backlog, queued, oldest, rate, load.retrying, load.held_keys, load.dead, load.processes
+
+
+def _oldest(load: Load) -> str | None:
+    if load.oldest_age is not None:
+        return span(load.oldest_age)
+    if isinstance(load, SubscriptionStatus) and load.queued_age is not None:
+        return f"up to {span(load.queued_age)}"
+    return "unknown" if isinstance(load, SubscriptionStatus) and load.queue_problem else None
 
 
 def _notes(report: Status) -> Iterator[str]:
@@ -107,6 +116,8 @@ def _notes(report: Status) -> Iterator[str]:
             yield f"{one.name} has no handlers in this code any more"
         elif not one.processes:
             yield f"no process is running {one.name}: `dostavka run APP`"
+        if one.stalled_for:
+            yield f"{one.name} is stalled: it has work, and has finished none for {span(one.stalled_for)}"
         if one.paused_at:
             yield f"{one.name} is paused since {render.stamp(one.paused_at)}: `dostavka resume APP {one.name}`"
         if one.tripped_at:

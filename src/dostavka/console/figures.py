@@ -7,9 +7,17 @@ from dostavka.operations import Load, SubscriptionStatus
 
 
 class Figure(NamedTuple):
+    """A number on a page.
+
+    Attributes:
+        value: The number. If it is not known, the least that it can be.
+        is_known: Whether every part of it could be read.
+        is_upper_bound: Whether the true number may be smaller.
+    """
+
     value: float | None
-    """If it is not known, the least that it can be."""
     is_known: bool
+    is_upper_bound: bool = False
 
 
 def waiting(loads: Sequence[Load]) -> Figure:
@@ -20,13 +28,16 @@ def waiting(loads: Sequence[Load]) -> Figure:
 
 
 def oldest(loads: Sequence[Load]) -> Figure:
-    """The longest wait, in seconds. The broker does not tell the age of what it holds."""
+    """The longest wait, in seconds. Of a wait at the broker, only the most that it can be is known."""
     age = max((load.oldest_age for load in loads if load.oldest_age is not None), default=None)
     # What is still at the broker came after whatever its subscription's inbox holds.
-    is_hidden = any(
-        (one.queued or one.queue_problem) and one.oldest_age is None for one in _subscriptions(loads)
-    )
-    return Figure(age, not is_hidden)
+    with_empty_inbox = [one for one in _subscriptions(loads) if one.oldest_age is None]
+    if any(one.queue_problem for one in with_empty_inbox):
+        return Figure(age, is_known=False)
+    at_broker = max((one.queued_age for one in with_empty_inbox if one.queued_age is not None), default=None)
+    if at_broker is not None and at_broker >= (age or 0):
+        return Figure(at_broker, is_known=True, is_upper_bound=True)
+    return Figure(age, is_known=True)
 
 
 def totals(loads: Sequence[Load], is_complete: bool) -> dict[str, Figure]:
@@ -39,7 +50,9 @@ def totals(loads: Sequence[Load], is_complete: bool) -> dict[str, Figure]:
         "dead": Figure(sum(load.dead for load in loads), True),
         "held": Figure(sum(load.held_keys for load in loads), True),
     }
-    return {name: Figure(one.value, one.is_known and is_complete) for name, one in figures.items()}
+    if is_complete:
+        return figures
+    return {name: Figure(None if one.is_upper_bound else one.value, False) for name, one in figures.items()}
 
 
 def _subscriptions(loads: Sequence[Load]) -> list[SubscriptionStatus]:

@@ -3,12 +3,13 @@
 import threading
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from concurrent.futures import Future, wait
 from contextlib import ExitStack, contextmanager
-from typing import TypeVar
+from functools import partial
+from typing import Any, TypeVar
 
 from dostavka.declarations.declaration import Declaration
 from dostavka.errors import ConfigurationError, DostavkaError, summary
+from dostavka.operations.common import BackgroundCall
 
 T = TypeVar("T")
 
@@ -28,7 +29,7 @@ class Fleet:
         self._timeout = timeout
         self._lock = threading.Lock()
         # For each service, the reads that were given up on and still run, with when that was.
-        self._stuck: dict[str, dict[object, float]] = {name: {} for name in self.services}
+        self._stuck: dict[str, dict[BackgroundCall[Any], float]] = {name: {} for name in self.services}
         self._changing = {name: threading.Lock() for name in self.services}
 
     @contextmanager
@@ -43,40 +44,30 @@ class Fleet:
         self, names: Collection[str], question: Callable[[Declaration], T]
     ) -> tuple[dict[str, T], dict[str, str]]:
         """The answers, and why the other services gave none."""
-        asked = {name: self._start(name, question) for name in names if not self._is_silent(name)}
-        wait(asked.values(), self._timeout)
-        answers, failures = {}, {}
-        for name in names:
-            future = asked.get(name)
-            if future is not None and future.done():
-                try:
-                    answers[name] = future.result()
-                except DostavkaError as error:
-                    failures[name] = summary(error)
-                continue
-            failures[name] = f"its database did not answer within {self._timeout:g} s"
-            with self._lock:
-                if future is not None and not future.done():
-                    self._stuck[name][future] = time.monotonic()
+        calls = {
+            name: BackgroundCall(partial(question, self.services[name]))
+            for name in names
+            if not self._is_silent(name)
+        }
+        answers: dict[str, T] = {}
+        failures = dict.fromkeys(names, f"its database did not answer within {self._timeout:g} s")
+        for name, call in calls.items():
+            try:
+                answers[name] = call.result(self._timeout)
+            except DostavkaError as error:
+                failures[name] = summary(error)
+            except TimeoutError:
+                with self._lock:
+                    self._stuck[name][call] = time.monotonic()
+            else:
+                del failures[name]
         return answers, failures
 
     def _is_silent(self, name: str) -> bool:
         """Pages refresh themselves, and must not pile threads and connections onto a silent database."""
         with self._lock:
-            stuck = self._stuck[name].values()
-            return len(stuck) >= _MAX_STUCK or any(time.monotonic() - at < 3 * self._timeout for at in stuck)
-
-    def _start(self, name: str, question: Callable[[Declaration], T]) -> Future[T]:
-        future: Future[T] = Future()
-
-        def ask() -> None:
-            try:
-                future.set_result(question(self.services[name]))
-            except Exception as error:
-                future.set_exception(error)
-            with self._lock:
-                self._stuck[name].pop(future, None)
-
-        # A daemon, unlike a pool's thread, cannot keep the process from exiting.
-        threading.Thread(target=ask, name="dostavka-console", daemon=True).start()
-        return future
+            self._stuck[name] = stuck = {
+                call: at for call, at in self._stuck[name].items() if call.is_running
+            }
+            is_recent = any(time.monotonic() - at < 3 * self._timeout for at in stuck.values())
+            return is_recent or len(stuck) >= _MAX_STUCK

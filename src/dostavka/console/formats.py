@@ -9,6 +9,7 @@ from markupsafe import Markup
 from pydantic_core import from_json
 
 from dostavka.errors import printable
+from dostavka.operations.common import plural as plural
 from dostavka.operations.common import span
 
 MAX_BODY = 100_000
@@ -27,10 +28,6 @@ def number(value: float | None) -> str:
     if value is None:
         return "–"
     return f"{value:,.0f}" if value >= 10 or value == int(value) else f"{value:.2g}"
-
-
-def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def duration(seconds: float | None) -> str:

@@ -70,6 +70,7 @@ def overview(request: PageRequest) -> Response:
             rows[row.service, row.subscription] = row
     loads = [row.load for row in rows.values() if row.load]
     handled = charts.together(line for one in series.values() for name, line in one.items() if name)
+    everything = charts.together(line for one in series.values() for line in one.values())
     return request.render(
         "overview",
         chosen_service=chosen_service,
@@ -80,7 +81,11 @@ def overview(request: PageRequest) -> Response:
         diagram=flows.diagram(routes),
         rows=rows,
         totals=figures.totals(loads, is_complete=not request.unavailable),
-        charts=(charts.rate_chart(handled), charts.lag_chart(handled)),
+        charts=(
+            charts.backlog_chart(everything, loads),
+            charts.rate_chart(handled),
+            charts.lag_chart(handled),
+        ),
         window=window,
         windows=WINDOWS,
     )
@@ -120,7 +125,7 @@ def queue(request: PageRequest) -> Response:
         totals=figures.totals([load], is_complete=True),
         types=sorted(declared.reader.types - declared.internal) if declared else [],
         processes=[one for one in status.processes if (name in one.subscriptions if name else one.relay)],
-        charts=(charts.rate_chart(points), charts.lag_chart(points)),
+        charts=(charts.backlog_chart(points, [load]), charts.rate_chart(points), charts.lag_chart(points)),
         window=window,
         windows=WINDOWS,
     )

@@ -16,6 +16,7 @@ from dostavka.console import figures, formats, notices, states
 from dostavka.console.fleet import Fleet
 from dostavka.declarations.declaration import Declaration
 from dostavka.operations import Status
+from dostavka.operations.backlogs import with_exact_ages
 from dostavka.operations.common import for_app
 
 T = TypeVar("T")
@@ -115,6 +116,10 @@ class PageRequest:
         self.statuses = self.ask_each(
             lambda one: operations.status(one, broker_timeout=2.0 if broker else None)
         )
+        # Only now, since a producer whose database is silent would hold up its subscribers' reads.
+        if any(one.queued for status in self.statuses.values() for one in status.subscriptions):
+            statuses, producers = self.statuses, self.available
+            self.statuses = self.ask_each(lambda one: with_exact_ages(statuses[one.name], one, producers))
 
     def ask_each(self, question: Callable[[Declaration], T], only: Declaration | None = None) -> dict[str, T]:
         """The answers of the services that are up. One that fails is not asked again for this page."""

@@ -62,6 +62,8 @@ def of_load(load: Load) -> list[Badge]:
     if isinstance(load, SubscriptionStatus):
         if load.paused_at:
             badges.append(_STATES["paused"])
+        if load.stalled_for and load.processes:
+            badges.append(Badge("Stalled", "bad"))
         if load.gap_at:
             badges.append(Badge("Gap", "bad"))
         if load.queue_problem:

@@ -22,6 +22,7 @@ GROUP = 60
 """The most messages that commit between two waits for the disk."""
 BATCH = 500
 TIMEOUT = 300.0
+STALLED_AFTER = 60.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,6 +98,8 @@ class Subscription:
         self.concurrency = concurrency
         self.foreign_queue: str | None = None
         self.skips_other_types = False
+        self.stalled_after = STALLED_AFTER
+        """The seconds for which it may have work and finish none, before it is reported as stalled."""
         self.reply_queues: tuple[str, ...] = ()
         """Shell-style patterns of the queues that an AMQP caller may name in `reply_to`."""
         self.handlers: list[Handler] = []

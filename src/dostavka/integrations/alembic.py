@@ -38,6 +38,10 @@ def downgrade(version: int, *, schema: str | None = None, discard: bool = False)
                     f"dostavka_{name} still holds messages; let the service finish them, or pass discard=True"
                 )
     _execute([f"DROP TABLE IF EXISTS {dialect.table(name)}" for name in names])
+    if version == 2:
+        _execute(
+            [f"ALTER TABLE {dialect.table(table)} DROP COLUMN {column}" for table, column, _ in v2.COLUMNS]
+        )
     if version > 1:
         _execute(
             [*dialect.drop_routines(), f"DELETE FROM {dialect.table('schema')} WHERE version = {version}"]

@@ -2,87 +2,150 @@
 
 import os
 import socket
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import partial
 from typing import Any
 
 from dostavka.declarations.declaration import Declaration
+from dostavka.declarations.subscription import STALLED_AFTER
 from dostavka.errors import DostavkaError, clean, summary
 from dostavka.gaps.reports import gap_advice
 from dostavka.handling.presence import SILENT
 from dostavka.operations.common import Question, maybe_moment, moment, run, short_name, span
+from dostavka.operations.queue_ages import first_queued
 from dostavka.store import dropped, gaps, holds, registry
 from dostavka.store.records import State
-from dostavka.store.reports import counts
+from dostavka.store.reports import counts, progress
 from dostavka.store.sql import Sql
 
 RATE_WINDOW = 60.0
+_CLOCK_SKEW = 5.0
 
 
 @dataclass(frozen=True)
 class Process:
+    """A process of a service, as its latest heartbeat describes it.
+
+    Attributes:
+        id: A random name, new at each start.
+        host: The name of its machine or container.
+        pid: Its process id there.
+        live: Whether it has been heard from in the last 3 seconds, or is `busy`.
+        silence: The seconds since its latest heartbeat.
+        busy: It is live but cannot say so, because a long transaction has SQLite's one write lock.
+        relay: "leading", "standby", or None if it runs no relay.
+        subscriptions: Those whose handlers it runs.
+        problems: For each of its parts that is failing, the error.
+    """
+
     id: str
     host: str
     pid: int
     live: bool
     silence: float
     busy: bool
-    """It is live but cannot say so, because a long transaction has SQLite's one write lock."""
     relay: str | None
-    """"leading", "standby", or None if it runs no relay."""
     subscriptions: tuple[str, ...]
     problems: dict[str, str]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Load:
+    """The figures that an outbox and a subscription both have.
+
+    Attributes:
+        backlog: Messages in the database that are ready or due, retrying or behind a held key. Dead and
+            unrouted ones are counted apart.
+        oldest_age: The seconds since the oldest of them was written by its producer, or fell due. None if
+            there are none.
+        rate: Messages confirmed or handled a second, over the last minute.
+        retrying: Messages that wait for their next attempt.
+        held_keys: Keys that wait for a retrying or dead message.
+        dead: Dead letters.
+        processes: The live processes that work on it.
+        busy: Whether all of those are `Process.busy`.
+    """
+
     backlog: int
-    """Messages that are ready or due, retrying or behind a held key. Dead and unrouted ones are counted apart."""
     oldest_age: float | None
     rate: float
-    """Messages a second over the last minute."""
     retrying: int
     held_keys: int
     dead: int
     processes: int
-    """The live processes that work on it."""
     busy: bool
-    """Whether all of those are `Process.busy`."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class OutboxStatus(Load):
+    """What a service has committed and not yet sent.
+
+    Attributes:
+        unrouted: Messages that no subscription takes yet.
+        scheduled: Delayed messages that are not due yet. Those that are due are part of the backlog.
+        relay_problem: Why it cannot send, if a relay runs and none can.
+    """
+
     unrouted: int
     scheduled: int
-    """Delayed messages that are not due yet. Those that are due are part of the backlog."""
     relay_problem: str | None
-    """Why it cannot send, if a relay runs and none can."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class SubscriptionStatus(Load):
+    """What waits for a subscription, in its inbox and at the broker.
+
+    Attributes:
+        name: Its name, without the namespace.
+        declared: False once its handlers are gone from the code.
+        skipped: Stale events that its `revision=` guard has passed over.
+        dropped: Deliveries of types that it skips, and those that are no messages, such as heartbeats.
+        idle: The seconds since it last received a message, or since it was created.
+        received_up_to: When the latest message that it has received was written, or else when it was created.
+        stalled_for: The seconds for which it has had work and finished none, once that is longer than its
+            `stalled_after=`. A paused subscription is not stalled.
+        paused_at: When an operator paused it.
+        tripped_at: When one of its handlers was slowed down for failing on every message.
+        gap_at: When it found that it may have missed messages.
+        gap_advice: What happened then, and the command that repairs it.
+        queued: Messages that wait at the broker, beside `backlog`. None if there is no queue, or no answer.
+        queued_age: The oldest of those has waited there for at most this many seconds. None if there are none.
+        consumers: The queue's consumers.
+        queue_problem: Why the queue could not be measured.
+    """
+
     name: str
     declared: bool
-    """False once its handlers are gone from the code."""
     skipped: int
     dropped: int
-    """Deliveries of types that it skips, and those that are no messages, such as heartbeats."""
     idle: float
-    """Seconds since it last received a message, or since it was created."""
+    received_up_to: datetime
+    stalled_for: float | None
     paused_at: datetime | None
     tripped_at: datetime | None
     gap_at: datetime | None
     gap_advice: str | None
     queued: int | None = None
-    """Messages that wait at the broker, beside `backlog`. None if there is no queue, or no answer."""
+    queued_age: float | None = None
     consumers: int | None = None
     queue_problem: str | None = None
 
 
 @dataclass(frozen=True)
 class Status:
+    """One service at one moment.
+
+    Attributes:
+        service: Its name.
+        namespace: Its namespace.
+        at: When it was read, by the database's clock.
+        outbox: What it has yet to send.
+        subscriptions: Each that its database knows, even if the handlers are gone from the code.
+        processes: Those that are running, and those that fell silent without stopping.
+    """
+
     service: str
     namespace: str
     at: datetime
@@ -93,18 +156,29 @@ class Status:
     def breaches(
         self, *, max_age: float | None = None, max_backlog: int | None = None, max_dead: int | None = None
     ) -> list[str]:
-        """What is over a threshold. Each applies to the outbox and to every subscription separately."""
+        """What is over a threshold, in words. Each applies to the outbox and to every subscription separately.
+
+        A queue that cannot be measured breaches `max_age` and `max_backlog`.
+
+        Args:
+            max_age: The seconds that a message may wait, in the database or at the broker.
+            max_backlog: The messages that may wait, in both together.
+            max_dead: The dead letters that there may be.
+        """
         found = []
         for load in (self.outbox, *self.subscriptions):
             name, backlog = f"the outbox of {self.service}", load.backlog
             if isinstance(load, SubscriptionStatus):
                 name, backlog = f"the subscription {load.name}", backlog + (load.queued or 0)
-                # What waits at the broker has no visible age, and must not pass for nothing waiting.
                 if load.queue_problem and (max_age is not None or max_backlog is not None):
                     found.append(f"the queue of {load.name} cannot be measured: {load.queue_problem}")
-                elif max_age is not None and load.queued and not load.consumers and load.idle > max_age:
+                elif (
+                    max_age is not None
+                    and load.oldest_age is None
+                    and (age := load.queued_age or 0) > max_age
+                ):
                     found.append(
-                        f"{name} has {load.queued} at the broker and has received nothing for {span(load.idle)}"
+                        f"{name} has {load.queued} at the broker, for up to {span(age)} (limit {span(max_age)})"
                     )
             if max_age is not None and (age := load.oldest_age or 0) > max_age:
                 found.append(f"{name} has a message that has waited {span(age)} (limit {span(max_age)})")
@@ -115,8 +189,22 @@ class Status:
         return found
 
 
-def status(service: Declaration, *, broker_timeout: float | None = 3.0) -> Status:
-    """With `broker_timeout=None` only the database is read."""
+def status(
+    service: Declaration, *, broker_timeout: float | None = 3.0, producers: Collection[Declaration] = ()
+) -> Status:
+    """Read what waits in a service's outbox and subscriptions, and who is working on it. Changes nothing.
+
+    Args:
+        service: The service. It need not be running.
+        broker_timeout: The seconds that the broker gets to answer, after which each subscription has a
+            `queue_problem`. With None, only the database is read.
+        producers: Services that send to it. Their histories make `queued_age` exact while nobody reads the
+            queue. Without them it counts from the last message received, however long nothing came after that.
+
+    Raises:
+        DatabaseError: The service's database cannot be read.
+        SchemaError: Its tables are missing, or are of another version.
+    """
     questions = {}
     if service.broker is not None and broker_timeout is not None:
         questions = {
@@ -134,9 +222,27 @@ def status(service: Declaration, *, broker_timeout: float | None = 3.0) -> Statu
             return replace(one, queue_problem=summary(error))
         if queue is None:
             return replace(one, queue_problem="its queue is missing at the broker; run `dostavka setup APP`")
-        return replace(one, queued=queue.messages, consumers=queue.consumers)
+        age = max(0.0, (found.at - one.received_up_to).total_seconds()) if queue.messages else None
+        return replace(one, queued=queue.messages, queued_age=age, consumers=queue.consumers)
 
-    return replace(found, subscriptions=tuple(map(with_queue, found.subscriptions)))
+    found = replace(found, subscriptions=tuple(map(with_queue, found.subscriptions)))
+    return with_exact_ages(found, service, producers)
+
+
+def with_exact_ages(found: Status, service: Declaration, producers: Collection[Declaration]) -> Status:
+    """A status whose `queued_age`s are narrowed down by the histories of these producers."""
+
+    def narrowed(one: SubscriptionStatus) -> SubscriptionStatus:
+        # A queue that is being read moves too fast for this, and its latest receipt tells the age well.
+        if not one.queued or one.consumers:
+            return one
+        since = one.received_up_to.timestamp() - _CLOCK_SKEW
+        written_at = first_queued(service.subscriptions[one.name], one.queued, since, producers)
+        if written_at is None:
+            return one
+        return replace(one, queued_age=max(0.0, found.at.timestamp() - written_at))
+
+    return replace(found, subscriptions=tuple(map(narrowed, found.subscriptions)))
 
 
 def processes(sql: Sql, service: Declaration) -> tuple[Process, ...]:
@@ -180,6 +286,12 @@ def relay_problem(service: Declaration, live: Sequence[Process]) -> str | None:
     return problems[0] if problems and all(problems) else None
 
 
+def _stalled_for(sql: Sql, service: Declaration, name: str, queue: str) -> float | None:
+    limit = service.subscriptions[name].stalled_after if name in service.subscriptions else STALLED_AFTER
+    seconds = progress.without_progress(sql, queue)
+    return seconds if seconds is not None and seconds >= limit else None
+
+
 def _read(sql: Sql, service: Declaration) -> Status:
     now, everyone = counts.now(sql), processes(sql, service)
     live = [process for process in everyone if process.live]
@@ -189,7 +301,7 @@ def _read(sql: Sql, service: Declaration) -> Status:
     ) -> tuple[Load, int]:
         states = counts.by_state(sql, queue_table)
         number = {state: states[state][0] if state in states else 0 for state in State}
-        waiting = [states[state] for state in (State.READY, State.WAITING, State.PARKED) if state in states]
+        waiting = [states[state] for state in counts.BACKLOG_STATES if state in states]
         if overdue is not None:
             waiting.append(overdue)
         ((moved, _),) = counts.moved(sql, queue_table, now - RATE_WINDOW, RATE_WINDOW)
@@ -213,6 +325,7 @@ def _read(sql: Sql, service: Declaration) -> Status:
     for queue, created_at, paused_at, tripped_at, gap_at in counts.subscriptions(sql, service.full_name):
         name = short_name(service, queue)
         incoming, _ = load(holds.inbox_table(queue), [one for one in live if name in one.subscriptions])
+        received_at, written_at = counts.last_received(sql, queue) or (created_at, created_at)
         subscriptions.append(
             SubscriptionStatus(
                 **vars(incoming),
@@ -220,7 +333,9 @@ def _read(sql: Sql, service: Declaration) -> Status:
                 declared=any(one.name == name for one in service.handled),
                 skipped=counts.skipped(sql, queue),
                 dropped=dropped.total(sql, queue),
-                idle=max(0.0, now - (counts.last_received(sql, queue) or created_at)),
+                idle=max(0.0, now - received_at),
+                received_up_to=moment(written_at),
+                stalled_for=_stalled_for(sql, service, name, queue) if incoming.backlog else None,
                 paused_at=maybe_moment(paused_at),
                 tripped_at=maybe_moment(tripped_at),
                 gap_at=maybe_moment(gap_at),

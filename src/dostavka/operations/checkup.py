@@ -97,7 +97,11 @@ def _work(report: Status) -> Iterator[Finding]:
         text = f"no subscription takes {report.outbox.unrouted:,} of its messages"
         yield Finding("unrouted", "warning", text, "dostavka setup SUBSCRIBER_APP")
     for one in report.subscriptions:
-        if one.processes:
+        if one.processes and one.stalled_for:
+            text = f"{one.name} is stalled: it has work, and has finished none for {span(one.stalled_for)}"
+            fix = "look for a handler that hangs, waits for a lock or keeps failing; or raise stalled_after="
+            yield Finding("workers", "error", text, fix)
+        elif one.processes:
             yield Finding("workers", "ok", f"{one.name} is running")
         elif one.declared or one.backlog:
             text = f"no process is running {one.name}; {one.backlog:,} waiting in its inbox"

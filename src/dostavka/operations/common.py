@@ -86,6 +86,11 @@ def span(seconds: float) -> str:
     return f"{seconds:.1f} s" if seconds < 10 else f"{seconds:.0f} s"
 
 
+def plural(count: int, noun: str) -> str:
+    """A number with its noun, as in "1 message" and "1,200 messages"."""
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
 def split_key(stored: str | None) -> tuple[str | None, str | None]:
     """A stored key's value and its key space."""
     if stored is None or SEPARATOR not in stored:
@@ -122,24 +127,41 @@ def replay_command(subscription: str | None, message_id: str) -> str:
     return command("dead replay", *place, "--id", message_id)
 
 
-class Question(Generic[T]):
-    """A question to the broker, on a thread of its own: a silent broker must not hold up a report."""
+class BackgroundCall(Generic[T]):
+    """A call on a thread of its own, so that a silent server cannot hold up a report. It starts at once."""
+
+    def __init__(self, function: Callable[[], T]) -> None:
+        self._started_at = time.monotonic()
+        self._outcome: Future[T] = Future()
+        # A daemon, unlike a pool's thread, cannot keep the process from exiting.
+        threading.Thread(target=self._call, args=(function,), name="dostavka-read", daemon=True).start()
+
+    def _call(self, function: Callable[[], T]) -> None:
+        try:
+            self._outcome.set_result(function())
+        except Exception as error:
+            self._outcome.set_exception(error)
+
+    @property
+    def is_running(self) -> bool:
+        return not self._outcome.done()
+
+    def result(self, timeout: float) -> T:
+        """What the call returns or raises. Raises `TimeoutError` once `timeout` seconds have passed since its start."""
+        return self._outcome.result(max(0.0, self._started_at + timeout - time.monotonic()))
+
+
+class Question(BackgroundCall[T]):
+    """A background call to the broker, which has `timeout` seconds to answer."""
 
     def __init__(self, ask: Callable[[], T], timeout: float) -> None:
+        super().__init__(ask)
         self._timeout = timeout
-        self._deadline = time.monotonic() + timeout
-        self._answer: Future[T] = Future()
-        threading.Thread(target=self._ask, args=(ask,), name="dostavka-question", daemon=True).start()
-
-    def _ask(self, ask: Callable[[], T]) -> None:
-        try:
-            self._answer.set_result(ask())
-        except Exception as error:
-            self._answer.set_exception(error)
 
     def answer(self) -> T:
+        """Raises `BrokerUnavailable` if the time runs out."""
         with contextlib.suppress(TimeoutError):
-            return self._answer.result(max(0.0, self._deadline - time.monotonic()))
+            return self.result(self._timeout)
         raise BrokerUnavailable(
             f"the broker did not answer within {self._timeout:g} s; check that it is running and reachable"
         )

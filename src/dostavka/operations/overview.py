@@ -9,7 +9,7 @@ from dostavka.declarations.declaration import Declaration
 from dostavka.operations.common import OperationError, moment, queue_tables, run, split_key, subscription_name
 from dostavka.operations.letters import DeadLetter, RetryingMessage, as_failed
 from dostavka.operations.waits import Snapshot, Wait
-from dostavka.store.reports import counts, letters
+from dostavka.store.reports import counts, letters, progress
 from dostavka.store.sql import Sql
 
 _SAMPLE = 5000
@@ -46,12 +46,22 @@ class ServiceMap:
 
 @dataclass(frozen=True)
 class Point:
+    """One interval of an outbox's or a subscription's history.
+
+    Attributes:
+        at: The end of the interval.
+        messages: How many were confirmed, or handled, in it.
+        rate: The same, per second.
+        lag: The longest wait among them, in seconds since the producer wrote the message. None if there were none.
+        backlog: How many had been written and were not done at its end. For a subscription, a message is
+            counted once it has arrived, back to when it was written.
+    """
+
     at: datetime
-    """The end of its interval."""
     messages: int
     rate: float
     lag: float | None
-    """The longest wait among them, in seconds: from writing to confirmation, or from arrival to handling."""
+    backlog: int = 0
 
 
 @dataclass(frozen=True)
@@ -112,17 +122,28 @@ def _seen(service: Declaration) -> tuple[str, ...]:
 def series(
     service: Declaration, subscription: str | None = None, *, window: float = 900.0, points: int = 60
 ) -> list[Point]:
-    """The rate and lag of a subscription, or of the outbox, over the last `window` seconds, oldest first."""
+    """The recent rate, lag and backlog of a subscription or of the outbox, oldest first.
+
+    They come from the history, so they need no running process and reach back as far as retention.
+
+    Args:
+        service: The service.
+        subscription: One of its subscriptions, or None for its outbox.
+        window: How many seconds to look back.
+        points: Into how many equal intervals to divide them, up to 1,000.
+    """
     if not 0 < window <= 1e9 or not 1 <= points <= 1000:
         raise OperationError("window must be seconds above zero, and points from 1 to 1000")
 
     def read(sql: Sql) -> list[Point]:
         name = None if subscription is None else subscription_name(sql, service, subscription)
         start, step = counts.now(sql) - window, window / points
-        moved = counts.moved(sql, queue_tables(sql, service)[name], start, step, points)
+        queue_table = queue_tables(sql, service)[name]
+        moved = counts.moved(sql, queue_table, start, step, points)
+        backlogs = progress.backlog_history(sql, queue_table, start, step, points)
         return [
-            Point(moment(start + number * step), messages, messages / step, lag)
-            for number, (messages, lag) in enumerate(moved, 1)
+            Point(moment(start + number * step), messages, messages / step, lag, backlog)
+            for number, ((messages, lag), backlog) in enumerate(zip(moved, backlogs, strict=True), 1)
         ]
 
     return run(service, read)

@@ -1,7 +1,7 @@
 """`trace`: follows messages through the databases of one or several services."""
 
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -24,11 +24,11 @@ from dostavka.operations.waits import Snapshot, Wait
 from dostavka.store import holds, inbox
 from dostavka.store.records import State, route_to, split_route
 from dostavka.store.reports import letters, search
-from dostavka.store.reports.search import Match, Receipt, Written
+from dostavka.store.reports.search import Match, Receipt, Unsent, Written
 from dostavka.store.sql import Sql
 
 MAX_LIMIT = 1000
-_CAUSED = 1000
+_MOST_CAUSES = 5000
 
 
 @dataclass
@@ -77,19 +77,21 @@ def trace(
         raise OperationError("offset must be 0 or more")
     text = stored_key(term)
     snapshots = [run(service, Snapshot, service) for service in dict.fromkeys(services)]
-    matches = _find(snapshots, text, [by] if by else search.KINDS, offset + limit + 1)
+    matches, unsent = _find(snapshots, text, [by] if by else search.KINDS, offset + limit + 1)
     if not (ids := matches[offset : offset + limit]):
         return Trace(text, (), False)
 
     # Producers first: a message that moves on meanwhile is then found further along, never nowhere.
     found: _Found = defaultdict(_Facts)
-    for read in (_read_written, _read_received):
-        for snapshot in snapshots:
-            run(snapshot.service, read, snapshot, ids, found)
+    for snapshot in snapshots:
+        run(snapshot.service, _read_written, snapshot, ids, unsent[snapshot.service].matching, found)
+    for snapshot in snapshots:
+        run(snapshot.service, _read_received, snapshot, ids, found)
     chains = sorted({facts.first.correlation_id or facts.first.id for facts in found.values()})
     caused: dict[str | None, dict[str, Caused]] = defaultdict(dict)
     for service in (snapshot.service for snapshot in snapshots if snapshot.queues and chains):
-        for row in run(service, search.caused, service.full_name, ids, chains, _CAUSED):
+        sent = run(service, search.sent_because_of, service.full_name, ids, chains)
+        for row in unsent[service].caused + sent:
             caused[row.causation_id][row.id] = Caused(row.id, row.type, service.name, moment(row.created_at))
     journeys = [
         _journey(source, facts, snapshots, sorted(caused[message_id].values(), key=lambda one: one.at))
@@ -124,18 +126,41 @@ def has_handled(
     return run(service, read)
 
 
-def _find(snapshots: list[Snapshot], text: str, kinds: Collection[str], limit: int) -> list[str]:
-    """The ids that match, most wanted first. The first `limit` are the same whatever the limit."""
-    unsent: list[Match] = []
+def _find(
+    snapshots: list[Snapshot], text: str, kinds: Collection[str], limit: int
+) -> tuple[list[str], dict[Declaration, Unsent]]:
+    """The ids that match, most wanted first, and what each service has yet to send of them or because of them.
+
+    The first `limit` ids are the same whatever the limit.
+    """
+    # Only a message that has left its outbox can have caused others. Knowing those first lets one pass
+    # over each outbox find both the matches and the messages that were caused.
+    causes = _ranked(text, *_find_in_history(snapshots, text, kinds, limit))[:limit][-_MOST_CAUSES:]
+    unsent = {
+        one.service: run(one.service, search.find_unsent, one.service.full_name, text, kinds, limit, causes)
+        for one in snapshots
+    }
+    waiting = [Match(row.created_at, row.seq, row.id) for one in unsent.values() for row in one.matching]
+    # The history is searched again, so that a message which left its outbox meanwhile is not missed.
+    return _ranked(text, *_find_in_history(snapshots, text, kinds, limit), waiting), unsent
+
+
+def _find_in_history(
+    snapshots: list[Snapshot], text: str, kinds: Collection[str], limit: int
+) -> tuple[list[Match], list[Match]]:
+    """The oldest matches that wait in an inbox, and the latest that have been sent or received."""
     unhandled: list[Match] = []
     latest: list[Match] = []
-    # In the direction of travel, so that a message which moves on meanwhile is found further along.
-    for snapshot in snapshots:
-        unsent += run(snapshot.service, search.find_unsent, snapshot.service.full_name, text, kinds, limit)
     for snapshot in snapshots:
         service, queues = snapshot.service, snapshot.queues
         unhandled += run(service, search.find_unhandled, queues, text, kinds, limit)
         latest += run(service, search.find_latest, service.full_name, queues, text, kinds, limit)
+    return unhandled, latest
+
+
+def _ranked(
+    text: str, unhandled: list[Match], latest: list[Match], unsent: Sequence[Match] = ()
+) -> list[str]:
     # The oldest message that waits is the one that holds its key up.
     ids = dict.fromkeys(
         match.id for match in (*sorted(unhandled), *sorted(unsent), *sorted(latest, reverse=True))
@@ -144,9 +169,11 @@ def _find(snapshots: list[Snapshot], text: str, kinds: Collection[str], limit: i
     return sorted(ids, key=lambda message_id: message_id != text)
 
 
-def _read_written(sql: Sql, snapshot: Snapshot, ids: list[str], found: _Found) -> None:
-    service = snapshot.service
-    rows = search.written(sql, service.full_name, ids)
+def _read_written(
+    sql: Sql, snapshot: Snapshot, ids: list[str], not_sent: list[Written], found: _Found
+) -> None:
+    service, wanted = snapshot.service, set(ids)
+    rows = [row for row in not_sent if row.id in wanted] + search.sent(sql, service.full_name, ids)
     unsent = [row.seq for row in rows if row.sent_at is None and row.due_at is None]
     pending = letters.pending(sql, snapshot.queue_tables[None], unsent)
     for row in rows:

@@ -21,6 +21,7 @@ from dostavka.relay.relay import Relay
 from dostavka.runtime import parts
 from dostavka.runtime.loop import Loop, Step
 from dostavka.runtime.retention import Cleaner
+from dostavka.runtime.stalls import StallWatch
 from dostavka.store import migrations, registry
 from dostavka.store.database import LibraryConnection
 from dostavka.wakeups import WakeEvent
@@ -65,6 +66,7 @@ class Runtime:
             service.full_name, [one.queue_name for one in self._subscriptions], self._report
         )
         self._intake: Intake | None = None
+        self._stall_watch: StallWatch | None = None
         self._signals: list[tuple[str, WakeEvent]] = []
         # In the order in which they stop: what brings work, what serves handlers, and the rest.
         self._feeding: list[Loop] = []
@@ -128,7 +130,7 @@ class Runtime:
         return self
 
     def _add_housekeeping(self) -> None:
-        """Trimming history, and checking that the database still has the rest. No message waits for either."""
+        """Trimming history, checking that the database still has the rest, and looking for stalls."""
         service, connection = self.service, self._connection()
         steps = [Step(f"{service.name} retention", Cleaner(service, connection, self._moved).step)]
         closing: list[Callable[[], object]] = [connection.close]
@@ -137,6 +139,9 @@ class Runtime:
             steps.insert(0, step := Step(f"{service.name} checkpoints", watch.step))
             watch.wake = step.set
             closing.insert(0, watch.close)
+        if self._subscriptions:
+            self._stall_watch = StallWatch(self._subscriptions, connection)
+            steps.append(Step(f"{service.name} stall watch", self._stall_watch.step))
         self._upkeep.append(Loop(f"{service.name} housekeeping", steps, closing))
 
     def _add_relay(self) -> None:
@@ -224,6 +229,16 @@ class Runtime:
 
     def health(self) -> Health:
         """What is wrong just now, if anything. It does no I/O."""
+        health = self._own_health()
+        stalled = self._stall_watch.stalled if self._stall_watch else {}
+        stalls = {
+            f"{self.service.name} subscription {name}": f"stalled: it has work, and has finished none for {seconds:.0f} s"
+            for name, seconds in stalled.items()
+        }
+        return Health(health.live, health.problems | stalls)
+
+    def _own_health(self) -> Health:
+        """Without stalls, which are a whole subscription's and which `status` finds by itself."""
         name = self.service.name
         problems = {
             step.name: step.backoff.problem
@@ -247,7 +262,7 @@ class Runtime:
         stalled = [one.name for one in dispatchers if one.is_stalled]
         return {
             "relay": relay,
-            "problems": self.health().problems,
+            "problems": self._own_health().problems,
             "stalled": stalled,
             "routes": self._routes,
         }

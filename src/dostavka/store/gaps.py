@@ -5,6 +5,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from dostavka.store import registry
+from dostavka.store.erasure import erased_id
 from dostavka.store.sql import Sql
 
 
@@ -31,6 +32,13 @@ def newest_receipt(sql: Sql, subscription: str) -> ReceiptKey | None:
 
 def receipts_by_id(sql: Sql, subscription: str, ids: Collection[str]) -> dict[str, ReceiptKey]:
     """Those of these messages that have a receipt, from any source."""
+    found = _receipts_by_id(sql, subscription, ids)
+    # `forget` may have replaced an id a moment ago, which is no loss.
+    erased = {erased_id(id): id for id in ids if id not in found}
+    return found | {erased[id]: key for id, key in _receipts_by_id(sql, subscription, erased).items()}
+
+
+def _receipts_by_id(sql: Sql, subscription: str, ids: Collection[str]) -> dict[str, ReceiptKey]:
     if not ids:
         return {}
     with sql.transaction(None, *sql.dialect.by_index):

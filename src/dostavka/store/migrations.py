@@ -13,7 +13,9 @@ def _first(dialect: Dialect) -> list[str]:
 
 
 def _second(dialect: Dialect) -> list[str]:
-    return [statement for table in v2.TABLES for statement in dialect.create(table)] + dialect.routines()
+    tables = [statement for table in v2.TABLES for statement in dialect.create(table)]
+    columns = [statement for column in v2.COLUMNS for statement in dialect.add_column(*column)]
+    return tables + columns + dialect.routines()
 
 
 STEPS: list[Callable[[Dialect], list[str]]] = [_first, _second]

@@ -11,8 +11,8 @@ from prometheus_client.registry import Collector
 
 from dostavka.declarations.declaration import Declaration
 from dostavka.errors import ConfigurationError
-from dostavka.operations import Status, status
-from dostavka.operations.common import Question
+from dostavka.operations import Status, SubscriptionStatus, status
+from dostavka.operations.common import BackgroundCall
 
 log = logging.getLogger("dostavka")
 
@@ -37,7 +37,21 @@ _OUTBOX: _Table = _BOTH | {
     "unrouted_messages": ("Messages that no queue takes yet.", lambda one: one.unrouted),
     "scheduled_messages": ("Delayed messages that are not due yet.", lambda one: one.scheduled),
 }
+
+
+def _oldest_anywhere(one: SubscriptionStatus) -> float | None:
+    """What is still at the broker came after whatever the inbox holds."""
+    if one.oldest_age is not None:
+        return one.oldest_age
+    return None if one.queue_problem else one.queued_age or 0
+
+
 _INBOX: _Table = _BOTH | {
+    "oldest_age_seconds": (
+        "The age of the oldest waiting message, in the inbox or at the broker; 0 if none, absent if unknown.",
+        _oldest_anywhere,
+    ),
+    "stalled": ("1 while it has work and finishes none.", lambda one: one.stalled_for is not None),
     "paused": ("1 while an operator has paused it.", lambda one: one.paused_at is not None),
     "tripped": (
         "1 while it only probes, because every message fails.",
@@ -71,16 +85,14 @@ class Gauges(Collector):
         return []
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
-        questions = {
-            name: Question(partial(_read, *one), TIMEOUT) for name, one in list(self._services.items())
-        }
+        reads = {name: BackgroundCall(partial(_read, *one)) for name, one in list(self._services.items())}
         up = GaugeMetricFamily(
             "dostavka_database_up", "1 if this scrape read the database.", labels=["service"]
         )
         found: list[Status] = []
-        for name, question in questions.items():
+        for name, read in reads.items():
             try:
-                found.append(question.answer())
+                found.append(read.result(TIMEOUT))
             except Exception:  # its gauges are left out: a zero would say that nothing waits
                 log.warning("%s: a scrape could not read the database; run `dostavka doctor APP`", name)
                 up.add_metric([name], 0)

@@ -187,6 +187,10 @@ class Dialect(ABC):
                 f" ON {name} ({index.columns}){f' WHERE {index.where}' if index.where else ''}"
             )
 
+    def add_column(self, table: str, column: str, kind: str) -> list[str]:
+        """The DDL that gives a table of an earlier version another column, of one of the `types`."""
+        return [f"ALTER TABLE {self.table(table)} ADD COLUMN {column} {self.types[kind]}"]
+
     def preamble(self) -> list[str]:
         """DDL to run before the first table."""
         return []
@@ -332,6 +336,7 @@ class Dialect(ABC):
             rows: list[dict[str, Any]] = [
                 {name: getattr(arrival, name) for name in Arrival.__slots__}
                 | {"subscription": subscription, "now": now, "size": len(arrival.body)}
+                | {"written_at": min(arrival.written_at or now, now)}  # the producer's clock may be ahead
                 | (
                     {
                         "state": int(State.DEAD if arrival.reason else State.READY),
@@ -342,15 +347,15 @@ class Dialect(ABC):
                 if (arrival.id, arrival.source) not in known
             ]
             sql.many(
-                "INSERT INTO {receipts} (subscription, id, source, type, message_key, correlation_id, at)"
-                " VALUES (:subscription, :id, :source, :type, :key, :correlation_id, :now)",
+                "INSERT INTO {receipts} (subscription, id, source, type, message_key, correlation_id, at,"
+                " written_at) VALUES (:subscription, :id, :source, :type, :key, :correlation_id, :now, :written_at)",
                 rows,
             )
             known = numbers()
             sql.many(
                 "INSERT INTO {inbox} (subscription, state, seq, id, source, type, message_key, size, body,"
-                " properties, received_at, reason, error, passed) VALUES (:subscription, :state, :seq, :id,"
-                " :source, :type, :key, :size, :body, :properties, :now, :reason, :error, :passed)",
+                " properties, received_at, reason, error, passed, written_at) VALUES (:subscription, :state, :seq, :id,"
+                " :source, :type, :key, :size, :body, :properties, :now, :reason, :error, :passed, :written_at)",
                 [row | {"seq": known[row["id"], row["source"]]} for row in rows],
             )
         return len(rows)

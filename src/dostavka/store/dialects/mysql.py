@@ -83,6 +83,20 @@ class MySQL(Dialect):
             + "\n) ENGINE=InnoDB ROW_FORMAT=DYNAMIC CHARSET=utf8mb4 COLLATE=utf8mb4_bin"
         )
 
+    def add_column(self, table: str, column: str, kind: str) -> list[str]:
+        # An interrupted setup repeats this, and only MariaDB has ADD COLUMN IF NOT EXISTS.
+        (alter,) = super().add_column(table, column, kind)
+        exists = (
+            "SELECT 1 FROM information_schema.columns WHERE table_schema = DATABASE()"
+            f" AND table_name = '{self.table(table)}' AND column_name = '{column}'"
+        )
+        return [
+            f"SET @dostavka_alter = IF(EXISTS ({exists}), 'DO 0', '{alter}')",
+            "PREPARE dostavka_alter FROM @dostavka_alter",
+            "EXECUTE dostavka_alter",
+            "DEALLOCATE PREPARE dostavka_alter",
+        ]
+
     def has_table(self, sql: Sql, name: str) -> bool:
         check_server(*sql.rows("SELECT VERSION(), @@character_set_client")[0])  # setup and run both ask first
         return bool(

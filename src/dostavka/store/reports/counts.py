@@ -4,6 +4,9 @@ from dostavka.store.holds import QueueTable
 from dostavka.store.records import State
 from dostavka.store.sql import Row, Sql
 
+BACKLOG_STATES = (State.READY, State.WAITING, State.PARKED)
+_READ_FOR_AGE = 20_000
+
 
 def now(sql: Sql) -> float:
     return float(sql.value("SELECT {now}"))
@@ -29,15 +32,18 @@ def subscriptions(sql: Sql, service: str) -> list[Row]:
 
 
 def by_state(sql: Sql, queue_table: QueueTable) -> dict[State, tuple[int, float]]:
-    """For each state that has rows, their number and when the first of them joined the line."""
+    """For each state that has rows, their number and when the oldest of them was written."""
+    written = "created_at" if is_outbox(queue_table) else "coalesce(written_at, received_at)"
     found = {}
     for state in State:
         rows = f"FROM {queue_table.table} WHERE {queue_table.rows} AND state = {state:d}"
-        first = sql.value(
-            f"SELECT {entered(queue_table)} {rows} ORDER BY seq {sql.dialect.first(1)}", name=queue_table.name
-        )
-        if first is not None:
-            found[state] = int(sql.value(f"SELECT count(*) {rows}", name=queue_table.name)), float(first)
+        # Rows are nearly in the order of writing. Only the first are read, so that the index alone can count the rest.
+        first = f"SELECT {written} AS written {rows} ORDER BY seq {sql.dialect.first(_READ_FOR_AGE)}"
+        count, oldest = sql.rows(f"SELECT count(*), min(written) FROM ({first}) m", name=queue_table.name)[0]
+        if count == _READ_FOR_AGE:
+            count = sql.value(f"SELECT count(*) {rows}", name=queue_table.name)
+        if count:
+            found[state] = int(count), float(oldest)
     return found
 
 
@@ -95,11 +101,13 @@ def skipped(sql: Sql, subscription: str) -> int:
     return int(sql.value(statement, name=subscription) or 0)
 
 
-def last_received(sql: Sql, subscription: str) -> float | None:
-    at: float | None = sql.value(
-        "SELECT max(at) FROM {receipts} WHERE subscription = :name", name=subscription
+def last_received(sql: Sql, subscription: str) -> Row | None:
+    """When a subscription's latest message arrived, and when that was written."""
+    return sql.row(
+        "SELECT at, coalesce(written_at, at) FROM {receipts} WHERE subscription = :name"
+        f" ORDER BY at DESC, seq DESC {sql.dialect.first(1)}",
+        name=subscription,
     )
-    return at
 
 
 def moved(

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any
 
 from dostavka.store.holds import QueueTable
@@ -45,15 +46,17 @@ def pending(sql: Sql, queue_table: QueueTable, seqs: list[int]) -> dict[int, Pen
 
 
 def _by_number(sql: Sql, queue_table: QueueTable, condition: str, seqs: list[int]) -> dict[int, Pending]:
-    statement = (
-        f"SELECT {_columns(queue_table)}"
-        f" FROM {queue_table.table} WHERE {queue_table.rows} AND {condition} AND seq IN :seqs"
-    )
-    return {
-        row[0]: Pending(*row)
-        for start in range(0, len(seqs), _PAGE)
-        for row in sql.rows(statement, name=queue_table.name, seqs=seqs[start : start + _PAGE])
-    }
+    found: dict[int, Pending] = {}
+    # Given only a list, a planner without statistics reads the whole queue. So each statement has a short range.
+    for _, near in groupby(sorted(seqs), lambda seq: seq // _PAGE):
+        these, values = sql.dialect.among(list(near))
+        rows = sql.rows(
+            f"SELECT {_columns(queue_table)} FROM {queue_table.table} WHERE {queue_table.rows} AND {condition} AND {these}",
+            name=queue_table.name,
+            **values,
+        )
+        found |= {row[0]: Pending(*row) for row in rows}
+    return found
 
 
 def dead(sql: Sql, queue_table: QueueTable, seqs: range) -> Iterator[tuple[Pending, str | None]]:

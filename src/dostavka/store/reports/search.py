@@ -16,6 +16,11 @@ _MATCHES = {
     "correlation": ("id = :term", "correlation_id = :term"),  # a chain is named after its first message
 }
 KINDS = tuple(_MATCHES)
+MOST_CAUSED = 1000
+
+_WRITTEN = (
+    "seq, id, source, type, message_key, coalesce(route, type), correlation_id, causation_id, created_at"
+)
 
 # The history's key begins with its owner. Wrapping the owner keeps planners from walking all its rows.
 _SERVICE = "coalesce(service, '') = :service"
@@ -59,15 +64,42 @@ class Match(NamedTuple):
     id: str
 
 
-def find_unsent(sql: Sql, service: str, term: str, kinds: Collection[str], limit: int) -> list[Match]:
-    """The oldest matches that are still in the outbox or are scheduled, up to `limit` of each."""
-    # The queue tables have no index for this, since writers would pay for it. They are read once.
-    either = " OR ".join(f"({match})" for match in _matches(kinds))
-    places = [
-        f"min(created_at) FROM {table} WHERE service = :service AND ({either})"
-        for table in ("{scheduled}", "{outbox}")
-    ]
-    return _find(sql, places, "ASC", term, limit, service=service)
+class Unsent(NamedTuple):
+    """What a search has found among a service's delayed and unsent messages."""
+
+    matching: list[Written]
+    caused: list[Written]
+
+
+def find_unsent(
+    sql: Sql, service: str, term: str, kinds: Collection[str], limit: int, causes: list[str]
+) -> Unsent:
+    """At least the oldest `limit` matches, and what the handlers of the messages with the ids `causes` wrote.
+
+    The queue tables have no index for this, since writers would pay for it. So each is read once, for both.
+    """
+    is_match = " OR ".join(f"({match})" for match in _matches(kinds))
+    is_caused = "causation_id IS NOT NULL AND causation_id IN :causes" if causes else "1 = 0"
+    values = {"service": service, "causes": causes, **_term_values(term)}
+
+    def read(place: str, condition: str) -> list[Row]:
+        return sql.rows(
+            f"SELECT CASE WHEN {is_caused} THEN 1 ELSE 0 END, CASE WHEN {is_match} THEN 1 ELSE 0 END, {_WRITTEN},"
+            f" {place} WHERE service = :service AND ({condition})"
+            f" ORDER BY 1 DESC, created_at, seq {sql.dialect.limit(limit + MOST_CAUSED)}",
+            **values,
+        )
+
+    found = Unsent([], [])
+    # In the order in which a row moves, so that one on the move is seen twice rather than missed.
+    for place in ("due_at, NULL FROM {scheduled}", "NULL, NULL FROM {outbox}"):
+        rows = read(place, f"{is_match} OR {is_caused}")
+        caused = [Written(*columns) for was_caused, _, *columns in rows if was_caused]
+        if len(caused) > MOST_CAUSED:  # a handler wrote so many that they have left the matches no room
+            rows = read(place, is_match)
+        found.caused.extend(caused[:MOST_CAUSED])
+        found.matching.extend(Written(*columns) for _, matches, *columns in rows if matches)
+    return found
 
 
 def find_unhandled(
@@ -98,8 +130,12 @@ def _matches(kinds: Collection[str]) -> list[str]:
     return list(dict.fromkeys(match for kind in kinds for match in _MATCHES[kind]))
 
 
+def _term_values(term: str) -> dict[str, str]:
+    return {"term": term, "low": term + SEPARATOR, "high": term + chr(ord(SEPARATOR) + 1)}
+
+
 def _find(sql: Sql, places: list[str], order: str, term: str, limit: int, **values: Any) -> list[Match]:
-    values |= {"term": term, "low": term + SEPARATOR, "high": term + chr(ord(SEPARATOR) + 1)}
+    values |= _term_values(term)
     return [
         Match(at, seq, message_id)
         for place in places
@@ -111,8 +147,9 @@ def _find(sql: Sql, places: list[str], order: str, term: str, limit: int, **valu
     ]
 
 
-def written(sql: Sql, service: str, ids: list[str]) -> list[Written]:
-    return _written(sql, service, "id IN :ids", 10 * len(ids) + 100, ids=ids)
+def sent(sql: Sql, service: str, ids: list[str]) -> list[Written]:
+    """The history's rows for these ids."""
+    return _sent(sql, service, "id IN :ids", 10 * len(ids) + 100, ids=ids)
 
 
 def written_content(sql: Sql, service: str, message_id: str) -> list[Row]:
@@ -130,30 +167,20 @@ def written_content(sql: Sql, service: str, message_id: str) -> list[Row]:
     return []
 
 
-def caused(sql: Sql, service: str, ids: list[str], chains: list[str], limit: int) -> list[Written]:
-    """What the handlers of these messages wrote, within the chains of these correlation ids."""
-    return _written(
-        sql, service, "correlation_id IN :chains AND causation_id IN :ids", limit, ids=ids, chains=chains
-    )
+def sent_because_of(sql: Sql, service: str, ids: list[str], chains: list[str]) -> list[Written]:
+    """What the handlers of these messages wrote and has been sent, within the chains of these correlation ids."""
+    condition = "correlation_id IN :chains AND causation_id IN :ids"
+    return _sent(sql, service, condition, MOST_CAUSED, ids=ids, chains=chains)
 
 
-def _written(sql: Sql, service: str, where: str, limit: int, **values: Any) -> list[Written]:
-    # Read in the order in which a row moves, so that one on the move is seen twice rather than missed.
-    places = (
-        "due_at, NULL FROM {scheduled} WHERE service = :service",
-        "NULL, NULL FROM {outbox} WHERE service = :service",
-        f"NULL, at FROM {{sent}} WHERE {_SERVICE}",
+def _sent(sql: Sql, service: str, condition: str, limit: int, **values: Any) -> list[Written]:
+    rows = sql.rows(
+        f"SELECT {_WRITTEN}, NULL, at FROM {{sent}} WHERE {_SERVICE} AND {condition}"
+        f" ORDER BY seq + 0 {sql.dialect.limit(limit)}",
+        service=service,
+        **values,
     )
-    return [
-        Written(*row)
-        for place in places
-        for row in sql.rows(
-            "SELECT seq, id, source, type, message_key, coalesce(route, type), correlation_id, causation_id,"
-            f" created_at, {place} AND {where} ORDER BY seq + 0 {sql.dialect.limit(limit)}",
-            service=service,
-            **values,
-        )
-    ]
+    return [Written(*row) for row in rows]
 
 
 def receipts(sql: Sql, subscriptions: list[str], ids: list[str]) -> list[Receipt]:

@@ -6,6 +6,13 @@ columns `claims`, `revision` and `tripped_at` of `subscriptions` stay, and are n
 
 from dostavka.store.schema.table import Table
 
+# Columns that tables of version 1 gain. Each may be NULL, so no row is rewritten to add it.
+COLUMNS = (
+    # When the producer wrote a message, if that is known. Ages and lag count from it.
+    ("inbox", "written_at", "time"),
+    ("receipts", "written_at", "time"),
+)
+
 TABLES = (
     # Which process handles the keys of each partition. `wanted_by` is a process that has asked for it.
     Table(
