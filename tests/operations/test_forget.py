@@ -37,6 +37,7 @@ IMPERSONAL = {
     "unflushed": set(),
     "slowdowns": set(),
     "dropped": set(),
+    "rewinds": set(),
     # A hold is lifted, key and all, once its message has gone.
     "holds": {"owner", "message_key"},
 }
