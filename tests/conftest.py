@@ -118,7 +118,7 @@ def declared(kind, prefix):
 
 @pytest.fixture(scope="session")
 def shared():
-    """The folder of public schemas and scenarios beside the checkout."""
+    """The folder of public schemas beside the checkout."""
     folder = Path(__file__).resolve().parents[2] / "shared"
     if not folder.is_dir():
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{folder} is missing")

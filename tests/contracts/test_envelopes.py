@@ -16,6 +16,7 @@ from tests.contracts.samples import (
     cloudevent,
     dump,
 )
+from tests.samples import CALCULATE_LABEL, MATERIAL_PUBLISHED, ORDER_EVENTS
 
 MIXED = Reader([MaterialPublished, OrderPlaced, OrderPacked, CalculateLabel, Paid])
 
@@ -25,15 +26,13 @@ class TimedMaterial(MaterialPublished, version=1):
 
 
 @pytest.fixture
-def material(shared):
-    return json.loads((shared / "scenarios/material-published.json").read_bytes())
+def material():
+    return json.loads(MATERIAL_PUBLISHED)
 
 
-def test_each_sample_is_written_as_it_was_read(shared, material):
-    orders = (shared / "scenarios/orders.jsonl").read_bytes().splitlines()
-    label = (shared / "scenarios/calculate-label.json").read_bytes()
+def test_each_sample_is_written_as_it_was_read(material):
     reader = Reader([TimedMaterial, OrderPlaced, OrderPacked, CalculateLabel])
-    for body in (dump(material), orders[0], orders[4], label):
+    for body in (dump(material), ORDER_EVENTS[0], ORDER_EVENTS[4], CALCULATE_LABEL):
         got = reader.decode(body, {})
         written = encode(got.message, source="another-service", id=got.id)
         assert json.loads(written.body) == json.loads(body)
@@ -42,23 +41,22 @@ def test_each_sample_is_written_as_it_was_read(shared, material):
 
 @pytest.mark.parametrize("contract", [MaterialPublished, TimedMaterial])
 def test_the_writer_fills_in_the_id_and_the_time(contract, material):
-    written = encode(contract(article_id="article-107", revision=1, **material["payload"]), source="api")
+    written = encode(contract(article_id="article-58", revision=1, **material["payload"]), source="api")
     document = json.loads(written.body)
     assert list(document) == list(material)
     assert document["occurredAt"].endswith("+00:00")
     assert document == material | {"eventId": str(UUID(written.id)), "occurredAt": document["occurredAt"]}
 
 
-def test_a_subscription_mixes_shapes_and_unknown_types_hold_their_key(shared, material):
+def test_a_subscription_mixes_shapes_and_unknown_types_hold_their_key(material):
     assert MIXED.decode(cloudevent(), {}).message == Paid(order_id=42, amount=5)
-    assert MIXED.decode(dump(material), {}).time == datetime(2026, 10, 12, 9, tzinfo=UTC)
-    orders = (shared / "scenarios/orders.jsonl").read_bytes().splitlines()
-    found = [MIXED.identify(line, {}) for line in orders]
+    assert MIXED.decode(dump(material), {}).time == datetime(2026, 5, 18, 7, 30, tzinfo=UTC)
+    found = [MIXED.identify(line, {}) for line in ORDER_EVENTS]
     assert [(i.source, i.id, i.key) for i in found] == [
-        ("shop", f"evt-00{n}", "ord-1042") for n in range(1, 8)
+        ("shop", f"shop-{n}", "ord-7315") for n in range(1, 8)
     ]
     with pytest.raises(UnknownContract, match="picking_started"):
-        MIXED.decode(orders[1], {})
+        MIXED.decode(ORDER_EVENTS[1], {})
 
 
 @pytest.mark.parametrize(
@@ -77,7 +75,7 @@ def test_a_subscription_mixes_shapes_and_unknown_types_hold_their_key(shared, ma
     ],
 )
 def test_the_editorial_shape_is_strict(material, change, error, says):
-    assert MIXED.identify(dump(material | change), {}).key == "article-107"
+    assert MIXED.identify(dump(material | change), {}).key == "article-58"
     with pytest.raises(ContractError, match=says) as caught:
         MIXED.decode(dump(material | change), {})
     assert type(caught.value) is error

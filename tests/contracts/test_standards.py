@@ -14,6 +14,7 @@ from dostavka.contracts import Event, Reader, encode
 from dostavka.contracts.asyncapi import asyncapi
 from dostavka.contracts.catalog import Catalog, Intake, document
 from tests.contracts.samples import CalculateLabel, MaterialPublished, OrderPacked, OrderPlaced, Paid
+from tests.samples import CALCULATE_LABEL, MATERIAL_PUBLISHED, ORDER_EVENTS
 
 PAID = Paid(order_id=42, amount=5)
 
@@ -61,13 +62,12 @@ def test_we_read_the_sdks(write):
     assert (got.time, got.extensions) == (time, {"region": "eu"})
 
 
-def test_exported_schemas_describe_the_samples(shared):
-    orders = (shared / "scenarios/orders.jsonl").read_bytes().splitlines()
+def test_exported_schemas_describe_the_samples():
     for contract, body in [
-        (MaterialPublished, (shared / "scenarios/material-published.json").read_bytes()),
-        (CalculateLabel, (shared / "scenarios/calculate-label.json").read_bytes()),
-        (OrderPlaced, orders[0]),
-        (OrderPacked, orders[4]),
+        (MaterialPublished, MATERIAL_PUBLISHED),
+        (CalculateLabel, CALCULATE_LABEL),
+        (OrderPlaced, ORDER_EVENTS[0]),
+        (OrderPacked, ORDER_EVENTS[4]),
     ]:
         jsonschema.validate(json.loads(body), document(contract))
         with pytest.raises(jsonschema.ValidationError):
@@ -81,14 +81,21 @@ def references(node):
         yield from references(child)
 
 
-def test_asyncapi_is_valid_and_describes_what_we_send(shared):
+@pytest.fixture
+def api():
     intakes = (
         Intake("shop", "ns.shop", (Paid, CalculateLabel)),
         Intake("erp", "their queue", (OrderPlaced,), owned=False),
     )
-    api = asyncapi(Catalog("shop", "ns", (Paid, Tree, MaterialPublished, CalculateLabel), intakes))
+    return asyncapi(Catalog("shop", "ns", (Paid, Tree, MaterialPublished, CalculateLabel), intakes))
+
+
+def test_asyncapi_fits_its_schema(api, shared):
     schema = json.loads((shared / "schemas/asyncapi-3.0.0.json").read_bytes())
     jsonschema.Draft7Validator(schema).validate(api)
+
+
+def test_asyncapi_describes_what_we_send(api):
     for reference in references(api):
         node = api
         for step in reference.split("/")[1:]:

@@ -15,6 +15,7 @@ from sqlalchemy import create_engine, text
 
 from tests import servers
 from tests.interop.peer import Peer
+from tests.samples import CALCULATE_LABEL
 from tests.waiting import until
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -85,15 +86,15 @@ def site(postgres, rabbitmq, tmp_path_factory):
         yield site
 
 
-def test_one_message_id_is_one_calculation_on_any_channel_and_a_new_id_is_another(site, shared):
-    sample = (shared / "scenarios/calculate-label.json").read_bytes()
-    site.send(sample, sample)
-    site.wait_for("P17", 1)
-    site.send(sample)
-    assert site.run("examples.labels.shop", "P17") == "label-P17-v1: 520 cents\n"
-    site.send(command("P17", 2))  # the same key, so it runs after every repeat
-    site.wait_for("P17", 2)
-    assert site.labels("P17") == ["label-P17-v1", "label-P17-v2"]
+def test_one_message_id_is_one_calculation_on_any_channel_and_a_new_id_is_another(site):
+    site.parcel("K42")
+    site.send(CALCULATE_LABEL, CALCULATE_LABEL)
+    site.wait_for("K42", 1)
+    site.send(CALCULATE_LABEL)
+    assert site.run("examples.labels.shop", "K42") == "label-K42-v1: 500 cents\n"
+    site.send(command("K42", 2))  # the same key, so it runs after every repeat
+    site.wait_for("K42", 2)
+    assert site.labels("K42") == ["label-K42-v1", "label-K42-v2"]
 
 
 def test_the_workers_share_the_work_and_none_gets_a_copy(site):

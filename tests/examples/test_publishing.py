@@ -15,13 +15,14 @@ from sqlalchemy import make_url
 
 from tests.examples.checkout import clone, run
 from tests.examples.publishing import expect
+from tests.samples import MATERIAL_PUBLISHED
 
 on_servers = pytest.mark.parametrize("publishing", ["servers"], indirect=True)
 
 
 @pytest.fixture
-def sample(shared):
-    return (shared / "scenarios/material-published.json").read_bytes()
+def sample():
+    return MATERIAL_PUBLISHED
 
 
 def like(sample, **changes):
@@ -30,7 +31,7 @@ def like(sample, **changes):
 
 def test_the_api_emits_the_samples_shape_and_nothing_for_a_refusal(publishing, sample):
     publishing.start()
-    model, article = json.loads(sample), "article-107"
+    model, article = json.loads(sample), "article-58"
     answer = publishing.ask("publish", article, 0, **model["payload"])
     first = answer.json()["event_id"]
     assert (answer.status_code, answer.json()) == (
@@ -97,7 +98,7 @@ def test_another_producers_envelopes(publishing, sample):
     watch_catalog(publishing)
     payload = json.loads(sample)["payload"]
     publishing.send(sample)
-    expect(publishing.catalog, {"article-107": (1, True, *payload.values())})
+    expect(publishing.catalog, {"article-58": (1, True, *payload.values())})
 
     # The repeat changes nothing, and neither does a revision 1 that is later by the clock.
     withdrawal = like(sample, type="material.withdrawn", revision=2)
@@ -105,12 +106,12 @@ def test_another_producers_envelopes(publishing, sample):
     last = like(sample, revision=3)
     publishing.send(sample, withdrawal, late, sample, last)
     expect(publishing.audit, [sample, withdrawal, late, last])
-    expect(lambda: catalog_changes(publishing), {"article-107": [1, 2, 3]})
+    expect(lambda: catalog_changes(publishing), {"article-58": [1, 2, 3]})
 
     faults = [
         ("schemaVersion", {"schemaVersion": True}),
         ("schemaVersion", {"schemaVersion": "1"}),
-        ("version 2", {"schemaVersion": 2, "revision": 99, "articleId": "article-107"}),
+        ("version 2", {"schemaVersion": 2, "revision": 99, "articleId": "article-58"}),
         ("eventId", {"eventId": "event-1"}),
         ("occurredAt", {"occurredAt": "2026-10-12T09:00:00"}),
         ("author", {"payload": payload | {"author": "A"}}),
@@ -124,7 +125,7 @@ def test_another_producers_envelopes(publishing, sample):
         for body, error in publishing.dead(service).items():
             assert bad[body] in error
     expect(publishing.audit, [sample, withdrawal, late, last, good])
-    expect(lambda: catalog_changes(publishing), {"article-107": [1, 2, 3], "good": [1]})
+    expect(lambda: catalog_changes(publishing), {"article-58": [1, 2, 3], "good": [1]})
 
 
 def watch_catalog(publishing):

@@ -11,6 +11,7 @@ from pydantic import AwareDatetime
 
 from dostavka import Envelope, Event, operations
 from tests.contracts.samples import CalculateLabel, MaterialPublished, OrderPacked, OrderPlaced, Paid
+from tests.samples import CALCULATE_LABEL, MATERIAL_PUBLISHED, ORDER_EVENTS
 from tests.waiting import until
 from tests.world import Step
 
@@ -132,13 +133,12 @@ def test_timestamps_as_other_platforms_write_them(world, peer):
     assert {(ctx.time, ctx.message.at) for ctx in heard} == {(NINE, NINE)}
 
 
-def test_one_subscription_mixes_the_three_samples_and_writes_them_back(world, peer, shared):
-    orders = (shared / "scenarios/orders.jsonl").read_bytes().splitlines()
+def test_one_subscription_mixes_the_three_samples_and_writes_them_back(world, peer):
     samples = {
-        "material.published": (shared / "scenarios/material-published.json").read_bytes(),
-        "calculate-label": (shared / "scenarios/calculate-label.json").read_bytes(),
-        "order_placed": orders[0],
-        "order_packed": orders[4],
+        "material.published": MATERIAL_PUBLISHED,
+        "calculate-label": CALCULATE_LABEL,
+        "order_placed": ORDER_EVENTS[0],
+        "order_packed": ORDER_EVENTS[4],
     }
     contracts = (MaterialPublished, CalculateLabel, OrderPlaced, OrderPacked, Paid)
     labels, heard = listen(world, *contracts, name="labels")

@@ -1,4 +1,4 @@
-"""Each page under docs/systems, and each line of the sample file, through real servers."""
+"""Each page under docs/systems, and each sample message, through real servers."""
 
 import gzip
 import io
@@ -18,6 +18,7 @@ from dostavka import Command, Envelope, Event, operations
 from dostavka.processors import Pipe
 from dostavka.webhooks import GitHub, StandardWebhooks
 from tests.interop.pages import System
+from tests.samples import OTHER_SYSTEMS
 from tests.servers import forget_later
 from tests.waiting import until
 from tests.webhooks.clients import asgi, asgi_client, django_client
@@ -26,25 +27,6 @@ from tests.with_django.stack import configure
 from tests.world import QUICKLY, Rollback
 
 NINE = datetime(2026, 11, 2, 9, tzinfo=UTC)
-SAMPLES = [
-    "Celery, protocol 2",
-    "MassTransit",
-    "Spring AMQP",
-    "Debezium",
-    "Debezium, the tombstone after a delete",
-    "Stripe",
-    "any",
-    "CloudEvents",
-    "an AMQP caller",
-]
-
-
-@pytest.fixture
-def samples(shared):
-    lines = map(json.loads, (shared / "scenarios/other-systems.jsonl").read_text().splitlines())
-    found = {line["system"]: line for line in lines}
-    assert list(found) == SAMPLES, "a new sample needs a test here"
-    return found
 
 
 @pytest.fixture
@@ -64,7 +46,7 @@ def skipped(service):
     return sum(one.dropped for one in operations.status(service).subscriptions)
 
 
-def test_celery_both_ways_with_a_real_worker_and_client(world, system, peer, samples):
+def test_celery_both_ways_with_a_real_worker_and_client(world, system, peer):
     page = system.page("celery", BROKER_URL=world.broker)
     page.write("tasks.py", page.files["tasks.py"] + "app.conf.worker_enable_remote_control = False\n")
     mail, moved = f"{world.namespace}-mail", f"{world.namespace}-moved"
@@ -86,7 +68,7 @@ def test_celery_both_ways_with_a_real_worker_and_client(world, system, peer, sam
         tasks.charge.apply_async((42, 500), task_id=first.id)
         second = tasks.charge.apply_async((43, 1), compression="gzip")
         (tasks.charge.s(44, 1) | tasks.charge.s(1)).delay()
-        sample = samples["Celery, protocol 2"]
+        sample = OTHER_SYSTEMS["celery"]
         peer.send("", moved, sample["body"], **sample["properties"])
         until(lambda: log.exists() and log.read_text().count("receipt for") == 3, 60, log.read_text)
         worker.kill()  # its own shutdown takes ten seconds
@@ -94,7 +76,7 @@ def test_celery_both_ways_with_a_real_worker_and_client(world, system, peer, sam
     assert {ctx.id: (ctx.message.order_id, ctx.message.cents) for ctx in heard} == {
         first.id: (42, 500),
         second.id: (43, 1),
-        sample["properties"]["headers"]["id"]: (42, 500),
+        sample["properties"]["headers"]["id"]: (42, 1250),
     }
     receipts = sorted(
         line.partition("receipt for ")[2] for line in log.read_text().splitlines() if "receipt for" in line
@@ -105,8 +87,8 @@ def test_celery_both_ways_with_a_real_worker_and_client(world, system, peer, sam
     assert "sent with chain" in operations.dead_letters(system.service)[0].error
 
 
-def test_masstransit(world, system, peer, samples):
-    handlers, sample = system.load(system.page("masstransit"), "handlers.py"), samples["MassTransit"]
+def test_masstransit(world, system, peer):
+    handlers, sample = system.load(system.page("masstransit"), "handlers.py"), OTHER_SYSTEMS["masstransit"]
     exchange, envelope = peer.exchange(sample["exchange"], "fanout"), handlers.envelopes.masstransit("shop")
 
     class AnyOrder(Event, type="urn:message:Shop:IOrderEvent", envelope=envelope, exchange=exchange):
@@ -118,7 +100,7 @@ def test_masstransit(world, system, peer, samples):
     system.expect("cancelled")
     [ctx] = heard
     assert (type(ctx.message), ctx.id) == (handlers.OrderCancelled, sample["body"]["messageId"])
-    assert ctx.time == NINE.replace(microsecond=123456)
+    assert ctx.time == NINE.replace(microsecond=765432)
 
     theirs = peer.queue("theirs", exchange)
     [id] = world.publish(system.service, ctx.message)
@@ -156,7 +138,7 @@ def test_nservicebus(world, system, peer):
     assert json.loads(message.body) == {"OrderId": "42"}
 
 
-def test_spring_and_gzip(world, system, peer, samples):
+def test_spring_and_gzip(world, system, peer):
     handlers, exchange = system.load(system.page("spring"), "handlers.py"), peer.exchange("orders")
 
     class OrderRefunded(handlers.OrderPaid, type="com.example.OrderRefunded"):
@@ -164,11 +146,11 @@ def test_spring_and_gzip(world, system, peer, samples):
 
     heard = overhear(system.service, handlers.OrderPaid, OrderRefunded)
     world.start(system.service)
-    sample, zipped = samples["Spring AMQP"], samples["any"]
+    sample, zipped = OTHER_SYSTEMS["spring"], OTHER_SYSTEMS["gzip, before it is compressed"]
     peer.send(exchange, "order.paid", sample["body"], **sample["properties"])
     system.expect("paid")
     properties = zipped["properties"] | {"type": "com.example.OrderRefunded"}
-    body = json.dumps(zipped["body_gzip_of"]).encode()
+    body = json.dumps(zipped["body"]).encode()
     peer.send(exchange, "order.paid", gzip.compress(body), **properties)
     peer.send(
         exchange, "order.paid", gzip.compress(body.ljust(2 << 20)), **properties | {"message_id": "big"}
@@ -177,8 +159,8 @@ def test_spring_and_gzip(world, system, peer, samples):
     assert "decompresses to more than the limit" in operations.dead_letters(system.service)[0].error
     until(lambda: len(heard) == 2)
     assert [(ctx.id, ctx.message) for ctx in heard] == [
-        ("m-3", handlers.OrderPaid(orderId=42)),
-        ("m-7", OrderRefunded(orderId=42)),
+        ("spring-1", handlers.OrderPaid(orderId=42)),
+        ("zipped-1", OrderRefunded(orderId=42)),
     ]
 
     theirs = peer.queue("theirs", exchange)
@@ -188,18 +170,18 @@ def test_spring_and_gzip(world, system, peer, samples):
     assert message.headers["__TypeId__"] == "com.example.OrderPaid"
 
 
-def test_debeziums_changes(world, system, peer, samples):
+def test_debeziums_changes(world, system, peer):
     handlers, exchange = system.load(system.page("debezium"), "handlers.py"), peer.exchange("debezium")
     heard = overhear(system.service, handlers.OrderDeleted, subscription="changes")
     world.start(system.service)
-    delete = samples["Debezium"]["body"]
+    delete = OTHER_SYSTEMS["debezium delete"]["body"]
     update = delete | {"op": "u", "after": {"id": 42}}
-    tombstone = samples["Debezium, the tombstone after a delete"]["body_text"].encode()
+    tombstone = OTHER_SYSTEMS["debezium tombstone"]["body"].encode()
     for body in (update, delete, delete | {"ts_ms": 1}, tombstone):
         peer.send(exchange, "", body)
     system.expect("deleted")
     until(lambda: skipped(system.service) == 2 and world.count(system.service, "inbox") == 0)
-    assert [(ctx.message.id, ctx.time) for ctx in heard] == [(42, NINE.replace(microsecond=123000))]
+    assert [(ctx.message.id, ctx.time) for ctx in heard] == [(42, NINE.replace(microsecond=875000))]
 
 
 def test_debeziums_outbox_router(world, system, peer):
@@ -220,14 +202,14 @@ def test_debeziums_outbox_router(world, system, peer):
     assert [(ctx.id, ctx.key) for ctx in heard] == [(f"e-{number}", "42") for number in range(3)]
 
 
-def test_cloudevents_of_any_data_and_in_batches(world, system, peer, samples):
-    page, sample = system.page("cloudevents"), samples["CloudEvents"]
+def test_cloudevents_of_any_data_and_in_batches(world, system, peer):
+    page, sample = system.page("cloudevents"), OTHER_SYSTEMS["cloudevents with text"]
     system.load(page, "handlers.py")
     heard = []
     system.service.on_any("sensor.*")(lambda message, ctx: heard.append(message.data))
     world.start(system.service)
     peer.send(world.namespace, "sensor.read", sample["body"], **sample["properties"])
-    system.expect("kept at 21.5")
+    system.expect("kept at 18.25")
 
     def event(id, content_type, data):
         attributes = {"id": id, "source": "/plant", "type": "sensor.read", "datacontenttype": content_type}
@@ -247,13 +229,13 @@ def test_cloudevents_of_any_data_and_in_batches(world, system, peer, samples):
     member = sample["body"] | {"datacontenttype": None, "partitionkey": "a"}
     batch = [member, member | {"id": "b1", "data": [1]}, {"id": "broken"}, member | {"id": "b2", "data": 0}]
     peer.send(world.namespace, "sensor.read", batch, content_type="application/cloudevents-batch+json")
-    wanted = ["21.5", *kinds.values(), *kinds.values(), [1], 0]
+    wanted = ["18.25", *kinds.values(), *kinds.values(), [1], 0]
     until(lambda: heard == wanted, 30, lambda: heard)
     world.wait_dead(system.service)
 
     readings = system.load(page, "readings.py").readings
     [output] = Pipe(readings, io.BytesIO(json.dumps(sample["body"]).encode()))
-    assert (output.kind, json.loads(output.data)) == ("result", "21.5")
+    assert (output.kind, json.loads(output.data)) == ("result", "18.25")
 
 
 SERVE = """
@@ -289,7 +271,7 @@ def test_a_real_faststream_subscriber_gets_our_events_decoded(world, system):
 
 
 @pytest.mark.parametrize("framework", ["fastapi", "django"])
-def test_stripes_webhooks(world, system, samples, framework):
+def test_stripes_webhooks(world, system, framework):
     handlers = system.load(system.page("stripe"), "handlers.py")
     page = system.page("webhooks", STRIPE_SECRET=SECRET)
     if framework == "fastapi":
@@ -299,7 +281,7 @@ def test_stripes_webhooks(world, system, samples, framework):
         post = django_client(system.load(page, "urls.py"), "/webhooks/stripe")
     heard = overhear(system.service, handlers.ChargeSucceeded, subscription="stripe")
     world.start(system.service)
-    assert post(*signed_by_stripe(json.dumps(samples["Stripe"]["body"]))).status_code == 200
+    assert post(*signed_by_stripe(json.dumps(OTHER_SYSTEMS["stripe"]["body"]))).status_code == 200
     charge = {"id": "ch_1", "object": "charge", "metadata": {"order": "42"}}
     assert post(*from_stripe("evt_2", "charge.succeeded", charge)).status_code == 200
     system.expect("paid")
@@ -331,7 +313,7 @@ def test_standard_webhooks(world, system):
     system.expect("delivered")
 
 
-def test_an_amqp_caller_is_answered_in_its_queue_where_that_is_allowed(world, peer, samples):
+def test_an_amqp_caller_is_answered_in_its_queue_where_that_is_allowed(world, peer):
     class Reserve(
         Command, type="reserve", owner="catalog", envelope=Envelope(source="erp", id=Envelope.MESSAGE_ID)
     ):
@@ -352,10 +334,10 @@ def test_an_amqp_caller_is_answered_in_its_queue_where_that_is_allowed(world, pe
             raise ValueError("this attempt's answer must not leave")
 
     world.start(catalog)
-    everyone, sample = peer.queue("everyone", world.namespace, "reserved"), samples["an AMQP caller"]
+    everyone, sample = peer.queue("everyone", world.namespace, "reserved"), OTHER_SYSTEMS["amqp request"]
     peer.send(world.namespace, "reserve", sample["body"], **sample["properties"] | {"reply_to": answers})
     reply = peer.receive(answers)
-    assert (reply.correlation_id, json.loads(reply.body)["data"]) == ("c-9", {"sku": "A-1"})
+    assert (reply.correlation_id, json.loads(reply.body)["data"]) == ("call-1", {"sku": "lamp"})
 
     peer.send(world.namespace, "reserve", {"sku": "sold"}, message_id="m-10", reply_to=answers)
     refusal = peer.receive(answers)

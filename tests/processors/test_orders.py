@@ -19,25 +19,26 @@ from click.testing import CliRunner
 from dostavka.cli import main
 from dostavka.processors import Pipe
 from tests.processors.support import idle_until, pass_time, settle
+from tests.samples import ORDER_EVENTS
 from tests.waiting import until
 
 APP = "examples.orders.app"
 ROOT = Path(__file__).parents[2]
-PICKUP = {"order_id": "ord-1042", "store_id": "store-418", "packed_at": "2026-10-21T10:09:00Z"}
-WAITING = {"order_id": "ord-1042", "status": "waiting", "since": "2026-10-21T10:04:00Z"}
-ANSWERED = {"order_id": "ord-1042", "status": "answered", "at": "2026-10-21T10:06:00Z"}
+PICKUP = {"order_id": "ord-7315", "store_id": "store-26", "packed_at": "2026-03-14T16:11:00Z"}
+WAITING = {"order_id": "ord-7315", "status": "waiting", "since": "2026-03-14T16:05:00Z"}
+ANSWERED = {"order_id": "ord-7315", "status": "answered", "at": "2026-03-14T16:08:00Z"}
 COUNT = {
-    "store_id": "store-418",
-    "window_start": "2026-10-21T10:00:00Z",
-    "window_end": "2026-10-21T10:15:00Z",
+    "store_id": "store-26",
+    "window_start": "2026-03-14T16:00:00Z",
+    "window_end": "2026-03-14T16:15:00Z",
     "count": 1,
 }
 STATED = {"pickup_feed": [PICKUP], "awaiting_reply": [WAITING, ANSWERED], "packed_per_store": [COUNT]}
 
 
 @pytest.fixture
-def sample(shared):
-    return (shared / "scenarios" / "orders.jsonl").read_text().splitlines(keepends=True)
+def sample():
+    return [f"{event.decode()}\n" for event in ORDER_EVENTS]
 
 
 def run(*arguments, **options):
@@ -56,7 +57,7 @@ def pipe(name, text, *options):
         lambda text: text,
         lambda text: text * 2,
         lambda text: "\ufeff" + text.replace("\n", "\r\n \r\n").strip(),
-        lambda text: text.replace("T10:", " 12:").replace('Z"', '+02:00"'),
+        lambda text: text.replace("T16:", " 18:").replace('Z"', '+02:00"'),
     ],
     ids=["clean", "twice", "windows", "another zone"],
 )
@@ -65,10 +66,10 @@ def test_the_sample_gives_the_stated_results(sample, name, saved):
 
 
 def test_an_unanswered_offer_is_reminded_and_a_stray_answer_reported(sample):
-    about = {"order_id": "ord-1042", "item": "oat milk"}
-    reminder = about | {"status": "reminder", "at": "2026-10-21T10:14:00Z"}
+    about = {"order_id": "ord-7315", "item": "rye bread"}
+    reminder = about | {"status": "reminder", "at": "2026-03-14T16:15:00Z"}
     assert pipe("awaiting_reply", "".join(sample[:3] + sample[4:]))[0] == [WAITING, reminder]
-    assert pipe("awaiting_reply", sample[2], "--until", "2026-10-22T00:00:00Z")[0] == [WAITING, reminder]
+    assert pipe("awaiting_reply", sample[2], "--until", "2026-03-15T00:00:00Z")[0] == [WAITING, reminder]
     found, errors, status = pipe("awaiting_reply", sample[2])
     assert (found, status) == ([WAITING], 0) and "--until" in errors
     assert pipe("awaiting_reply", sample[3])[0] == [about | {"status": "no_open_offer", "at": ANSWERED["at"]}]
@@ -79,7 +80,7 @@ def test_bad_lines_are_reported_by_number_and_the_others_processed(sample):
     bad = {
         "not valid JSON": "{oops\n",
         "time zone": packed.replace(':00Z"', ':00"'),
-        "store_id": packed.replace('"store-418"', "null"),
+        "store_id": packed.replace('"store-26"', "null"),
         "bytes long": '"' + "x" * 3_000_000 + '"\n',
         "nested too deeply": "[" * 5000 + "\n",
         "JSON object": "[]\n",
@@ -92,14 +93,14 @@ def test_bad_lines_are_reported_by_number_and_the_others_processed(sample):
 
 
 def test_a_late_event_is_shown(sample):
-    later = sample[4].replace("evt-005", "later").replace("10:09", "11:00")
+    later = sample[4].replace("shop-5", "later").replace("16:11", "17:00")
     found, errors, status = pipe("packed_per_store", later + sample[4])
-    assert (len(found), status) == (1, 0) and errors.startswith("line 2: late: ") and "evt-005" in errors
+    assert (len(found), status) == (1, 0) and errors.startswith("line 2: late: ") and "shop-5" in errors
 
 
 def offers(sample, count):
     # Too long for the JSON parser's cache of short strings, which is bounded but would look like growth.
-    return "".join(sample[2].replace("evt-003", f"{n:070}").replace("1042", f"{n:070}") for n in range(count))
+    return "".join(sample[2].replace("shop-3", f"{n:070}").replace("7315", f"{n:070}") for n in range(count))
 
 
 def test_memory_does_not_grow_with_keys_or_ids(sample):
@@ -168,31 +169,31 @@ def test_the_sample_gives_the_stated_results_over_rabbitmq(orders, sample):
         return world.query(service, f"SELECT * FROM {name}")
 
     def at(minute):
-        return datetime(2026, 10, 21, 10, minute, tzinfo=UTC)
+        return datetime(2026, 3, 14, 16, minute, tzinfo=UTC)
 
     def published():
         both = "SELECT type FROM dostavka_outbox UNION ALL SELECT type FROM dostavka_sent"
         return [name for (name,) in world.query(service, both) if name.startswith("substitution")]
 
     send(world, sample[:3])
-    until(lambda: table("waiting_orders") == [("ord-1042", "waiting", at(4))])
-    assert app.awaiting_reply.state(app.Offers, "ord-1042").open == {"oat milk": at(4)}
+    until(lambda: table("waiting_orders") == [("ord-7315", "waiting", at(5))])
+    assert app.awaiting_reply.state(app.Offers, "ord-7315").open == {"rye bread": at(5)}
     [shown] = json.loads(
-        run("state", "show", f"{APP}:service", "awaiting_reply", "ord-1042", "--json").stdout
+        run("state", "show", f"{APP}:service", "awaiting_reply", "ord-7315", "--json").stdout
     )
-    assert shown["timers"] == {"oat milk": "2026-10-21T10:14:00Z"}
-    assert "2026-10-21T10:14:00" in run("state", "list", f"{APP}:service", "awaiting_reply").stdout
+    assert shown["timers"] == {"rye bread": "2026-03-14T16:15:00Z"}
+    assert "2026-03-14T16:15:00" in run("state", "list", f"{APP}:service", "awaiting_reply").stdout
     assert "choose from: pickup_feed" in run("state", "list", f"{APP}:service", "nothing").stderr
     pass_time(world, service, 120)
 
     send(world, sample[3:] + sample)
     settle(world, service, 4)
     assert table("waiting_orders") == [] and table("packed_counts") == []
-    assert [row[1:] for row in table("pickups")] == [("ord-1042", "store-418", at(9))]
-    idle_until(service, 3600, lambda: table("packed_counts") == [("store-418", at(0), at(15), 1)])
+    assert [row[1:] for row in table("pickups")] == [("ord-7315", "store-26", at(11))]
+    idle_until(service, 3600, lambda: table("packed_counts") == [("store-26", at(0), at(15), 1)])
     assert published() == []
 
-    send(world, [line.replace("evt-", "again-") for line in (sample[3], sample[2], sample[4])])
+    send(world, [line.replace("shop-", "again-") for line in (sample[3], sample[2], sample[4])])
     settle(world, service, 8)
     idle_until(
         service,
@@ -200,5 +201,5 @@ def test_the_sample_gives_the_stated_results_over_rabbitmq(orders, sample):
         lambda: sorted(published()) == ["substitution.reminder", "substitution.unexpected_answer"],
     )
     late = ("state", "late", f"{APP}:service", "packed_per_store")
-    assert "again-005" in run(*late, "--clear").stdout
+    assert "again-5" in run(*late, "--clear").stdout
     assert json.loads(run(*late, "--json").stdout) == []
