@@ -11,7 +11,7 @@ from sqlalchemy.exc import OperationalError
 
 from dostavka import Retry, Service
 from dostavka.errors import ConfigurationError, ConnectionLost, TransactionError
-from dostavka.store import migrations
+from dostavka.store import migrations, registry
 from dostavka.store.dialects.mysql import check_server
 from tests.stacks import Blocking
 from tests.waiting import until
@@ -197,3 +197,14 @@ def test_an_old_server_or_a_narrow_charset_is_refused_by_name(version, charset, 
 def test_another_database_or_driver_is_refused_by_name(url, named):
     with pytest.raises(ConfigurationError, match=named):
         Service("shop", database=url)
+
+
+def test_an_upsert_overwrites_and_is_not_deprecated(new_database):
+    service = Service("shop", database=new_database("mysql"))
+    service.setup()
+
+    def register_again(sql):
+        registry.register_service(sql, service.full_name, {"new": True})
+        return sql.rows("SHOW WARNINGS"), sql.value("SELECT declaration FROM {services}")
+
+    assert service.database.connection().run(register_again) == ([], '{"new":true}')

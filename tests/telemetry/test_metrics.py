@@ -48,6 +48,21 @@ def test_counters_count_what_committed_and_gauges_what_waits(world, probe):
     assert [round(found[f"inbox_{name}", *CATALOG]) for name in names] == [1, 1, 1, 0, 60]
 
 
+def test_every_series_starts_at_zero_even_for_a_handler_that_is_declared_later(world, probe):
+    service = world.service("catalog")
+    probe.instrument(service)
+    world.on(service, Step)(record)
+
+    found = probe.scrape()
+
+    assert found["sent_messages_total", "catalog", "refused"] == 0
+    assert found["received_messages_total", *CATALOG] == 0
+    assert found["handled_messages_total", *CATALOG, "test.step"] == 0
+    assert found["failed_attempts_total", *CATALOG, "test.step", "timeout"] == 0
+    assert found["failed_attempts_total", *CATALOG, "other", "contract"] == 0
+    assert found["handler_duration_seconds_count", *CATALOG] == 0
+
+
 def test_types_from_outside_add_no_series(world, probe):
     service = world.subscriber()
     probe.instrument(service)
@@ -66,7 +81,8 @@ def test_a_database_that_cannot_be_read_shows_no_zeroes_and_spares_the_others(wo
     good.setup()
     probe.instrument(good, bad)
     found = probe.scrape()
-    assert {key: value for key, value in found.items() if "bad" in key} == {("database_up", "bad"): 0}
+    assert not [key for key in found if "bad" in key and key[0].startswith(("outbox_", "inbox_"))]
+    assert found["database_up", "bad"] == 0
     assert found["database_up", "catalog"] == 1
 
 

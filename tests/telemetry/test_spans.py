@@ -11,6 +11,7 @@ from dostavka.processors import Publish, source
 from dostavka.telemetry import instrument
 from dostavka.telemetry.metrics import Metrics
 from dostavka.testing import Harness
+from tests.interop.peer import Peer
 from tests.stacks import ASYNC, STACKS
 from tests.waiting import until
 from tests.world import QUICKLY, Other, Step, record, steps
@@ -215,3 +216,18 @@ def test_failing_telemetry_fails_no_publish_and_no_handler(world, probe, monkeyp
     assert [type(one.error) for one in harness.failures] == [AssertionError]
     assert caplog.text.count("telemetry raised RuntimeError") == 1
     assert not trace.get_current_span().get_span_context().is_valid
+
+
+@pytest.mark.parametrize("world", STACKS[:1], indirect=True)
+def test_a_queue_that_is_also_the_routing_key_is_named_once(world, probe):
+    catalog = world.subscriber()
+    catalog.setup()
+    probe.instrument(catalog)
+    body = encode(Step(key="a", n=0), source="stranger").body
+    with Peer(world.broker, world.namespace) as peer:
+        peer.send("", catalog.full_name, body)
+    world.start(catalog)
+
+    [span] = until(lambda: probe.spans("process"))
+
+    assert span.attributes["messaging.destination.name"] == catalog.full_name

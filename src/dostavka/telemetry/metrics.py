@@ -1,19 +1,37 @@
 """Prometheus counters of what this process has done. Every label's values come from the declaration."""
 
 import collections
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from weakref import WeakKeyDictionary
 
-from prometheus_client import REGISTRY, CollectorRegistry, Counter, Histogram
+from prometheus_client import REGISTRY, CollectorRegistry, Counter, Histogram, Metric
+from prometheus_client.registry import Collector
 
 from dostavka.declarations.declaration import Declaration
 from dostavka.operations.common import short_name
-from dostavka.store.records import Delivery, Failure
+from dostavka.store.records import Delivery, Failure, Reason
 from dostavka.telemetry.gauges import Gauges
-from dostavka.transports.port import Outcome
+from dostavka.transports.port import Fate, Outcome
 
 OTHER = "other"
 _BUCKETS = (0.001, 0.005, 0.025, 0.1, 0.25, 1, 2.5, 10, 60, 300)
+_FAILURES = (Reason.FAILED, Reason.REJECTED, Reason.TIMEOUT, Reason.CONTRACT, Reason.PROBE)
+
+
+class _Zeroes(Collector):
+    """Starts every series at 0, since `increase()` misses the first event of one that appears at 1.
+
+    It does so at each scrape, because handlers may be declared after `instrument`. A registry asks its
+    collectors in the order in which they were registered, so this one must come first.
+    """
+
+    def __init__(self) -> None:
+        self.of_service: dict[str, Callable[[], None]] = {}
+
+    def collect(self) -> list[Metric]:
+        for start_at_zero in list(self.of_service.values()):
+            start_at_zero()
+        return []
 
 
 class _Families:
@@ -28,6 +46,8 @@ class _Families:
                 f"dostavka_{name}", text, ("service", *labels), registry=registry, buckets=_BUCKETS
             )
 
+        self.zeroes = _Zeroes()
+        registry.register(self.zeroes)
         self.sent = counter("sent_messages", "Messages offered to the transport.", "outcome")
         self.send_time = histogram("send_duration_seconds", "From offering a batch to its last answer.")
         self.received = counter(
@@ -54,6 +74,21 @@ class Metrics:
         self._families.gauges.add(service)
         self._service = service
         self._handler_times: dict[str, Histogram] = {}
+        self._families.zeroes.of_service[service.name] = self._start_at_zero
+
+    def _start_at_zero(self) -> None:
+        families, name = self._families, self._service.name
+        families.send_time.labels(name)
+        for fate in Fate:
+            families.sent.labels(name, fate.value)
+        for subscription in self._service.handled:
+            labels = name, subscription.name
+            families.received.labels(*labels)
+            families.handler_time.labels(*labels)
+            for type in (*subscription.reader.types, OTHER):
+                families.handled.labels(*labels, type)
+                for reason in _FAILURES:
+                    families.failed.labels(*labels, type, str(reason))
 
     def _labels(self, queue: str) -> tuple[str, str]:
         return self._service.name, short_name(self._service, queue)

@@ -62,8 +62,10 @@ class Spans:
         }
 
     def _destination(self, exchange: str | None, routing_key: str, queue: str = "") -> str:
-        parts = self._exchange if exchange is None else exchange, routing_key, queue
-        return ":".join(filter(None, parts))
+        """The conventions leave out what is empty, and name a queue once if it is also the routing key."""
+        exchange = self._exchange if exchange is None else exchange
+        parts = exchange, routing_key, "" if queue == routing_key else queue
+        return ":".join(filter(None, parts)) or "amq.default"
 
     def _attributes(self, operation: str, destination: str, routing_key: str) -> dict[str, Any]:
         found = self._common | {

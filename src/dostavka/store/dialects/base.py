@@ -146,7 +146,10 @@ class Dialect(ABC):
         return f"position({part} IN {column}) > 0"
 
     def upsert(self, key: Sequence[str], columns: Sequence[str] = ()) -> str:
-        """The end of an INSERT that, if the key exists, overwrites `columns` or else does nothing."""
+        """The end of an INSERT that, if the key exists, overwrites `columns` or else does nothing.
+
+        With `columns`, it must follow a VALUES list and not a SELECT.
+        """
         changes = ", ".join(f"{column} = excluded.{column}" for column in columns)
         return f"ON CONFLICT ({', '.join(key)}) DO " + (f"UPDATE SET {changes}" if columns else "NOTHING")
 

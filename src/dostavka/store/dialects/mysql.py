@@ -15,6 +15,7 @@ from dostavka.store.schema.table import Table
 from dostavka.store.sql import Row, Sql
 
 _OLDEST = {"MySQL": (8, 0, 13), "MariaDB": (10, 6, 0)}
+_ROW_ALIASES_SINCE = (8, 0, 19)
 _VARBINARY = (15, 253, 254)  # the protocol's short string types; bodies come as blobs
 _SETUP = "LEFT(CONCAT('dostavka setup ', DATABASE()), 64)"
 _IN_TRANSACTION = 1  # a bit of the server's status
@@ -44,6 +45,9 @@ class MySQL(Dialect):
         "partition": f"(CRC32(coalesce(message_key, id)) & {PARTITIONS - 1})",
     }
 
+    _has_row_aliases = False
+    """MySQL has deprecated `VALUES(column)` for these, and MariaDB lacks them. Known once `has_table` has asked."""
+
     def commits_alone(self, connection: Any) -> bool:
         return bool(connection.get_autocommit()) and not connection.server_status & _IN_TRANSACTION
 
@@ -56,8 +60,11 @@ class MySQL(Dialect):
         return f"CONCAT({left}, {right})"
 
     def upsert(self, key: Sequence[str], columns: Sequence[str] = ()) -> str:
-        changes = ", ".join(f"{column} = VALUES({column})" for column in columns)
-        return f"ON DUPLICATE KEY UPDATE {changes or f'{key[0]} = {key[0]}'}"
+        if not columns:
+            return f"ON DUPLICATE KEY UPDATE {key[0]} = {key[0]}"
+        alias, new_value = ("AS offered ", "offered.{}") if self._has_row_aliases else ("", "VALUES({})")
+        changes = ", ".join(f"{column} = {new_value.format(column)}" for column in columns)
+        return f"{alias}ON DUPLICATE KEY UPDATE {changes}"
 
     def upsert_statement(self, table: sqlalchemy.Table, columns: Sequence[str]) -> sqlalchemy.Executable:
         from sqlalchemy.dialects.mysql import insert
@@ -98,7 +105,11 @@ class MySQL(Dialect):
         ]
 
     def has_table(self, sql: Sql, name: str) -> bool:
-        check_server(*sql.rows("SELECT VERSION(), @@character_set_client")[0])  # setup and run both ask first
+        # Both setup and run begin with this question.
+        version, charset = sql.rows("SELECT VERSION(), @@character_set_client")[0]
+        check_server(version, charset)
+        product, number = _product(version)
+        self._has_row_aliases = product == "MySQL" and number >= _ROW_ALIASES_SINCE
         return bool(
             sql.rows(
                 "SELECT 1 FROM information_schema.tables WHERE table_schema = DATABASE() AND table_name = :name",
@@ -211,9 +222,14 @@ def _listed(table: str) -> str:
     return f"({numbers}) listed STRAIGHT_JOIN {table} FORCE INDEX ({index}) ON seq = listed_seq"
 
 
+def _product(version: str) -> tuple[str, tuple[int, ...]]:
+    number = tuple(map(int, re.findall(r"\d+", version.removeprefix("5.5.5-"))[:3]))
+    return "MariaDB" if "MariaDB" in version else "MySQL", number
+
+
 def check_server(version: str, charset: str) -> None:
-    product = "MariaDB" if "MariaDB" in version else "MySQL"
-    if tuple(map(int, re.findall(r"\d+", version.removeprefix("5.5.5-"))[:3])) < _OLDEST[product]:
+    product, number = _product(version)
+    if number < _OLDEST[product]:
         oldest = ".".join(map(str, _OLDEST[product]))
         raise ConfigurationError(f"{product} {version} is not supported; upgrade to {oldest} or later")
     if not charset.startswith("utf8"):
