@@ -79,8 +79,7 @@ class Decoder:
                 continue
             delivery.was_decoded_ahead = True
             with suppress(Exception):  # it fails again in its own job
-                properties = from_json(delivery.properties)
-                delivery.decoded = self._subscription.reader.decode(delivery.body, properties), properties
+                delivery.decoded = self._decode(delivery.body, delivery.properties)
         job.is_excused = False
 
     def _context_of(self, delivery: Delivery, transaction: HandlerTransaction) -> HandlerContext:
