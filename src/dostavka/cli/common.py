@@ -9,6 +9,7 @@ from typing import Any
 import click
 from pydantic_core import to_jsonable_python
 
+from dostavka import tracebacks
 from dostavka.errors import ConfigurationError, DostavkaError, printable, summary
 from dostavka.service import Service
 
@@ -27,6 +28,7 @@ def load(reference: str, example: str = "shop.app:service") -> Any:
     except DostavkaError:
         raise
     except Exception as error:
+        tracebacks.show(error)
         raise ConfigurationError(
             f"cannot import {module}: {summary(error)}; run from the folder where `python -c 'import {module}'` works"
         ) from error

@@ -5,7 +5,9 @@ from contextlib import ExitStack
 
 import click
 
+from dostavka import tracebacks
 from dostavka.cli.common import load_service
+from dostavka.cli.reloading import run_and_reload
 from dostavka.errors import ConfigurationError
 from dostavka.runtime.process import run_until_signal
 from dostavka.runtime.runtime import Only, Runtime
@@ -22,10 +24,28 @@ log = logging.getLogger("dostavka")
 )
 @click.option("--http-host", help="The address for --http-port.  [default: 127.0.0.1]")
 @click.option("--log-format", type=click.Choice(["text", "json"]), default="text", show_default=True)
-def run(app: str, only: Only, http_port: int | None, http_host: str | None, log_format: str) -> None:
+@click.option(
+    "--tracebacks", "shows_tracebacks", is_flag=True, help="Log whole errors, which may quote messages."
+)
+@click.option("--reload", is_flag=True, help="Restart when a Python file changes. Implies --tracebacks.")
+def run(
+    app: str,
+    only: Only,
+    http_port: int | None,
+    http_host: str | None,
+    log_format: str,
+    shows_tracebacks: bool,
+    reload: bool,
+) -> None:
     """Relay and handle messages until SIGTERM."""
     if http_host is not None and http_port is None:
         raise ConfigurationError("--http-host serves nothing alone; add --http-port")
+    if reload:
+        _log_as(log_format)
+        run_and_reload()
+        return
+    if shows_tracebacks:
+        tracebacks.turn_on()
     service = load_service(app)
     _log_as(log_format)
     with ExitStack() as stack:

@@ -3,6 +3,7 @@
 import logging
 import traceback
 
+from dostavka import tracebacks
 from dostavka.declarations.subscription import Handler
 from dostavka.errors import Reject, clean, origin, summary
 from dostavka.handling.policy import Action, Decision
@@ -49,6 +50,8 @@ def report(queue: str, delivery: Delivery, failure: Failure) -> None:
         "type": delivery.type,
         "reason": failure.reason,
     }
+    if failure.exception is not None:
+        tracebacks.show(failure.exception)
     if failure.delay is None:
         log.error(
             "%s is a dead letter (%s): %r; see `dostavka dead show`",

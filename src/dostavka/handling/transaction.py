@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from dostavka import tracebacks
 from dostavka.declarations.subscription import Handler
 from dostavka.errors import ConnectionLost, TransactionError, origin, summary
 from dostavka.handling.connections import ConnectionPool, HandlerConnection
@@ -314,4 +315,5 @@ def require_finished(result: object) -> None:
 
 def log_hook_error(error: BaseException) -> None:
     """The receipt has committed, so the error must not pass for the attempt's."""
+    tracebacks.show(error)
     log.error("an on_commit callback failed: %s; its message stays handled", origin(error))
