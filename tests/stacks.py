@@ -40,14 +40,18 @@ class Work:
 class Blocking:
     """SQLAlchemy without asyncio."""
 
-    def __init__(self, dialect):
+    def __init__(self, dialect, driver=None):
         self.dialect = dialect
-        self.name = dialect
+        self.driver = driver
+        self.name = driver or dialect
+
+    def url(self, url):
+        return make_url(url).set(drivername=f"{self.dialect}+{self.driver}") if self.driver else url
 
     @contextlib.contextmanager
     def database(self, url):
         """What the service takes as `database=`."""
-        engine = create_engine(url)
+        engine = create_engine(self.url(url))
         yield engine
         engine.dispose()
 
@@ -138,4 +142,5 @@ def entered(manager, run):
 
 
 ASYNC = [Async("postgresql", "asyncpg"), Async("postgresql", "psycopg_async"), Async("sqlite", "aiosqlite")]
-STACKS = [Blocking("postgresql"), Blocking("sqlite"), Blocking("mysql"), *ASYNC, *DJANGO]
+PSYCOPG2 = Blocking("postgresql", "psycopg2")
+STACKS = [Blocking("postgresql"), Blocking("sqlite"), Blocking("mysql"), *ASYNC, *DJANGO, PSYCOPG2]

@@ -3,7 +3,9 @@
 import contextlib
 import importlib.util
 import itertools
+import os
 import re
+import sys
 
 from sqlalchemy import make_url
 
@@ -19,10 +21,24 @@ def configure():
     if not settings.configured:
         if importlib.util.find_spec("MySQLdb") is None:  # with mysqlclient installed, the tests use that
             pymysql.install_as_MySQLdb()
+        if os.environ.get("DOSTAVKA_TEST_DJANGO_PSYCOPG2"):
+            choose_psycopg2()
         settings.configure(
             DEBUG=True, LOGGING_CONFIG=None, DATABASES={"default": {}}, INSTALLED_APPS=["tests.with_django"]
         )
         django.setup()
+
+
+def choose_psycopg2():
+    """Django takes psycopg 3 if it can be imported, once for the whole process."""
+    import psycopg
+
+    sys.modules["psycopg"] = None
+    try:
+        backend = importlib.import_module("django.db.backends.postgresql.base")
+    finally:
+        sys.modules["psycopg"] = psycopg
+    assert backend.Database.__name__ == "psycopg2"
 
 
 def alias_settings(url):

@@ -128,6 +128,13 @@ def test_the_service_keeps_to_its_alias_under_a_router_and_the_test_runner(
     assert "dostavka_outbox" in tables(url)
 
 
+def test_the_tables_are_there_with_migrations_turned_off(page):
+    page.write("pytest.ini", "[pytest]\npython_files = tests.py")
+    plugin = ["-p", "pytest_django.plugin"]
+    page.env["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
+    assert "4 passed" in page.run("python", "-m", "pytest", *plugin, "--no-migrations").stdout
+
+
 def test_a_misspelt_setting_is_named(page):
     page.write("settings.py", page.files["settings.py"] + 'DOSTAVKA["BORKER"] = None')
     assert "no setting 'BORKER'; did you mean 'BROKER'?" in manage(page, "check", status=1).stderr

@@ -1,6 +1,8 @@
 from django.apps import AppConfig
+from django.db.models.signals import post_migrate
 from django.utils.module_loading import autodiscover_modules
 
+from dostavka.django.operations import create_tables_without_migrations
 from dostavka.django.settings import the_service
 
 
@@ -11,3 +13,4 @@ class DostavkaConfig(AppConfig):
     def ready(self) -> None:
         the_service()
         autodiscover_modules("handlers")
+        post_migrate.connect(create_tables_without_migrations, sender=self)

@@ -5,10 +5,16 @@ from typing import Any
 from django.db import connections
 from sqlalchemy import URL
 
-from dostavka.errors import ConnectionLost, MissingExtra, summary
+from dostavka.errors import ConfigurationError, ConnectionLost, summary
 from dostavka.store.dialects import dialect_for
 
-_DRIVERS = {"psycopg": "psycopg", "sqlite3": "pysqlite", "pymysql": "pymysql", "MySQLdb": "mysqldb"}
+_DRIVERS = {
+    "psycopg": "psycopg",
+    "psycopg2": "psycopg2",
+    "sqlite3": "pysqlite",
+    "pymysql": "pymysql",
+    "MySQLdb": "mysqldb",
+}
 
 
 def own_connection(alias: str, backend: Any = None) -> Any:
@@ -49,8 +55,5 @@ def driver_name(connection: Any) -> str:
     """As SQLAlchemy knows it."""
     name = connection.Database.__name__.partition(".")[0]
     if name not in _DRIVERS:
-        raise MissingExtra(
-            f"the driver {name} is not supported; install psycopg 3, which Django then prefers,"
-            " with: pip install 'dostavka[postgres]'"
-        )
+        raise ConfigurationError(f"the driver {name} is not supported; use one of {', '.join(_DRIVERS)}")
     return _DRIVERS[name]

@@ -108,6 +108,7 @@ class PostgreSQL(Dialect):
     drivers = {
         "psycopg": ("psycopg", "postgres"),
         "psycopg_async": ("psycopg", "postgres"),
+        "psycopg2": ("psycopg2", "psycopg2"),
         "asyncpg": ("asyncpg", "asyncio"),
     }
     has_schemas = True
@@ -384,7 +385,8 @@ def _literal(text: str) -> str:
 
 
 def _codes(error: BaseException) -> set[str | None]:
-    return {getattr(cause, "sqlstate", None) for cause in causes(error)}
+    """psycopg2 has its own name for the code."""
+    return {getattr(cause, name, None) for cause in causes(error) for name in ("sqlstate", "pgcode")}
 
 
 def _is_about_a_cached_plan(error: Any) -> bool:

@@ -16,6 +16,10 @@ def driver_for(connection: Any) -> Driver:
         from dostavka.store.drivers.psycopg import AsyncPsycopgDriver, PsycopgDriver
 
         return (AsyncPsycopgDriver if is_async else PsycopgDriver)(connection, native)
+    if "psycopg2" in packages:
+        from dostavka.store.drivers.psycopg2 import Psycopg2Driver
+
+        return Psycopg2Driver(connection, native)
     if "asyncpg" in packages:
         from dostavka.store.drivers.asyncpg import AsyncpgDriver
 
