@@ -98,10 +98,16 @@ def test_an_operator_finds_a_stuck_order_reads_why_and_releases_it(served, page)
 
 
 @pytest.mark.timeout(600)
-def test_an_operator_retries_now_and_finishes_a_bulk_discard_that_the_database_interrupts(served, page):
-    shop, catalog, broken = fragile(served, Retry(delay=600, max_delay=600))
+@pytest.mark.parametrize(
+    "on_server",
+    [("postgresql", "rabbitmq"), pytest.param(("mysql", "database"), marks=pytest.mark.chaos)],
+    ids="-".join,
+    indirect=True,
+)
+def test_an_operator_retries_now_and_finishes_a_bulk_discard_that_the_database_interrupts(on_server, page):
+    shop, catalog, broken = fragile(on_server, Retry(delay=600, max_delay=600))
     key = "SKU\u00a07 and  8"
-    served.publish(shop, Step(key=key, n=0, note="no stock"), Step(key=key, n=1))
+    on_server.publish(shop, Step(key=key, n=0, note="no stock"), Step(key=key, n=1))
     until(lambda: operations.retrying(catalog))
     bury(catalog, [f"k{n}" for n in range(160)], "ValueError: no stock")
     bury(catalog, [f"k{n}" for n in range(160, 220)], "OSError: no answer")
@@ -116,12 +122,12 @@ def test_an_operator_retries_now_and_finishes_a_bulk_discard_that_the_database_i
         broken.clear()
         page.get_by_role("button", name="Retry now").click()
         expect(page.get_by_text("Retried 1 message.")).to_be_visible()
-        served.expect(catalog, {key: [0, 1]})
+        on_server.expect(catalog, {key: [0, 1]})
 
         page.goto(f"{url}/dead")
         page.get_by_label("Select this page").check()
         page.get_by_role("button", name="Discard selected").click()
-        with failing_to_delete(served, catalog, "k150"):
+        with failing_to_delete(on_server, catalog, "k150"):
             page.get_by_role("button", name="Discard 220 dead letters").click()
             expect(page.get_by_text("Discarded 100 of 220 dead letters")).to_be_visible()
         page.reload()

@@ -26,6 +26,7 @@ def test_a_large_map_shows_the_flows_of_one_service_or_type(on_server):
     assert types_on(basket) == {"storefront.basket.created"}
     ends = {link.partition("=")[2].removesuffix("#map") for link in basket.links("/?service=")}
     assert ends == {"storefront", "order-management", "payments", "analytics"}
+    assert len(basket.links("/queue?")) == 4 < len(whole.links("/queue?"))
 
 
 def test_a_chain_puts_each_message_under_the_handler_that_caused_it(on_server):

@@ -121,8 +121,8 @@ def test_a_discard_whose_commit_gets_no_answer_does_not_claim_to_know(served):
     assert (caught.value.changed, caught.value.uncertain) == ((), tuple(letters))
 
 
-def test_letters_of_several_groups_are_selected_together(local):
-    catalog = idle_catalog(local)
+def test_letters_of_several_groups_are_selected_together(on_server):
+    catalog = idle_catalog(on_server)
     for keys, error in (("abc", "ValueError: x"), ("de", "KeyError: x"), ("f", "OSError: x")):
         bury(catalog, keys, error)
     client = client_of(catalog)

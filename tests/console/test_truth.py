@@ -14,13 +14,13 @@ from tests.waiting import until
 from tests.world import Other, Step, record
 
 
-def test_with_the_broker_down_the_backlog_is_unknown_and_the_outbox_blocked(served, cli):
-    with Proxy.to(served.broker) as proxy:
-        broker = proxy.through(served.broker)
-        shop, catalog = served.service("shop", broker=broker), served.subscriber(broker=broker)
+def test_with_the_broker_down_the_backlog_is_unknown_and_the_outbox_blocked(brokered, cli):
+    with Proxy.to(brokered.broker) as proxy:
+        broker = proxy.through(brokered.broker)
+        shop, catalog = brokered.service("shop", broker=broker), brokered.subscriber(broker=broker)
         catalog.setup()
-        served.start(shop)
-        served.publish(shop, *(Step(key=f"k{n}", n=0) for n in range(20)))
+        brokered.start(shop)
+        brokered.publish(shop, *(Step(key=f"k{n}", n=0) for n in range(20)))
         until(lambda: operations.status(catalog).subscriptions[0].queued == 20)
         client = client_of(shop, catalog)
         queued = Page(client.get("/")).text

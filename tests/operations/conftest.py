@@ -31,6 +31,12 @@ def on_server(request):
     yield from _world(request, *request.param)
 
 
+@pytest.fixture(params=["postgresql", "mysql"])
+def brokered(request):
+    """A world on each database server, with RabbitMQ."""
+    yield from _world(request, request.param, "rabbitmq")
+
+
 @pytest.fixture
 def local(request):
     yield from _world(request, "sqlite", "database")

@@ -44,19 +44,23 @@ def test_a_message_tells_the_broker_when_it_was_written_or_fell_due(served):
     assert stamps == {1_700_000_000, None, 1_700_003_600}
 
 
-def test_a_backlog_at_the_broker_has_an_age(served, cli):
-    shop, catalog, audit = served.service("shop"), served.subscriber(), served.subscriber("audit", Other)
+def test_a_backlog_at_the_broker_has_an_age(brokered, cli):
+    shop, catalog, audit = (
+        brokered.service("shop"),
+        brokered.subscriber(),
+        brokered.subscriber("audit", Other),
+    )
     for service in (shop, catalog, audit):
         service.setup()
-    served.query(catalog, f"UPDATE dostavka_subscriptions SET created_at = created_at - {3 * DAY}")
-    served.publish(shop, Step(key="a", n=0), Step(key="b", n=0))
-    backdate(served, shop, 1500)
-    served.publish(shop, Step(key="c", n=0), *(Other(key="d", n=n) for n in range(5)))
-    served.start(shop)
+    brokered.query(catalog, f"UPDATE dostavka_subscriptions SET created_at = created_at - {3 * DAY}")
+    brokered.publish(shop, Step(key="a", n=0), Step(key="b", n=0))
+    backdate(brokered, shop, 1500)
+    brokered.publish(shop, Step(key="c", n=0), *(Other(key="d", n=n) for n in range(5)))
+    brokered.start(shop)
     until(
-        lambda: not served.count(shop, "outbox") and operations.status(catalog).subscriptions[0].queued == 3
+        lambda: not brokered.count(shop, "outbox") and operations.status(catalog).subscriptions[0].queued == 3
     )
-    served.query(shop, "UPDATE dostavka_sent SET at = created_at")
+    brokered.query(shop, "UPDATE dostavka_sent SET at = created_at")
 
     # By itself, the subscriber knows only that nothing has come for three days.
     assert operations.status(catalog).subscriptions[0].queued_age == pytest.approx(3 * DAY, abs=100)

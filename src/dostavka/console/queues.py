@@ -69,6 +69,14 @@ def overview(request: PageRequest) -> Response:
         for row in _rows(request, service, series.get(service.name), service.name in types_sent):
             rows[row.service, row.subscription] = row
     loads = [row.load for row in rows.values() if row.load]
+    senders = {(name, None) for route in routes for name in route.producers}
+    in_flows = senders | {place for route in routes for place in route.subscriptions}
+    is_narrowed = bool(chosen_service or chosen_type)
+    listed = [
+        row
+        for place, row in rows.items()
+        if not is_narrowed or place in in_flows or row.service == chosen_service
+    ]
     handled = charts.together(line for one in series.values() for name, line in one.items() if name)
     everything = charts.together(line for one in series.values() for line in one.values())
     return request.render(
@@ -80,6 +88,7 @@ def overview(request: PageRequest) -> Response:
         types_sent=types_sent,
         diagram=flows.diagram(routes),
         rows=rows,
+        listed=listed,
         totals=figures.totals(loads, is_complete=not request.unavailable),
         charts=(
             charts.backlog_chart(everything, loads),
