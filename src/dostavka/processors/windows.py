@@ -1,8 +1,8 @@
 """Windows on event time."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import UTC, datetime, tzinfo
 from functools import reduce
 from typing import Any, Generic, TypeVar
 
@@ -10,6 +10,7 @@ from dostavka.errors import ConfigurationError
 from dostavka.processors.codec import Codec
 from dostavka.processors.key_state import Effects, Emit, KeyState, StatefulStep, other_step
 from dostavka.processors.times import FOR_EVER, Duration, moment, span
+from dostavka.processors.zones import local_windows, zone_named
 
 A = TypeVar("A", covariant=True)
 
@@ -22,8 +23,8 @@ class Window(Generic[A]):
 
     Attributes:
         key: The key, as text.
-        start: The first instant in the window, in UTC.
-        end: The first instant after the window, in UTC.
+        start: The first instant in the window, in the shape's `tz`, or else in UTC.
+        end: The first instant after the window, likewise.
         value: The count, or what `Windows.aggregate` computed.
     """
 
@@ -55,10 +56,12 @@ class Hopping:
 
     Args:
         size: Each window's length, in seconds or as a `timedelta`. From 1 to 1,000 times `every`.
-        every: A window starts at each multiple of this since 1970, in UTC.
+        every: A window starts at each multiple of this since 1970.
+        tz: The time zone by whose clocks `size` and `every` are counted, as for `Tumbling`. By default UTC.
     """
 
-    def __init__(self, size: Duration, *, every: Duration) -> None:
+    def __init__(self, size: Duration, *, every: Duration, tz: str | tzinfo | None = None) -> None:
+        self.zone = None if tz is None else zone_named(tz)
         self.size, self.every = span("a window's size", size, 0.001), span("every=", every, 0.001)
         if not self.every <= self.size <= self.every * MOST_OVERLAPS:
             raise ConfigurationError(
@@ -66,17 +69,26 @@ class Hopping:
                 " at least one window and not in too many"
             )
 
+    def holding(self, time: int) -> Iterator[tuple[int, int]]:
+        """The start and end of each window that holds a time, newest first, in microseconds since 1970."""
+        if self.zone is not None:
+            return local_windows(self.zone, time, self.size, self.every)
+        starts = range(time - time % self.every, time - self.size, -self.every)
+        return ((start, start + self.size) for start in starts)
+
 
 class Tumbling(Hopping):
     """Windows of one size, end to end, so that each event is in exactly one.
 
     Args:
-        size: Each window's length, in seconds or as a `timedelta`. They are counted from 1970 in UTC,
-            so a day's window starts at midnight UTC.
+        size: Each window's length, in seconds or as a `timedelta`. They are counted from 1970, so a day's
+            window starts at midnight.
+        tz: A time zone, or its name such as "Europe/Berlin". By default UTC. Windows start and end by its
+            clocks, so a day lasts 23 or 25 hours when those change. Windows that divide an hour keep their length.
     """
 
-    def __init__(self, size: Duration) -> None:
-        super().__init__(size, every=size)
+    def __init__(self, size: Duration, *, tz: str | tzinfo | None = None) -> None:
+        super().__init__(size, every=size, tz=tz)
 
 
 class Sessions:
@@ -116,6 +128,7 @@ class Windowing(StatefulStep):
             ) from None
         self.grace = grace
         self._shape = shape
+        self._zone = (shape.zone if isinstance(shape, Hopping) else None) or UTC
         self._late = late
         self._codec = codec
         self._add = add
@@ -140,8 +153,7 @@ class Windowing(StatefulStep):
         if key_state.closed is not None:
             watermark = max(watermark, key_state.closed)
         known = {(window[0], window[1]): window for window in key_state.windows}
-        for start in range(time - time % shape.every, time - shape.size, -shape.every):
-            end = start + shape.size
+        for start, end in shape.holding(time):
             if end <= watermark:
                 return False
             window = known.get((start, end))
@@ -175,7 +187,8 @@ class Windowing(StatefulStep):
             key_state.windows = [window for window in key_state.windows if window[1] > time]
             for start, end, value in sorted(closing, key=_closing_order):
                 key_state.closed = end if key_state.closed is None else max(end, key_state.closed)
-                emit(Window(key_state.key, moment(start), moment(end), value), end)
+                edges = moment(start).astimezone(self._zone), moment(end).astimezone(self._zone)
+                emit(Window(key_state.key, *edges, value), end)
 
     def next_due(self, key_state: KeyState) -> int | None:
         return min((window[1] for window in key_state.windows), default=None)
