@@ -65,6 +65,12 @@ def intake_round(sql):
     arrivals = [Arrival(str(2 * ROWS - 5 + n), "s", "t", "k", None, b"{}", b"{}") for n in range(20)]
     sql.script(f"ALTER TABLE dostavka_receipts ALTER seq RESTART {3 * ROWS}")
     assert inbox.receive(sql, NAME, arrivals) == 14
+    named_by_key = [
+        Arrival(f"welcome:customer-{n}", "s", "t", f"customer-{n}", None, b"", b"") for n in range(25)
+    ]
+    sql.script(*sql.dialect.by_index)
+    assert inbox.receive(sql, NAME, named_by_key) == 25
+    sql.script("RESET ALL")
     assert inbox.runnable(sql, NAME, 100) == 100
 
 

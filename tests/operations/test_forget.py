@@ -183,15 +183,16 @@ def test_repeats_are_still_recognised(on_server):
     def publish():
         with on_server.transaction(shop) as work:
             work.publish(Step(key=ANN, n=0), id="plain")
+            work.publish(Step(key=ANN, n=1), id=f"welcome:{ANN}")
 
     publish()
-    on_server.expect(catalog, {ANN: [0]})
+    on_server.expect(catalog, {ANN: [0, 1]})
     until(lambda: on_server.count(shop, "outbox") == 0)
     assert operations.forget(ANN, shop, catalog).kept == ()
     assert columns_with(on_server, [shop, catalog], ANN) == set()
     publish()
     on_server.publish(shop, Step(key=ANN, n=2))
-    on_server.expect(catalog, {ANN: [0, 2]})
+    on_server.expect(catalog, {ANN: [0, 1, 2]})
 
 
 @pytest.mark.parametrize(

@@ -5,10 +5,11 @@ import time
 import pika
 import pytest
 
-from dostavka import operations
+from dostavka import Reject, operations
+from dostavka.store.records import State
 from tests.console.support import Page, client_of
 from tests.waiting import until
-from tests.world import Other, Step
+from tests.world import Other, Step, record
 
 DAY = 86_400
 
@@ -73,6 +74,42 @@ def test_a_backlog_at_the_broker_has_an_age(brokered, cli):
     assert "Oldest≤ 2" in page.text
     pale_bars = [attrs for tag, attrs in page.tags if tag == "rect" and attrs.get("class") == "pale"]
     assert 23 <= len(pale_bars) <= 28  # one a minute
+
+
+def test_age_lag_and_backlog_count_from_the_producers_commit(on_server):
+    shop, catalog = on_server.service("shop"), on_server.service("catalog")
+
+    @on_server.on(catalog, Step)
+    def handle(event, ctx, work):
+        if event.note:
+            raise Reject(event.note)
+        record(event, ctx, work)
+
+    shop.setup()
+    catalog.setup()
+    operations.pause(catalog)
+    on_server.publish(shop, Step(key="a", n=0), Step(key="a", n=1), Step(key="dead", n=0, note="no"))
+    backdate(on_server, shop, 1500)
+    on_server.publish(shop, Step(key="b", n=0))
+    assert backlogs(shop) == [0, 0, 0, 3, 3, 4]
+
+    on_server.start(shop, catalog)
+    until(lambda: on_server.count(catalog, "inbox", State.READY) == 4 and not on_server.count(shop, "outbox"))
+    assert operations.status(catalog).subscriptions[0].oldest_age == pytest.approx(1500, abs=100)
+    assert backlogs(shop) == [0, 0, 0, 3, 3, 0]
+    assert backlogs(catalog, "catalog") == [0, 0, 0, 3, 3, 4]
+
+    operations.resume(catalog)
+    on_server.wait_dead(catalog)
+    until(lambda: operations.series(catalog, "catalog", points=1)[0].messages == 3)
+    assert operations.series(catalog, "catalog", points=1)[0].lag == pytest.approx(1500, abs=100)
+    assert backlogs(catalog, "catalog") == [0, 0, 0, 3, 3, 0]
+    operations.discard(catalog, operations.ALL)
+    assert backlogs(catalog, "catalog") == [0, 0, 0, 3, 3, 0]
+    assert (
+        "Backlog not yet handledpeak 3"
+        in Page(client_of(catalog).get("/queue?service=catalog&subscription=catalog")).text
+    )
 
 
 def test_a_producer_whose_clock_is_ahead_makes_no_wait_look_shorter(on_server):

@@ -145,11 +145,14 @@ def contents(sql: Sql, table: PersonalTable, row: FoundRow) -> dict[str, str]:
 
 def receipts_of(sql: Sql, subscription: str, ids: list[str]) -> list[FoundRow]:
     """The receipts with these message ids, from any source."""
-    return [
-        row
-        for start in range(0, len(ids), _PAGE)
-        for row in _select(sql, RECEIPTS, "id IN :ids", owner=subscription, ids=ids[start : start + _PAGE])
-    ]
+    found = []
+    with sql.transaction(None, *sql.dialect.by_index):
+        for start in range(0, len(ids), _PAGE):
+            # The subscription is left out of the query, so that no plan reads all of its receipts.
+            statement = f"SELECT {', '.join(RECEIPTS.columns)} FROM {{receipts}} WHERE id IN :ids"
+            found += sql.rows(statement, ids=ids[start : start + _PAGE])
+    rows = [dict(zip(RECEIPTS.columns, row, strict=True)) for row in found]
+    return [row for row in rows if row["subscription"] == subscription]
 
 
 _HAS_ERROR = f"(error <> '{ERASED}' OR detail IS NOT NULL)"

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from dostavka.errors import DatabaseError, Superseded
-from dostavka.store import holds
+from dostavka.store import erasure, holds
 from dostavka.store.holds import inbox_table
 from dostavka.store.records import (
     INLINE_BYTES,
@@ -25,6 +25,8 @@ from dostavka.store.sql import Row, Sql
 READY = f"subscription = :subscription AND state = {State.READY:d}"
 WAITING = f"subscription = :subscription AND state = {State.WAITING:d}"
 DEAD = f"subscription = :subscription AND state = {State.DEAD:d}"
+WRITTEN_AT = "coalesce(written_at, received_at)"
+"""When a message was written. One that an earlier release stored counts from its arrival."""
 _HOLDING = f"{DEAD} AND reason = '{Reason.CONTRACT}' AND passed = 0"
 
 
@@ -33,7 +35,13 @@ def receive(sql: Sql, subscription: str, arrivals: Sequence[Arrival]) -> int:
     distinct: dict[tuple[str, str], Arrival] = {}
     for arrival in arrivals:
         distinct.setdefault((arrival.id, arrival.source), arrival)
-    return sql.dialect.receive(sql, subscription, list(distinct.values())) if distinct else 0
+    batch = list(distinct.values())
+    if not any(erasure.id_reveals_key(arrival.id, arrival.key) for arrival in batch):
+        return sql.dialect.receive(sql, subscription, batch) if batch else 0
+    # `forget` replaces such an id in its receipt, so the unique index alone would let a repeat in.
+    with sql.transaction(None, *sql.dialect.by_index):
+        batch = erasure.without_erased_repeats(sql, subscription, batch)
+        return sql.dialect.receive(sql, subscription, batch) if batch else 0
 
 
 def receive_piecewise(sql: Sql, subscription: str, letter: Arrival, piece_bytes: int) -> None:
@@ -85,7 +93,7 @@ def ready(
         f"{'' if conditions else start}SELECT seq, message_key, {holds.EARLIEST}, attempts, size,"
         f" CASE WHEN size <= {INLINE_BYTES} THEN body END AS body,"
         f" CASE WHEN length(properties) <= {INLINE_BYTES} THEN properties END AS properties,"
-        f" id, source, type, suspicion, received_at, {{partition}} FROM {{inbox}} m WHERE {READY}{conditions}"
+        f" id, source, type, suspicion, {WRITTEN_AT}, {{partition}} FROM {{inbox}} m WHERE {READY}{conditions}"
         f" ORDER BY seq {sql.dialect.first(limit)}",
         subscription=subscription,
         owner=queue_table.owner,
@@ -134,10 +142,10 @@ def finish(sql: Sql, receipt: Receipt) -> list[str]:
             raise Superseded
         sql.run(
             "{one_plan} INSERT INTO {handled} (subscription, at, seq, first_seq, messages, waited, seqs)"
-            " VALUES (:subscription, {now}, :high, :low, :messages, {now} - :received, :numbers)",
+            " VALUES (:subscription, {now}, :high, :low, :messages, {now} - :written, :numbers)",
             subscription=receipt.subscription,
             messages=len(seqs),
-            received=done[0].received_at,
+            written=min(delivery.written_at for delivery in done),
             numbers=f",{','.join(map(str, seqs))},",
             low=min(seqs),
             high=max(seqs),

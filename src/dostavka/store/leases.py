@@ -6,7 +6,7 @@ time, whoever stored its messages.
 
 from dataclasses import dataclass
 
-from dostavka.store.inbox import READY
+from dostavka.store.inbox import READY, WRITTEN_AT
 from dostavka.store.records import PARTITIONS, Delivery
 from dostavka.store.sql import Sql
 
@@ -121,8 +121,8 @@ def close_claim(sql: Sql, subscription: str, process: str) -> None:
 def maybe_running(sql: Sql, subscription: str, process: str, partitions: list[int]) -> list[Delivery]:
     """The messages that a silent process may have begun: each key's first, up to its horizon. No bodies."""
     rows = sql.rows(
-        "SELECT seq, message_key, NULL, attempts, size, NULL, NULL, id, source, type, suspicion, received_at,"
-        f" {{partition}} FROM {{inbox}} WHERE {READY} AND seq IN (SELECT min(seq) FROM {{inbox}} WHERE {READY}"
+        "SELECT seq, message_key, NULL, attempts, size, NULL, NULL, id, source, type, suspicion,"
+        f" {WRITTEN_AT}, {{partition}} FROM {{inbox}} WHERE {READY} AND seq IN (SELECT min(seq) FROM {{inbox}} WHERE {READY}"
         " AND seq <= :horizon AND {partition} IN :partitions"
         " GROUP BY message_key, CASE WHEN message_key IS NULL THEN seq END)",
         subscription=subscription,

@@ -101,7 +101,7 @@ class Delivery:
     source: str
     type: str
     suspicion: int
-    received_at: float
+    written_at: float
     partition: int
     batch_limit: int | None = None
     """The largest batch that it may join, once a batch with it has failed. It is not stored."""

@@ -22,16 +22,16 @@ _SIZE_DEPENDENT = ("enable_sort", "enable_seqscan", "jit")
 _RECEIVE = """{one_plan}
 WITH arrived AS MATERIALIZED (
     SELECT * FROM json_to_recordset(CAST(CAST(:rows AS text) AS json))
-    AS r(i text, s text, t text, k text, c text, o int, b int, q int, p int, r text, e text)
+    AS r(i text, s text, t text, k text, c text, o int, b int, q int, p int, r text, e text, w float8)
 ), fresh AS (
-    INSERT INTO {receipts} (subscription, id, source, type, message_key, correlation_id, at)
-    SELECT :subscription, i, s, t, k, c, {now} FROM arrived ON CONFLICT DO NOTHING
-    RETURNING subscription, seq, id, source, at
+    INSERT INTO {receipts} (subscription, id, source, type, message_key, correlation_id, at, written_at)
+    SELECT :subscription, i, s, t, k, c, {now}, least(w, {now}) FROM arrived ON CONFLICT DO NOTHING
+    RETURNING subscription, seq, id, source, at, written_at
 )
 INSERT INTO {inbox} (subscription, state, seq, id, source, type, message_key, size, body, properties,
-    received_at, reason, error, passed)
+    received_at, written_at, reason, error, passed)
 SELECT subscription, CASE WHEN r IS NULL THEN 0 ELSE 2 END, seq, i, s, t, k, b,
-    substr(CAST(:bodies AS bytea), o, b), substr(CAST(:properties AS bytea), q, p), at, r, e,
+    substr(CAST(:bodies AS bytea), o, b), substr(CAST(:properties AS bytea), q, p), at, written_at, r, e,
     CASE WHEN r IS NULL THEN 0 ELSE 1 END
 FROM arrived JOIN fresh ON id = i AND source = s
 """
@@ -58,12 +58,12 @@ CREATE OR REPLACE PROCEDURE HOME.dostavka_write_receipt(
 DECLARE
     the_subscription ALIAS FOR $1; the_seq ALIAS FOR $2; the_id ALIAS FOR $3; the_source ALIAS FOR $4;
     the_process ALIAS FOR $5; the_token ALIAS FOR $6; waits_for_disk ALIAS FOR $7; the_time ALIAS FOR $8;
-    received double precision;
+    written double precision;
 BEGIN
     DELETE FROM HOME.dostavka_inbox
     WHERE subscription = the_subscription AND state = {State.READY:d} AND seq = the_seq
         AND id = the_id AND source = the_source
-    RETURNING received_at INTO received;
+    RETURNING coalesce(written_at, received_at) INTO written;
     IF the_token IS NOT NULL AND FOUND THEN
         PERFORM FROM HOME.dostavka_claims
         WHERE subscription = the_subscription AND process = the_process AND token = the_token;
@@ -77,10 +77,10 @@ BEGIN
     THEN
         the_time = coalesce(the_time, date_part('epoch', statement_timestamp()));
         INSERT INTO HOME.dostavka_handled (subscription, at, seq, first_seq, messages, waited, seqs)
-        VALUES (the_subscription, the_time, the_seq, the_seq, 1, the_time - received, ',' || the_seq || ',');
+        VALUES (the_subscription, the_time, the_seq, the_seq, 1, the_time - written, ',' || the_seq || ',');
     ELSE
-        INSERT INTO HOME.dostavka_unflushed (process, seq, subscription, received_at)
-        VALUES (the_process, the_seq, the_subscription, received);
+        INSERT INTO HOME.dostavka_unflushed (process, seq, subscription, written_at)
+        VALUES (the_process, the_seq, the_subscription, written);
         SET LOCAL synchronous_commit = off;
     END IF;
 END $body$"""
@@ -88,9 +88,9 @@ END $body$"""
 # This commit waits for the disk and for any synchronous standby. The log is written in order, so every
 # commit whose row it can see is durable by the time that its own rows can be seen.
 _FLUSH = """
-WITH flushed AS (DELETE FROM {unflushed} WHERE process = :process RETURNING subscription, seq, received_at)
+WITH flushed AS (DELETE FROM {unflushed} WHERE process = :process RETURNING subscription, seq, written_at)
 INSERT INTO {handled} (subscription, at, seq, first_seq, messages, waited, seqs)
-SELECT subscription, {now}, max(seq), min(seq), count(*), {now} - min(received_at),
+SELECT subscription, {now}, max(seq), min(seq), count(*), {now} - min(written_at),
     ',' || string_agg(CAST(seq AS text), ',') || ','
 FROM flushed GROUP BY subscription
 """
@@ -363,7 +363,15 @@ class PostgreSQL(Dialect):
         rows, body_at, properties_at = [], 1, 1
         for a in arrivals:
             body, properties = len(a.body), len(a.properties)
-            row = {"i": a.id, "s": a.source, "t": a.type, "k": a.key, "o": body_at, "b": body}
+            row = {
+                "i": a.id,
+                "s": a.source,
+                "t": a.type,
+                "k": a.key,
+                "o": body_at,
+                "b": body,
+                "w": a.written_at,
+            }
             row["q"], row["p"] = properties_at, properties
             if a.correlation_id or a.reason:
                 row.update(c=a.correlation_id, r=a.reason, e=a.error)

@@ -1,6 +1,7 @@
 """How much waits, for how long, and how fast it moves. Every query stays within one index range."""
 
 from dostavka.store.holds import QueueTable
+from dostavka.store.inbox import WRITTEN_AT
 from dostavka.store.records import State
 from dostavka.store.sql import Row, Sql
 
@@ -33,7 +34,7 @@ def subscriptions(sql: Sql, service: str) -> list[Row]:
 
 def by_state(sql: Sql, queue_table: QueueTable) -> dict[State, tuple[int, float]]:
     """For each state that has rows, their number and when the oldest of them was written."""
-    written = "created_at" if is_outbox(queue_table) else "coalesce(written_at, received_at)"
+    written = "created_at" if is_outbox(queue_table) else WRITTEN_AT
     found = {}
     for state in State:
         rows = f"FROM {queue_table.table} WHERE {queue_table.rows} AND state = {state:d}"

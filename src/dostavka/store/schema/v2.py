@@ -47,7 +47,7 @@ TABLES = (
         process name NOT NULL
         seq big NOT NULL
         subscription name NOT NULL
-        received_at time NOT NULL
+        written_at time NOT NULL
         """,
         key="process, seq",
         hot=True,
