@@ -3,6 +3,7 @@
 from dostavka.contracts import Command, Envelope, Event, Raw, Refusal
 from dostavka.declarations.context import Context
 from dostavka.declarations.declaration import Retention
+from dostavka.declarations.hooks import Publication
 from dostavka.declarations.retry import Retry
 from dostavka.errors import DostavkaError, Reject
 from dostavka.integrations.sqlalchemy.hook import RecordsEvents
@@ -17,6 +18,7 @@ __all__ = [
     "Envelope",
     "Event",
     "Health",
+    "Publication",
     "Raw",
     "RecordsEvents",
     "Refusal",

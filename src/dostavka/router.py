@@ -13,13 +13,16 @@ from weakref import WeakKeyDictionary
 from dostavka.contracts import Envelope, Message, Raw, Upcaster, spec_of
 from dostavka.declarations.declaration import Declaration, check_name
 from dostavka.declarations.decorators import HandlerDecorator, HandlerOptions
+from dostavka.declarations.hooks import Middleware
 from dostavka.declarations.retry import Retry
+from dostavka.declarations.signatures import name_of, require_arguments, require_manager_factory
 from dostavka.declarations.subscription import BATCH, GROUP, TIMEOUT, Handler
 from dostavka.errors import ConfigurationError
 
 A = TypeVar("A", bound=Message)
 B = TypeVar("B", bound=Message)
 C = TypeVar("C", bound=Message)
+M = TypeVar("M", bound=Middleware)
 F = TypeVar("F", bound=Callable[..., Any])
 
 Addition = Callable[[Declaration, tuple["Router", ...]], None]
@@ -35,6 +38,10 @@ class Declarer(ABC):
 
     @abstractmethod
     def _add(self, addition: Addition) -> None: ...
+
+    @property
+    @abstractmethod
+    def _own_middleware(self) -> list[Middleware]: ...
 
     @overload
     def on(self, a: type[A], /, **options: Unpack[HandlerOptions]) -> HandlerDecorator[A]: ...
@@ -162,6 +169,35 @@ class Declarer(ABC):
 
         return declare
 
+    def use(self, middleware: M) -> M:
+        """Declare a middleware, which runs around each attempt of every handler that is declared or included here.
+
+            @service.use
+            @contextmanager
+            def tenant(ctx: Context) -> Iterator[None]:
+                with use_tenant(ctx.headers["tenant"]):
+                    yield
+
+        It is entered in the handler's own thread and context variables, and may use `ctx.session` then. It
+        exits after the commit and its hooks, or after the rollback with the error. It may raise another error
+        in that one's place, but cannot suppress it. An error after the commit leaves the message handled.
+
+        The first one declared is the outermost, and a service's are outside a router's.
+
+        Args:
+            middleware: Takes the context and returns a context manager, which on an async engine may be async.
+        """
+        require_arguments(middleware, "ctx")
+        require_manager_factory(middleware)
+        if inspect.iscoroutinefunction(middleware):
+            raise ConfigurationError(
+                f"{name_of(middleware)} must return a context manager; give it a yield and @asynccontextmanager"
+            )
+        self._add(lambda service, routers: service.database.check_handler(middleware))
+        self._own_middleware.append(middleware)
+        self._add(lambda service, routers: service.apply_middleware())
+        return middleware
+
     def upcast(self, source: type[A], target: type[B]) -> Callable[[Callable[[A], B]], Callable[[A], B]]:
         """Declare a function that turns a message of an older contract into a newer one.
 
@@ -197,14 +233,20 @@ class Router(Declarer):
 
         service.include(router)
 
-    It has the decorators of `Service`, and may include other routers. What depends on the service, such as
+    It has the decorators of `Service`, and may include other routers. Its middleware applies only to its own
+    handlers and theirs. What depends on the service, such as
     whether its engine can run an async handler, is checked by `include`.
     """
 
     def __init__(self) -> None:
+        self.middleware: list[Middleware] = []
         self._additions: list[Addition] = []
         self._places: WeakKeyDictionary[Declaration, tuple[Router, ...]] = WeakKeyDictionary()
         """The services that include it, each with the routers that lead here."""
+
+    @property
+    def _own_middleware(self) -> list[Middleware]:
+        return self.middleware
 
     def _add(self, addition: Addition) -> None:
         # A module that is imported after `include` must not lose its handlers.
@@ -240,6 +282,7 @@ def _add_handler(
                     f"the command {spec.type} is handled in {other.name} already; a command has one subscription"
                 )
     target.add(replace(handler, routers=routers), service.upcasters)
+    target.apply_middleware(service.hooks.middleware)
 
 
 def _add_upcaster(upcaster: Upcaster, service: Declaration, routers: tuple[Router, ...]) -> None:

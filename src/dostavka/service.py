@@ -3,12 +3,15 @@
 import logging
 from collections.abc import AsyncIterator, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
-from typing import Literal
+from typing import Literal, TypeVar
 
 from dostavka import topology
 from dostavka.contracts import Message, spec_of
+from dostavka.contracts.headers import check_header_name
 from dostavka.declarations.declaration import Retention, check_name
+from dostavka.declarations.hooks import Middleware, PublishHook
 from dostavka.declarations.retry import require_number
+from dostavka.declarations.signatures import is_async, name_of, require_arguments, require_manager_factory
 from dostavka.declarations.subscription import Subscription
 from dostavka.errors import ConfigurationError, require
 from dostavka.integrations.databases import database_for
@@ -19,6 +22,8 @@ from dostavka.runtime import asgi
 from dostavka.runtime.process import run_until_signal
 from dostavka.runtime.runtime import Only, Runtime
 from dostavka.transports.port import Broker
+
+P = TypeVar("P", bound=PublishHook)
 
 
 class Service(PublishingService, Declarer):
@@ -39,6 +44,8 @@ class Service(PublishingService, Declarer):
         broker: A RabbitMQ URL, or one for each node. With None, services share one database as their transport.
         namespace: Names the exchange, and starts each queue's name.
         publishes: The contracts that it sends, for contract checks and the console's map.
+        propagate_headers: The headers, such as a tenant, that pass from a message to all that its handler
+            writes. A batch holds only messages that agree in them.
         concurrency: The most handlers running at once, for each subscription in a process.
         connections: The most connections that a process's handlers hold, all subscriptions together.
         max_size: The largest message, in bytes.
@@ -55,6 +62,7 @@ class Service(PublishingService, Declarer):
         broker: str | Sequence[str] | None = None,
         namespace: str = "dostavka",
         publishes: Iterable[type[Message]] = (),
+        propagate_headers: Iterable[str] = (),
         concurrency: int = 32,
         connections: int = 8,
         max_size: int = 1 << 20,
@@ -83,6 +91,7 @@ class Service(PublishingService, Declarer):
             retention=retention,
             connections=connections,
             concurrency=concurrency,
+            propagate_headers=_header_names(propagate_headers),
         )
         for contract in self.publishes:
             spec_of(contract)
@@ -90,6 +99,32 @@ class Service(PublishingService, Declarer):
 
     def _add(self, addition: Addition) -> None:
         addition(self, ())
+
+    @property
+    def _own_middleware(self) -> list[Middleware]:
+        return self.hooks.middleware
+
+    def on_publish(self, hook: P) -> P:
+        """Declare `hook(publication)`, called for each event and command that this service writes.
+
+            @service.on_publish
+            def add_tenant(publication: Publication) -> None:
+                publication.headers.setdefault("tenant", current_tenant.get())
+
+        It runs in the writer's thread and context, before the message is encoded, and its error reaches the
+        writer. The transaction may still roll back, so the message may never exist.
+
+        Args:
+            hook: A plain function. If it returns a context manager, that is held around the encoding.
+        """
+        require_arguments(hook, "publication")
+        require_manager_factory(hook)
+        if is_async(hook):
+            raise ConfigurationError(
+                f"{name_of(hook)} is async, and a message is encoded with no await; declare it with plain def"
+            )
+        self.hooks.publish.append(hook)
+        return hook
 
     def subscription(
         self,
@@ -163,6 +198,13 @@ class Service(PublishingService, Declarer):
     def run(self, only: Only = None) -> None:
         """Run until SIGTERM or SIGINT, as `dostavka run` does."""
         run_until_signal(Runtime(self, only))
+
+
+def _header_names(given: Iterable[str]) -> tuple[str, ...]:
+    names = (given,) if isinstance(given, str) else tuple(given)
+    for name in names:
+        check_header_name(name)
+    return names
 
 
 def _broker_for(urls: str | Sequence[str] | None, namespace: str, name: str) -> Broker | None:

@@ -171,3 +171,10 @@ def test_a_model_that_chooses_its_own_alias_is_saved_in_one_transaction(
         pinned.save()
         pinned.note(2).delete()
     assert outbox() == [1, 2]
+
+
+def test_a_recorded_message_has_its_headers(world, service):
+    account = Account(name="a")
+    account.record(Step(key="a", n=1), headers={"tenant": "acme"})
+    account.save()
+    assert world.query(service, "SELECT headers FROM dostavka_outbox") == [('{"tenant":"acme"}',)]

@@ -111,6 +111,14 @@ class Context(ABC, Generic[SessionT]):
 
     @property
     @abstractmethod
+    def headers(self) -> Mapping[str, str]:
+        """The headers that its sender gave it. They are the same on every attempt, and after a replay.
+
+        A batch has only those in the service's `propagate_headers`, which all of its messages share.
+        """
+
+    @property
+    @abstractmethod
     def subscription_name(self) -> str:
         """The subscription that is handling the message."""
 
@@ -158,6 +166,7 @@ class Context(ABC, Generic[SessionT]):
         id: str | None = None,
         delay: float | timedelta | None = None,
         at: datetime | None = None,
+        headers: Mapping[str, str] | None = None,
     ) -> MessageId:
         """Write an event, which exists only if this attempt commits. An async handler need not await it.
 
@@ -166,6 +175,7 @@ class Context(ABC, Generic[SessionT]):
             id: Its id, by default a new one. A subscription takes each id of a service once.
             delay: The seconds to wait before it is sent.
             at: The time at which to send it, with a time zone.
+            headers: Text for the receiver's `ctx.headers`. They are added to the propagated ones, and outrank them.
 
         Returns:
             The event's id.
@@ -173,7 +183,12 @@ class Context(ABC, Generic[SessionT]):
 
     @abstractmethod
     def publish_many(
-        self, events: Iterable[Event], *, delay: float | timedelta | None = None, at: datetime | None = None
+        self,
+        events: Iterable[Event],
+        *,
+        delay: float | timedelta | None = None,
+        at: datetime | None = None,
+        headers: Mapping[str, str] | None = None,
     ) -> MessageIds:
         """As `publish`, for several events in order. Returns their ids."""
 
@@ -185,6 +200,7 @@ class Context(ABC, Generic[SessionT]):
         id: str | None = None,
         delay: float | timedelta | None = None,
         at: datetime | None = None,
+        headers: Mapping[str, str] | None = None,
     ) -> MessageId:
         """As `publish`, for a command."""
 

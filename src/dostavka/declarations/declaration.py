@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from dostavka.contracts import Message, Upcaster, spec_of
+from dostavka.declarations.hooks import Hooks
 from dostavka.declarations.observer import Observer
 from dostavka.declarations.retry import require_number
 from dostavka.declarations.subscription import Subscription
@@ -41,6 +42,8 @@ class Declaration:
     retention: Retention
     connections: int
     concurrency: int
+    propagate_headers: tuple[str, ...] = ()
+    hooks: Hooks = field(default_factory=Hooks)
     observer: Observer | None = None
     subscriptions: dict[str, Subscription] = field(default_factory=dict)
     upcasters: list[Upcaster] = field(default_factory=list)
@@ -74,6 +77,10 @@ class Declaration:
         if name not in self.subscriptions:
             self.subscriptions[name] = Subscription(name, self.namespace, self.concurrency, self.max_size)
         return self.subscriptions[name]
+
+    def apply_middleware(self) -> None:
+        for subscription in self.handled:
+            subscription.apply_middleware(self.hooks.middleware)
 
     def describe(self) -> dict[str, Any]:
         return {

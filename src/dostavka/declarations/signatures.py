@@ -1,7 +1,8 @@
 """What kind of function a user has handed over, and whether the library can call it."""
 
+import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Annotated, Any, get_args, get_origin
 
 from dostavka.errors import ConfigurationError
@@ -9,6 +10,38 @@ from dostavka.errors import ConfigurationError
 
 def name_of(function: object) -> str:
     return str(getattr(function, "__name__", function))
+
+
+def is_async(function: Callable[..., Any]) -> bool:
+    """Whether calling it gives something to await, or to use in `async with` or `async for`.
+
+    It looks through partials, objects with a `__call__`, and decorators that use `functools.wraps`.
+    """
+    return any(
+        inspect.iscoroutinefunction(one) or inspect.isasyncgenfunction(one) for one in _layers(function)
+    )
+
+
+def _layers(function: Any) -> Iterator[Any]:
+    """A callable and all that it wraps, outermost first."""
+    while True:
+        yield function
+        if isinstance(function, functools.partial):
+            function = function.func
+        elif hasattr(function, "__wrapped__"):
+            function = function.__wrapped__
+        else:
+            yield type(function).__call__
+            return
+
+
+def require_manager_factory(function: Callable[..., Any]) -> None:
+    """Refuse a generator function, whose body nothing would run."""
+    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+        decorator = "asynccontextmanager" if is_async(function) else "contextmanager"
+        raise ConfigurationError(
+            f"{name_of(function)} yields; put @contextlib.{decorator} directly above its def"
+        )
 
 
 def require_arguments(function: Callable[..., Any], *names: str) -> None:

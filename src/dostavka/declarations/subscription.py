@@ -3,7 +3,7 @@
 import inspect
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import cached_property
 from types import FunctionType
@@ -11,8 +11,9 @@ from typing import Any
 
 from dostavka.contracts import Message, Reader, Spec, Upcaster, spec_of
 from dostavka.contracts.routing import binds, could_bind_commands
+from dostavka.declarations.hooks import HasMiddleware, Middleware
 from dostavka.declarations.retry import Retry, require_number
-from dostavka.declarations.signatures import name_of, require_arguments
+from dostavka.declarations.signatures import is_async, name_of, require_arguments
 from dostavka.errors import ConfigurationError
 from dostavka.store.database import LibraryConnection
 from dostavka.store.records import route_to
@@ -35,8 +36,10 @@ class Handler:
     timeout: float = TIMEOUT
     hold_key: bool = True
     revision: str | None = None
-    routers: tuple[object, ...] = ()
+    routers: tuple[HasMiddleware, ...] = ()
     """The routers through which it came to its service, outermost first."""
+    middleware: list[Middleware] = field(default_factory=list, init=False)
+    """Its service's, and then its routers'."""
 
     def __post_init__(self) -> None:
         if inspect.isgeneratorfunction(self.function) or inspect.isasyncgenfunction(self.function):
@@ -49,8 +52,8 @@ class Handler:
         if not isinstance(self.retry, Retry):
             raise ConfigurationError(f"retry= takes a policy such as Retry(attempts=5), not {self.retry!r}")
         for contract in self.contracts if self.revision else ():
-            field = contract.model_fields.get(self.revision or "")
-            if field is None or field.annotation is not int or spec_of(contract).key is None:
+            declared = contract.model_fields.get(self.revision or "")
+            if declared is None or declared.annotation is not int or spec_of(contract).key is None:
                 raise ConfigurationError(
                     f"revision={self.revision!r} needs {contract.__name__} to have a key and an int field of that name"
                 )
@@ -72,12 +75,6 @@ class Handler:
             return False
         # Closures that one factory has made share their code too, but also their module.
         return mine.__globals__ is not theirs.__globals__ and _place_of(mine) == _place_of(theirs)
-
-
-def is_async(function: Callable[..., Any]) -> bool:
-    """Also true of an async function behind a decorator, and of an object whose `__call__` is one."""
-    candidates = function, inspect.unwrap(function), type(function).__call__
-    return any(map(inspect.iscoroutinefunction, candidates))
 
 
 def _place_of(function: FunctionType) -> tuple[str, int, str]:
@@ -147,6 +144,20 @@ class Subscription:
             self.by_contract[contract] = (*self.by_contract.get(contract, ()), handler)
             name = spec_of(contract).type
             self._by_type[name] = min(handler, self._by_type.get(name, handler), key=lambda one: one.group)
+
+    def apply_middleware(self, of_service: Sequence[Middleware]) -> None:
+        """Work out each handler's middleware. Call it when a handler or a middleware has been added."""
+        for handler in self.handlers:
+            of_routers = [one for router in handler.routers for one in router.middleware]
+            handler.middleware[:] = [*of_service, *of_routers]
+        for contract, (first, *others) in self.by_contract.items():
+            for other in others:
+                # They share one transaction, so each would run under the other's middleware.
+                if other.middleware != first.middleware:
+                    raise ConfigurationError(
+                        f"{first.name} and {other.name} both handle {spec_of(contract)} in the subscription"
+                        f" {self.name}, with different middleware; give one of them another subscription="
+                    )
 
     def use(self, upcasters: Sequence[Upcaster]) -> None:
         self.reader = self._reader_of(self.contracts, upcasters)

@@ -1,6 +1,6 @@
 """The mixin for models that record messages. The library's own tables have no models."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 from django.db import models
@@ -30,9 +30,12 @@ class RecordsEvents(models.Model):
                 setattr(cls, name, hook.writing(method if name in vars(cls) else _inherited(cls, name), name))
         bulk.follow_deletes(cls)
 
-    def record(self, message: Event | Command) -> str:
-        """Have the message written in the transaction that next saves or deletes this instance. Returns its id."""
-        return hook.record(self, message)
+    def record(self, message: Event | Command, *, headers: Mapping[str, str] | None = None) -> str:
+        """Have the message written in the transaction that next saves or deletes this instance. Returns its id.
+
+        `headers` is as for `Service.publish`.
+        """
+        return hook.record(self, message, headers)
 
     def refresh_from_db(self, using: Any = None, fields: Any = None, *more: Any, **options: Any) -> None:
         super().refresh_from_db(using, fields, *more, **options)

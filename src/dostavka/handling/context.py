@@ -5,16 +5,19 @@ from __future__ import annotations
 import uuid
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import datetime, timedelta
+from types import MappingProxyType
 from typing import Any, NoReturn
 
 from dostavka.contracts import ANYONE, Command, Decoded, Event, Message, Refusal, spec_of
 from dostavka.contracts.arrival import label
+from dostavka.contracts.headers import received_headers
 from dostavka.declarations.context import Context, MessageId, MessageIds
 from dostavka.declarations.declaration import Declaration
 from dostavka.declarations.subscription import Subscription
 from dostavka.errors import ConfigurationError, ContractError
+from dostavka.handling.headers import BatchHeaders
 from dostavka.handling.transaction import HandlerTransaction
-from dostavka.publishing.drafts import Draft, draft
+from dostavka.publishing.drafts import Draft, draft, with_propagated
 from dostavka.store import outbox
 from dostavka.store.records import SEPARATOR, Delivery, route_to
 
@@ -24,7 +27,7 @@ _KEYS = uuid.UUID("6f1f0c5e-6d0b-4b53-9f0e-0d05ad0a7ca1")
 class Refused(BaseException):
     """Carries `ctx.refuse` out of the handler, past any `except Exception`."""
 
-    def __init__(self, context: HandlerContext, answer: Refusal) -> None:
+    def __init__(self, context: HandlerContext, answer: Draft) -> None:
         self.context = context
         self.answer = answer
 
@@ -34,6 +37,7 @@ class HandlerContext(Context):
 
     __slots__ = (
         "_each",
+        "_headers",
         "body",
         "decoded",
         "delivery",
@@ -65,6 +69,7 @@ class HandlerContext(Context):
         self.handler_number = 0
         """Which of the subscription's handlers of this contract is running."""
         self._each = each
+        self._headers: Mapping[str, str] | None = None
 
     @staticmethod
     def of(context: Context) -> HandlerContext:
@@ -117,6 +122,23 @@ class HandlerContext(Context):
         return self.decoded.time
 
     @property
+    def headers(self) -> Mapping[str, str]:
+        if self._headers is None:
+            if self._each is None:
+                self._headers = MappingProxyType(received_headers(self.properties))
+            else:
+                self._headers = BatchHeaders(self.propagated_headers, self._each)
+        return self._headers
+
+    @property
+    def propagated_headers(self) -> dict[str, str]:
+        """Those of its headers that pass on to all that its handler writes."""
+        if not (names := self.service.propagate_headers):
+            return {}
+        headers = self.each[0].headers
+        return {name: headers[name] for name in names if name in headers}
+
+    @property
     def subscription_name(self) -> str:
         return self.subscription.name
 
@@ -159,14 +181,20 @@ class HandlerContext(Context):
         id: str | None = None,
         delay: float | timedelta | None = None,
         at: datetime | None = None,
+        headers: Mapping[str, str] | None = None,
     ) -> MessageId:
-        messages = draft(self.service, [event], id=id, delay=delay, at=at, cause=self.cause)
+        messages = self._draft([event], id=id, delay=delay, at=at, headers=headers)
         return MessageId(self._write(messages)[0])
 
     def publish_many(
-        self, events: Iterable[Event], *, delay: float | timedelta | None = None, at: datetime | None = None
+        self,
+        events: Iterable[Event],
+        *,
+        delay: float | timedelta | None = None,
+        at: datetime | None = None,
+        headers: Mapping[str, str] | None = None,
     ) -> MessageIds:
-        return self._write(draft(self.service, events, delay=delay, at=at, cause=self.cause))
+        return self._write(self._draft(events, delay=delay, at=at, headers=headers))
 
     def send(
         self,
@@ -175,8 +203,9 @@ class HandlerContext(Context):
         id: str | None = None,
         delay: float | timedelta | None = None,
         at: datetime | None = None,
+        headers: Mapping[str, str] | None = None,
     ) -> MessageId:
-        messages = draft(self.service, [command], command=True, id=id, delay=delay, at=at, cause=self.cause)
+        messages = self._draft([command], command=True, id=id, delay=delay, at=at, headers=headers)
         return MessageId(self._write(messages)[0])
 
     def cancel(self, message_id: str) -> Any:
@@ -189,25 +218,37 @@ class HandlerContext(Context):
 
     def reply(self, event: Event) -> MessageId:
         self._command("reply")
+        return MessageId(self._write(self._draft_answer(event))[0])
+
+    def _draft_answer(self, event: Event) -> Draft:
         # An envelope's ids are shared by all its senders. Any other id is unique only within its source.
         sender = self.source if self.decoded.envelope is None else ANYONE
-        answer = draft(self.service, [event], cause=self, reply_to=sender)
+        answer = self._draft([event], reply_to=sender)
         queue = self.properties.get("reply_to")
         if queue and self.subscription.may_answer_in(queue):
             # An AMQP caller waits in a queue of its own, and knows its answer by the correlation id it chose.
             correlation_id = label(self.properties.get("correlation_id")) or self.id
             answer.rows[0] |= {"route": route_to("", queue), "correlation_id": correlation_id}
-        return MessageId(self._write(answer)[0])
+        return answer
 
     def refuse(self, reason: str) -> NoReturn:
         self._command("refuse")
         answer = Refusal(command_id=self.id, command_type=self.type, reason=reason, owner=self.service.name)
-        raise Refused(self, answer)
+        # Drafted here, where publish hooks see the context variables that the handler's middleware has set.
+        raise Refused(self, self._draft_answer(answer))
 
     @property
     def cause(self) -> HandlerContext | None:
         """What its messages are caused by. A whole batch is no one message's cause."""
         return self if self._each is None else None
+
+    def _draft(
+        self, messages: Iterable[Message], headers: Mapping[str, str] | None = None, **options: Any
+    ) -> Draft:
+        # Not left to the context variable, which a thread that the handler has started does not have.
+        if self.service.propagate_headers:
+            headers = with_propagated(self.propagated_headers, headers)
+        return draft(self.service, messages, headers=headers, cause=self.cause, **options)
 
     def _write(self, messages: Draft) -> MessageIds:
         self.transaction.write(messages.write)

@@ -39,7 +39,7 @@ class Decoder:
     def decode(
         self, job: Job, transaction: HandlerTransaction, contexts: list[HandlerContext]
     ) -> tuple[Handler, ...]:
-        """Fill `contexts` with the first message, and those of a batch that turn out to have its handler."""
+        """Fill `contexts` with the first message, and those of a batch that have its handler and headers."""
         by_contract, first = self._subscription.by_contract, job.deliveries[0]
         if not first.was_decoded_ahead and not job.handler.batch:
             self._decode_ahead(job)
@@ -50,6 +50,7 @@ class Decoder:
         handlers = by_contract[type(context.decoded.message)]
         job.handler = handlers[0]
         left_out = set()
+        shared_headers = context.propagated_headers if job.handler.batch else None
         for delivery in job.deliveries[1:] if job.handler.batch else ():
             if delivery.lane in left_out:
                 continue
@@ -58,9 +59,12 @@ class Decoder:
             except Exception:  # it fails by itself, when it is the first of a job
                 left_out.add(delivery.lane)
                 continue
-            if by_contract[type(context.decoded.message)] == handlers:
+            # One transaction runs under one middleware call, so it must not hold two tenants' messages.
+            has_same_handler = by_contract[type(context.decoded.message)] == handlers
+            if has_same_handler and context.propagated_headers == shared_headers:
                 contexts.append(context)
             else:
+                delivery.decoded = context.decoded, context.properties  # for the batch that it will join
                 left_out.add(delivery.lane)
         return handlers
 

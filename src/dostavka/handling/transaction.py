@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from dostavka import tracebacks
 from dostavka.declarations.subscription import Handler
-from dostavka.errors import ConnectionLost, TransactionError, origin, summary
+from dostavka.errors import ConfigurationError, ConnectionLost, TransactionError, origin, summary
 from dostavka.handling.connections import ConnectionPool, HandlerConnection
 from dostavka.store.drivers.base import MUST_NOT_END, Driver
 from dostavka.store.sql import Sql
@@ -36,6 +36,9 @@ class HandlerTransaction:
         self.connection: HandlerConnection | None = None
         self.has_sent_commit = False
         self.is_committed = False
+        self.has_ended = False
+        """Whether `end` has been called, so that only middleware is still running."""
+        self.hook_errors: list[BaseException] = []
         self.awaits_answer = False
         """Whether `read_answer` has yet to be called. Until then it keeps its connection."""
         self.wake_relays: dict[str, Callable[[], None]] = {}
@@ -86,6 +89,11 @@ class HandlerTransaction:
         if self.refusal is not None:
             raise TransactionError(self.refusal)
 
+    def require_running(self) -> None:
+        if self.has_ended:
+            raise TransactionError(ENDED)
+        self.require_usable()
+
     def require_open(self) -> Driver | None:
         """Before each statement. After a rollback through the driver, it would be in another transaction."""
         connection = self.connection
@@ -108,7 +116,7 @@ class HandlerTransaction:
             return work(sql)
 
     def on_commit(self, callback: Callable[[], object]) -> None:
-        self.require_usable()
+        self.require_running()
         self._hooks.append(callback)
 
     # What the worker does.
@@ -118,6 +126,19 @@ class HandlerTransaction:
 
     def call(self, handler: Handler, *arguments: Any) -> None:
         require_finished(handler.function(*arguments))
+
+    def as_plain_manager(self, manager: Any) -> contextlib.AbstractContextManager[object]:
+        """What a middleware has returned, in a form for the worker's `with`."""
+        if not hasattr(manager, "__enter__"):
+            raise ConfigurationError(
+                f"a middleware returned {type(manager).__name__}; it must return a context manager,"
+                " and an async one needs an async engine"
+            )
+        return manager  # type: ignore[no-any-return]
+
+    def in_one_task(self, work: Callable[[], None]) -> None:
+        """Run async handlers and their middleware, which may rely on sharing an asyncio task."""
+        work()
 
     def commit(self, commit: Commit) -> None:
         """Commit as the application's framework would, with `commit` in place of the driver's."""
@@ -170,10 +191,31 @@ class HandlerTransaction:
             try:
                 self._call_hook(hook)
             except (Exception, SystemExit) as error:
-                log_hook_error(error)
+                self.note_hook_error(error)
+
+    def note_hook_error(self, error: BaseException) -> None:
+        log_hook_error(error)
+        self.hook_errors.append(error)
+
+    def raise_hook_errors(self) -> None:
+        """For middleware to see. They have been logged, and every hook has had its turn."""
+        if len(self.hook_errors) > 1:
+            self.hook_errors.append(BaseExceptionGroup("commit hooks failed", self.hook_errors[:]))
+        if self.hook_errors:
+            raise self.hook_errors[-1]
 
     def _call_hook(self, hook: Callable[[], object]) -> None:
         require_finished(hook())
+
+    def end(self) -> None:
+        """Roll back now unless it has committed, since middleware is about to exit. `__exit__` still follows."""
+        if not self.has_ended:
+            self.has_ended = True
+            self._end_for_middleware()
+
+    def _end_for_middleware(self) -> None:
+        if not self.is_committed:
+            self.__exit__(None, None, None)
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         self.refusal = ENDED
@@ -182,17 +224,20 @@ class HandlerTransaction:
 
     def _end(self) -> None:
         """Roll back unless committed, and give the connection back."""
+        self._roll_back()
+        self._release()
+        if self._abandoned is not None:
+            self._abandoned.close()
+
+    def _roll_back(self) -> None:
         connection = self.connection
-        if connection is not None and not self.is_committed:
+        if connection is not None and not self.is_committed and not self.lost_connection:
             open_for = time.monotonic() - (connection.begun_at or time.monotonic())
             if not connection.rollback():
                 self.lost_connection = True
                 limit = 0.0 if self.has_own_idle_limit else connection.idle_limit
                 self.outlasted_idle_limit = limit is not None and open_for >= limit
                 connection.close()
-        self._release()
-        if self._abandoned is not None:
-            self._abandoned.close()
 
     def abort(self) -> str | None:
         """See that it never commits. Returns the tag of its connection, for the caller to end at the server."""
@@ -313,7 +358,7 @@ def require_finished(result: object) -> None:
         )
 
 
-def log_hook_error(error: BaseException) -> None:
+def log_hook_error(error: BaseException, what: str = "an on_commit callback") -> None:
     """The receipt has committed, so the error must not pass for the attempt's."""
     tracebacks.show(error)
-    log.error("an on_commit callback failed: %s; its message stays handled", origin(error))
+    log.error("%s failed: %s; its message stays handled", what, origin(error))

@@ -1,7 +1,7 @@
 """The worker: runs one message, or one batch, in a transaction of its own.
 
-`Worker._attempt` is the heart of the library. Its commit makes the handler's effect, the messages that it
-publishes and the receipt true together.
+`Worker._attempt` and `Worker._handle` are the heart of the library. Their commit makes the handler's effect,
+the messages that it publishes and the receipt true together.
 """
 
 import os
@@ -20,10 +20,11 @@ from dostavka.handling.decoding import Decoder, Unreadable
 from dostavka.handling.dispatcher import Dispatcher
 from dostavka.handling.failures import Failures
 from dostavka.handling.flusher import Flusher
+from dostavka.handling.middleware import run_within
 from dostavka.handling.policy import Outcome
 from dostavka.handling.scheduler import Job
 from dostavka.handling.transaction import ENDED, HandlerTransaction, log_hook_error, run_on_pool
-from dostavka.publishing.drafts import current_cause, current_service
+from dostavka.publishing.drafts import current_cause, current_headers, current_service
 from dostavka.store import dropped, inbox, revisions
 from dostavka.store.records import Delivery, Receipt, Suspicion
 
@@ -101,8 +102,8 @@ class Worker:
         if error is not None and not transaction.is_committed:
             self._failed(job, deliveries, error)
         else:
-            if error is not None:
-                log_hook_error(error)  # one of the framework's own listeners raised it
+            if error is not None and error not in transaction.hook_errors:
+                log_hook_error(error, "a middleware or listener")
             self._succeeded(job, deliveries)
         if isinstance(error, KeyboardInterrupt):
             raise error
@@ -116,15 +117,45 @@ class Worker:
         handlers = self._decoder.decode(job, transaction, contexts)
 
         with transaction:
-            # 2. Run the handlers. The transaction begins when one of them first uses the database.
-            self._call(job, handlers, transaction, contexts)
+            wanted = self._wanted(job.handler, transaction, contexts)
+            if not wanted:
+                transaction.commit(partial(self._commit, job, transaction, contexts))
+                return
+            context = wanted[0].for_batch(wanted) if job.handler.batch else wanted[0]
+            current_cause.set(context.cause)
+            if self._service.propagate_headers:
+                current_headers.set(context.propagated_headers)
+            if job.handler.middleware:
+                self._handle_within_middleware(job, handlers, context, contexts)
+            else:
+                self._handle(job, handlers, context, contexts)
 
-            # 3. Write the receipt, and 4. commit. The framework's own commit calls back for both,
-            #    so that its listeners come before and after them as they would in a web request.
-            transaction.commit(partial(self._commit, job, transaction, contexts))
+    def _handle(
+        self, job: Job, handlers: tuple[Handler, ...], context: HandlerContext, contexts: list[HandlerContext]
+    ) -> None:
+        """`context` is what the handlers get, and `contexts` are all that the receipt is for."""
+        transaction = context.transaction
 
-            # 5. Run the commit hooks. A commit that has any has waited for the disk.
-            transaction.run_hooks()
+        # 2. Run the handlers. The transaction begins when one of them first uses the database.
+        self._call(job, handlers, transaction, context)
+
+        # 3. Write the receipt, and 4. commit. The framework's own commit calls back for both,
+        #    so that its listeners come before and after them as they would in a web request.
+        transaction.commit(partial(self._commit, job, transaction, contexts))
+
+        # 5. Run the commit hooks. A commit that has any has waited for the disk.
+        transaction.run_hooks()
+
+    def _handle_within_middleware(
+        self, job: Job, handlers: tuple[Handler, ...], context: HandlerContext, contexts: list[HandlerContext]
+    ) -> None:
+        # Middleware must see a commit's error before it exits, and exit before its thread runs another message.
+        job.waits_for_commit = True
+        transaction, handle = context.transaction, partial(self._handle, job, handlers, context, contexts)
+        if all(handler.is_async for handler in handlers):
+            transaction.in_one_task(partial(run_within, job.handler.middleware, context, transaction, handle))
+        else:
+            run_within(job.handler.middleware, context, transaction, handle)
 
     def _commit(
         self, job: Job, transaction: HandlerTransaction, contexts: list[HandlerContext], has_hooks: bool
@@ -170,27 +201,26 @@ class Worker:
         job: Job,
         handlers: tuple[Handler, ...],
         transaction: HandlerTransaction,
-        contexts: list[HandlerContext],
+        context: HandlerContext,
     ) -> None:
-        if job.handler.revision or Refusal in job.handler.contracts:
-            contexts = [context for context in contexts if self._is_wanted(transaction, job.handler, context)]
-        observer = self._service.observer
-        for number, handler in enumerate(handlers if contexts else ()):
-            context = contexts[0].for_batch(contexts) if handler.batch else contexts[0]
-            argument = [one.message for one in contexts] if handler.batch else context.message
+        for number, handler in enumerate(handlers):
+            argument = [one.message for one in context.each] if handler.batch else context.message
             context.handler_number = number
-            current_cause.set(context.cause)
             transaction.require_usable()
             job.handler, job.called_at = handler, time.monotonic()
             try:
-                if observer is None:
-                    transaction.call(handler, argument, context)
-                else:
-                    with observer.handling(self._name, contexts):
-                        transaction.call(handler, argument, context)
+                transaction.call(handler, argument, context)
             finally:
                 if os.getpid() != self._pid:
                     os._exit(0)  # the handler forked, and its child must not go on as a second worker
+
+    def _wanted(
+        self, handler: Handler, transaction: HandlerTransaction, contexts: list[HandlerContext]
+    ) -> list[HandlerContext]:
+        """The others get a receipt, and neither handlers nor middleware see them."""
+        if handler.revision or Refusal in handler.contracts:
+            return [context for context in contexts if self._is_wanted(transaction, handler, context)]
+        return contexts
 
     def _is_wanted(self, transaction: HandlerTransaction, handler: Handler, context: HandlerContext) -> bool:
         if type(context.message) is Refusal:
@@ -204,7 +234,7 @@ class Worker:
         """The handler's work has been undone. A new transaction holds only the answer and the receipt."""
         transaction = refused.context.transaction = self._transaction_for(job)
         with transaction:
-            refused.context.reply(refused.answer)
+            transaction.write(refused.answer.write)
             transaction.commit(partial(self._commit, job, transaction, [refused.context]))
 
     def _succeeded(self, job: Job, handled: list[Delivery]) -> None:

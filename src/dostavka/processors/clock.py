@@ -7,6 +7,8 @@ process may move it. A wake is an ordinary inbox message, behind all that its ke
 
 from typing import NamedTuple
 
+from pydantic_core import to_json
+
 from dostavka.contracts import encode
 from dostavka.declarations.declaration import Declaration
 from dostavka.declarations.subscription import Subscription
@@ -14,8 +16,9 @@ from dostavka.errors import BrokerUnavailable
 from dostavka.handling.presence import SILENT
 from dostavka.processors import internal
 from dostavka.processors.internal import Wake
+from dostavka.processors.key_state import stored_headers
 from dostavka.processors.plan import Plan
-from dostavka.publishing.drafts import draft
+from dostavka.publishing.drafts import Draft, draft
 from dostavka.store import inbox, processors, registry
 from dostavka.store.database import LibraryConnection
 from dostavka.store.processors import SECOND
@@ -119,9 +122,10 @@ class Clock:
         with sql.transaction():
             keys = processors.take_due(sql, self._name, 0, idle, _AT_ONCE)
             arrivals = []
-            for key in keys:
+            for key, headers in self._with_headers(sql, 0, keys):
                 one = encode(self._wake(0, key, idle), source=self._service.name)
-                arrivals.append(Arrival(one.id, one.source, one.type, key, None, one.body, b"{}"))
+                properties = to_json({"headers": headers} if headers else {})
+                arrivals.append(Arrival(one.id, one.source, one.type, key, None, one.body, properties))
             inbox.receive(sql, self._name, arrivals)
         return len(keys)
 
@@ -132,11 +136,19 @@ class Clock:
         idle -= int(lag * SECOND)  # what is still in the inbox may be meant for any key
         with sql.transaction():
             keys = processors.take_due(sql, self._name, 1, idle, _AT_ONCE)
-            wakes = draft(self._service, [self._wake(1, key, idle) for key in keys])
-            for row in wakes.rows:
-                row["route"] = internal.own_route(self._subscription)
-            wakes.write(sql)
+            route, rows = internal.own_route(self._subscription), []
+            for key, headers in self._with_headers(sql, 1, keys):
+                wake = draft(self._service, [self._wake(1, key, idle)], headers=headers, is_internal=True)
+                rows.append(wake.rows[0] | {"route": route})
+            Draft(rows, None, None).write(sql)
         return len(keys)
+
+    def _with_headers(self, sql: Sql, stage: int, keys: list[str]) -> list[tuple[str, dict[str, str]]]:
+        """A timer goes on with the chain that set it, so its wake has that chain's propagated headers."""
+        if not keys or not self._service.propagate_headers:
+            return [(key, {}) for key in keys]
+        stored = processors.load(sql, self._name, stage, keys, lock=False)
+        return [(key, stored_headers(stored[key])) for key in keys]
 
     def _wake(self, stage: int, key: str, idle: int) -> Wake:
         lane = internal.lane(self._plan.name, stage, key)

@@ -70,6 +70,8 @@ class KeyState:
     """Values from other keys that wait for their turn: time, original key, type and JSON."""
     marks: list[list[int]] = field(default_factory=list)
     """Times seen in values from other keys and not yet trusted: inbox number, idle clock and time."""
+    headers: dict[str, str] = field(default_factory=dict)
+    """The propagated headers of its latest messages, under which its timers fire and its windows close."""
 
     @property
     def key(self) -> str:
@@ -156,6 +158,8 @@ class StatefulStep(ABC):
             pending["waiting"] = key_state.waiting
         if pending and key_state.marks:
             pending["marks"] = key_state.marks
+        if pending and key_state.headers:
+            pending["headers"] = key_state.headers
         if pending and key_state.newest is not None:
             pending |= {"newest": key_state.newest, "anchor": key_state.anchor}
         return Stored(state, to_json(pending).decode() if pending else None, self._wake_at(key_state))
@@ -177,6 +181,12 @@ class StatefulStep(ABC):
         if key_state.newest is not None:
             readings.append(key_state.anchor + max(0, due - key_state.newest))
         return min(readings, default=None)
+
+
+def stored_headers(stored: Stored) -> dict[str, str]:
+    """`KeyState.headers`, without the rest of the key's state."""
+    headers: dict[str, str] = from_json(stored.pending or "{}").get("headers", {})
+    return headers
 
 
 def other_step(found: str) -> StateError:

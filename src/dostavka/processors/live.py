@@ -26,6 +26,7 @@ class Batch(Run):
         sql, name = ctx.transaction.sql, ctx.subscription.queue_name
         super().__init__(plan, sql, name, clock.read(sql) if clock else 0)
         self._ctx = ctx
+        self.headers = ctx.propagated_headers
         self._results: defaultdict[Sink[Any], list[tuple[Any, HandlerContext]]] = defaultdict(list)
         self._messages: list[tuple[Message, bool | None, str | None, HandlerContext]] = []
         self._forwards: list[tuple[Message, bool | None, str | None, HandlerContext]] = []

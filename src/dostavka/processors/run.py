@@ -38,6 +38,8 @@ class Run(ABC):
         self._sql = sql
         self._subscription = subscription
         self._idle = idle
+        self.headers: dict[str, str] = {}
+        """The propagated headers, which all of the run's messages share."""
         self._stored: list[dict[str, Stored]] = [{} for _ in plan.stages]
         self._key_states: list[dict[str, KeyState]] = [{} for _ in plan.stages]
 
@@ -137,6 +139,7 @@ class Run(ABC):
             if key not in self._stored[index]:
                 self.load(index, [key])
             key_state = self._key_states[index][key] = step.load(key, self._stored[index][key])
+            key_state.headers |= self.headers
         return step, key_state, partial(self._emit, index, key)
 
     def _emit(self, index: int, origin: str | None, value: Any, time: int | None) -> None:

@@ -1,7 +1,6 @@
 """Where results go. Tables are in `tables`."""
 
 import copy
-import inspect
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -11,6 +10,7 @@ from pydantic_core import to_json
 
 from dostavka.contracts import Message
 from dostavka.declarations.context import Context
+from dostavka.declarations.signatures import is_async
 from dostavka.errors import ConfigurationError
 from dostavka.handling.context import HandlerContext
 from dostavka.publishing.drafts import draft
@@ -152,6 +152,6 @@ def plain(step: str, function: F) -> F:
     """The function, once it is known to be callable and not async. `step` names it in the error."""
     if not callable(function):
         raise ConfigurationError(f"{step} takes a function, not {type(function).__name__}")
-    if inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function):
+    if is_async(function):
         raise ConfigurationError(f"{step} takes a plain function, also on an async engine; remove the async")
     return function

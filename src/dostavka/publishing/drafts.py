@@ -1,6 +1,7 @@
 """Turns events and commands into outbox rows, in the caller's transaction."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager, ExitStack
 from contextvars import ContextVar
 from dataclasses import dataclass
 from datetime import datetime, timedelta
@@ -9,13 +10,19 @@ from typing import Any, Protocol
 from pydantic_core import to_json
 
 from dostavka.contracts import Encoded, Message, Spec, bounded, encode, spec_of
+from dostavka.contracts.headers import checked_own_headers
 from dostavka.contracts.writer import check_attribute
+from dostavka.declarations.context import Context
 from dostavka.declarations.declaration import Declaration
+from dostavka.declarations.hooks import Publication, PublishHook
 from dostavka.declarations.retry import require_number
 from dostavka.errors import ConfigurationError, ContractError, MessageTooLarge
 from dostavka.store import outbox
 from dostavka.store.records import route_to
 from dostavka.store.sql import Sql
+
+_TRACE_HEADERS = {"traceparent", "tracestate", "baggage"}
+"""Telemetry writes these as an envelope's headers, and its values are the newer ones."""
 
 
 class Cause(Protocol):
@@ -30,6 +37,8 @@ current_cause: ContextVar[Cause | None] = ContextVar("dostavka_cause", default=N
 """The message being handled, so that every way of publishing within its handler continues its chain."""
 current_service: ContextVar[Declaration | None] = ContextVar("dostavka_service", default=None)
 """The service whose handler is running."""
+current_headers: ContextVar[Mapping[str, str] | None] = ContextVar("dostavka_headers", default=None)
+"""The propagated headers of the message or batch being handled."""
 
 
 @dataclass(slots=True)
@@ -61,10 +70,15 @@ def draft(
     correlation_id: str | None = None,
     delay: float | timedelta | None = None,
     at: datetime | None = None,
+    headers: Mapping[str, str] | None = None,
     cause: Cause | None = None,
     reply_to: str | None = None,
+    is_internal: bool = False,
 ) -> Draft:
-    """`command` says which kind the caller means; None takes either."""
+    """`command` says which kind the caller means; None takes either.
+
+    A message that `is_internal` is written outside any handler or request, so publish hooks do not see it.
+    """
     if delay is not None:
         if at is not None:
             raise ConfigurationError("give either delay= or at=, not both")
@@ -82,6 +96,7 @@ def draft(
     if cause := cause or current_cause.get():
         causation_id, correlation_id = cause.id, correlation_id or cause.correlation_id
     correlation_id = bounded(correlation_id) if correlation_id else None
+    headers = with_propagated(current_headers.get(), headers)
 
     def encoded(message: Message, extensions: dict[str, str] | None) -> Encoded:
         return encode(
@@ -98,15 +113,13 @@ def draft(
     rows = []
     for message in messages:
         spec = spec_for(message, command)
-        if service.observer is None:
-            result = encoded(message, None)
+        if service.hooks.publish and not is_internal:
+            publication = Publication(message, cause if isinstance(cause, Context) else None, dict(headers))
+            result = _encode_within_hooks(service.hooks.publish, publication, encoded)
         else:
-            with service.observer.creating(message, cause) as extensions:
-                try:
-                    result = encoded(message, extensions)
-                except MessageTooLarge:  # a message that fits must not be refused for its trace context
-                    result = encoded(message, None)
-                service.observer.created(result)
+            result = encoded(message, None)
+            if headers:
+                _add_headers(result, headers)
         route = route_to(spec.exchange, spec.routing_key)
         rows.append(
             {
@@ -125,6 +138,44 @@ def draft(
             }
         )
     return Draft(rows, None if delay is None else float(delay), None if at is None else at.timestamp())
+
+
+def with_propagated(propagated: Mapping[str, str] | None, given: Mapping[str, str] | None) -> dict[str, str]:
+    """The headers of a new message, checked. What its writer gives outranks what is propagated."""
+    headers = {} if given is None else checked_own_headers(given)
+    return checked_own_headers({**propagated, **headers}) if propagated else headers
+
+
+def _encode_within_hooks(
+    hooks: list[PublishHook],
+    publication: Publication,
+    encoded: Callable[[Message, dict[str, str] | None], Encoded],
+) -> Encoded:
+    errors: list[BaseException] = []
+    with ExitStack() as held:
+        try:
+            for hook in hooks:
+                if isinstance(manager := hook(publication), AbstractContextManager):
+                    held.enter_context(manager)
+            try:
+                result = encoded(publication.message, publication.extensions)
+            except MessageTooLarge:  # a message that fits must not be refused for its trace context
+                result = encoded(publication.message, None)
+            _add_headers(result, checked_own_headers(publication.headers))
+            publication.id = result.id
+            return result
+        except BaseException as error:
+            errors.append(error)
+            raise
+    raise errors[0]  # a hook has swallowed it, and there is still no message
+
+
+def _add_headers(message: Encoded, headers: Mapping[str, str]) -> None:
+    """A contract with an envelope has headers of its own, by which its readers know the message."""
+    own = message.headers or {}
+    for name in (headers.keys() & own.keys()) - _TRACE_HEADERS:
+        raise ContractError(f"the envelope of {message.type} writes the header {name}; choose another name")
+    message.headers = {**headers, **own}
 
 
 def spec_for(message: Message, command: bool | None) -> Spec:

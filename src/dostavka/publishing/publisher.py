@@ -1,11 +1,12 @@
 """The ways to write a message. Each gives a coroutine for an async session, and its result for any other."""
 # mypy: disable-error-code="overload-overlap"
 
-from collections.abc import Callable, Coroutine, Iterable
+from collections.abc import Callable, Coroutine, Iterable, Mapping
 from datetime import datetime, timedelta
-from typing import Any, Protocol, TypedDict, TypeVar, Unpack, overload
+from typing import Any, TypedDict, TypeVar, Unpack, overload
 
 from dostavka.contracts import Command, Event
+from dostavka.declarations.context import AsyncSessionLike
 from dostavka.declarations.declaration import Declaration
 from dostavka.publishing.drafts import draft
 from dostavka.store import outbox
@@ -16,25 +17,20 @@ Later = Coroutine[Any, Any, T]
 Delay = float | timedelta | None
 
 
-class Async(Protocol):
-    """An async session or connection, of SQLAlchemy or psycopg."""
-
-    async def commit(self) -> None: ...
-
-
-class Timing(TypedDict, total=False):
+class Common(TypedDict, total=False):
     delay: Delay
     at: datetime | None
+    headers: Mapping[str, str] | None
 
 
-class Options(Timing, total=False):
+class Options(Common, total=False):
     id: str | None
     correlation_id: str | None
 
 
 class PublishingService(Declaration):
     @overload
-    def publish(self, session: Async, event: Event, **options: Unpack[Options]) -> Later[str]: ...
+    def publish(self, session: AsyncSessionLike, event: Event, **options: Unpack[Options]) -> Later[str]: ...
     @overload
     def publish(self, session: object, event: Event, **options: Unpack[Options]) -> str: ...
     def publish(
@@ -46,13 +42,29 @@ class PublishingService(Declaration):
         correlation_id: str | None = None,
         delay: Delay = None,
         at: datetime | None = None,
+        headers: Mapping[str, str] | None = None,
     ) -> Any:
-        """Write an event in the session's transaction and return its id."""
-        messages = draft(self, [event], id=id, correlation_id=correlation_id, delay=delay, at=at)
+        """Write an event in the session's transaction. It is sent if that commits, and never if it rolls back.
+
+        Args:
+            session: The session or connection of your open transaction. With an async one, await the call.
+            event: What happened.
+            id: Its id, by default a new one. A subscription takes each id of a service once.
+            correlation_id: Names the chain that it begins; by default its own id.
+            delay: The seconds to wait before it is sent.
+            at: The time at which to send it, with a time zone.
+            headers: Text for the receiver's `ctx.headers`, up to 8 KB in all.
+
+        Returns:
+            The event's id.
+        """
+        messages = draft(
+            self, [event], id=id, correlation_id=correlation_id, delay=delay, at=at, headers=headers
+        )
         return self._write(session, lambda sql: messages.write(sql)[0])
 
     @overload
-    def send(self, session: Async, command: Command, **options: Unpack[Options]) -> Later[str]: ...
+    def send(self, session: AsyncSessionLike, command: Command, **options: Unpack[Options]) -> Later[str]: ...
     @overload
     def send(self, session: object, command: Command, **options: Unpack[Options]) -> str: ...
     def send(
@@ -64,29 +76,43 @@ class PublishingService(Declaration):
         correlation_id: str | None = None,
         delay: Delay = None,
         at: datetime | None = None,
+        headers: Mapping[str, str] | None = None,
     ) -> Any:
         """Write a command for its owner and return its id. The same id twice is one command."""
         messages = draft(
-            self, [command], command=True, id=id, correlation_id=correlation_id, delay=delay, at=at
+            self,
+            [command],
+            command=True,
+            id=id,
+            correlation_id=correlation_id,
+            delay=delay,
+            at=at,
+            headers=headers,
         )
         return self._write(session, lambda sql: messages.write(sql)[0])
 
     @overload
     def publish_many(
-        self, session: Async, events: Iterable[Event], **timing: Unpack[Timing]
+        self, session: AsyncSessionLike, events: Iterable[Event], **options: Unpack[Common]
     ) -> Later[list[str]]: ...
     @overload
     def publish_many(
-        self, session: object, events: Iterable[Event], **timing: Unpack[Timing]
+        self, session: object, events: Iterable[Event], **options: Unpack[Common]
     ) -> list[str]: ...
     def publish_many(
-        self, session: object, events: Iterable[Event], *, delay: Delay = None, at: datetime | None = None
+        self,
+        session: object,
+        events: Iterable[Event],
+        *,
+        delay: Delay = None,
+        at: datetime | None = None,
+        headers: Mapping[str, str] | None = None,
     ) -> Any:
         """Write several events, in order, and return their ids. If one is refused, none is written."""
-        return self._write(session, draft(self, events, delay=delay, at=at).write)
+        return self._write(session, draft(self, events, delay=delay, at=at, headers=headers).write)
 
     @overload
-    def cancel(self, session: Async, message_id: str) -> Later[bool]: ...
+    def cancel(self, session: AsyncSessionLike, message_id: str) -> Later[bool]: ...
     @overload
     def cancel(self, session: object, message_id: str) -> bool: ...
     def cancel(self, session: object, message_id: str) -> Any:

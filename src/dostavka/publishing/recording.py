@@ -2,7 +2,7 @@
 
 import itertools
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakSet
@@ -10,7 +10,15 @@ from weakref import WeakSet
 from dostavka.contracts import Message, encode
 from dostavka.declarations.declaration import Declaration
 from dostavka.errors import ConfigurationError
-from dostavka.publishing.drafts import Draft, current_cause, current_service, draft, spec_for
+from dostavka.publishing.drafts import (
+    Draft,
+    current_cause,
+    current_headers,
+    current_service,
+    draft,
+    spec_for,
+    with_propagated,
+)
 
 SERVICES: WeakSet[Declaration] = WeakSet()
 """Where the save hook looks for the service of a session's database."""
@@ -32,26 +40,37 @@ class _Cause:
 class Recorded:
     """A message that is checked and has its id. `service` is None while nothing shows whose it will be."""
 
-    def __init__(self, message: Message, service: Declaration | None) -> None:
+    _headers: Mapping[str, str] = {}
+    """The default is for an entity that an older release has pickled."""
+
+    def __init__(
+        self, message: Message, service: Declaration | None, headers: Mapping[str, str] | None = None
+    ) -> None:
         self.order = next_order()
         self.written = False
         """Whether a transaction that has not rolled back holds it."""
         cause = current_cause.get()
         self._cause = None if cause is None else _Cause(cause.id, cause.correlation_id)
+        self._headers = with_propagated(current_headers.get(), headers)
         self._drafted: tuple[Declaration, Draft] | None = None
         if service is None:
             spec_for(message, None)
             limit = max((one.max_size for one in SERVICES), default=sys.maxsize)
             self.id = encode(message, source="-", max_size=limit).id
         else:
-            self._drafted = service, draft(service, [message], command=None, cause=self._cause)
+            self._drafted = (
+                service,
+                draft(service, [message], command=None, headers=self._headers, cause=self._cause),
+            )
             self.id = self._drafted[1].ids[0]
         # A frozen model can still hold a list that the entity goes on changing.
         self._message = message.model_copy(deep=True)
 
     def rows(self, service: Declaration) -> list[dict[str, Any]]:
         if self._drafted is None or self._drafted[0].full_name != service.full_name:
-            made = draft(service, [self._message], command=None, id=self.id, cause=self._cause)
+            made = draft(
+                service, [self._message], command=None, id=self.id, headers=self._headers, cause=self._cause
+            )
             self._drafted = service, made
         return self._drafted[1].rows
 

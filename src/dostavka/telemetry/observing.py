@@ -5,10 +5,11 @@ from __future__ import annotations
 import logging
 import time
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from dostavka.contracts import Encoded, Message
+from dostavka.declarations.context import Context
 from dostavka.declarations.declaration import Declaration
+from dostavka.declarations.hooks import Publication
 from dostavka.errors import ConfigurationError, require
 from dostavka.handling.context import HandlerContext, Refused
 from dostavka.store.records import Delivery, Failure, Outgoing
@@ -50,7 +51,20 @@ def instrument(
             from dostavka.telemetry.spans import Spans
 
             telemetry.spans = Spans(service, tracer_provider)
-        holder(service).observer = telemetry
+        _install(service, telemetry)
+
+
+def _install(service: Declaration, telemetry: Telemetry) -> None:
+    """In place of any earlier one, and outside the application's own hooks, whose logs then have the span."""
+    hooks, earlier = service.hooks, holder(service).observer
+
+    def is_kept(hook: object) -> bool:
+        return earlier is None or getattr(hook, "__self__", None) is not earlier
+
+    hooks.middleware[:] = [telemetry.middleware, *filter(is_kept, hooks.middleware)]
+    hooks.publish[:] = [telemetry.on_publish, *filter(is_kept, hooks.publish)]
+    service.apply_middleware()
+    holder(service).observer = telemetry
 
 
 def holder(service: Declaration) -> Any:
@@ -58,17 +72,16 @@ def holder(service: Declaration) -> Any:
     return service.observer if hasattr(service.observer, "observer") else service
 
 
-class _Scope(Generic[T]):
+class _Scope:
     """Not a generator, which would write to the exception that passes through it."""
 
-    __slots__ = ("_end", "_value")
+    __slots__ = ("_end",)
 
-    def __init__(self, value: T, end: Callable[[BaseException | None], object]) -> None:
-        self._value = value
+    def __init__(self, end: Callable[[BaseException | None], object]) -> None:
         self._end = end
 
-    def __enter__(self) -> T:
-        return self._value
+    def __enter__(self) -> None:
+        pass
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         self._end(None if isinstance(error, Refused) else error)
@@ -95,15 +108,19 @@ class Telemetry:
                 )
             return None
 
-    def creating(self, message: Message, cause: object = None) -> _Scope[dict[str, str]]:
-        active = self._safely(self.spans.creating, message, cause) if self.spans else None
-        if active is None:
-            return _Scope({}, id)
-        return _Scope(self._safely(active.carrier) or {}, lambda error: self._safely(active.end, error))
+    def on_publish(self, publication: Publication) -> _Scope | None:
+        spans = self.spans
+        active = self._safely(spans.creating, publication.message, publication.cause) if spans else None
+        if spans is None or active is None:
+            return None
+        publication.extensions |= self._safely(active.carrier) or {}
 
-    def created(self, message: Encoded) -> None:
-        if self.spans:
-            self._safely(self.spans.created, message)
+        def end(error: BaseException | None) -> None:
+            if publication.id is not None:
+                self._safely(spans.created, publication.id)
+            self._safely(active.end, error)
+
+        return _Scope(end)
 
     def sent(self, messages: Sequence[Outgoing], outcomes: Sequence[Outcome], seconds: float) -> None:
         if self.metrics:
@@ -115,7 +132,9 @@ class Telemetry:
         if self.metrics:
             self._safely(self.metrics.received, queue, count)
 
-    def handling(self, queue: str, contexts: Sequence[HandlerContext]) -> _Scope[None]:
+    def middleware(self, context: Context) -> _Scope:
+        contexts = HandlerContext.of(context).each
+        queue = contexts[0].subscription.queue_name
         active = self._safely(self.spans.processing, contexts) if self.spans else None
         started = time.perf_counter()
 
@@ -125,7 +144,7 @@ class Telemetry:
             if active is not None:
                 self._safely(active.end, error)
 
-        return _Scope(None, end)
+        return _Scope(end)
 
     def finished(
         self, queue: str, handled: Sequence[Delivery], failed: Sequence[tuple[Delivery, Failure]]

@@ -13,7 +13,7 @@ from opentelemetry.trace import Link, Span, SpanKind, StatusCode, TracerProvider
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 from pydantic_core import from_json
 
-from dostavka.contracts import Encoded, Message, spec_of
+from dostavka.contracts import Message, spec_of
 from dostavka.declarations.declaration import Declaration
 from dostavka.handling.context import HandlerContext
 from dostavka.store.records import Outgoing, split_route
@@ -89,10 +89,10 @@ class Spans:
         span = self._tracer.start_span(f"create {destination}", parent, SpanKind.PRODUCER, attributes, links)
         return Active(span, contexts.set_value(_CREATING, span, parent))
 
-    def created(self, message: Encoded) -> None:
+    def created(self, message_id: str) -> None:
         # Not the current span, which is the application's if this one failed to start.
         if isinstance(span := contexts.get_value(_CREATING), Span):
-            span.set_attribute("messaging.message.id", message.id)
+            span.set_attribute("messaging.message.id", message_id)
 
     def sent(self, messages: Sequence[Outgoing], outcomes: Sequence[Outcome], seconds: float) -> None:
         ended = time.time_ns()

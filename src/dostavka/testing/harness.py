@@ -11,6 +11,7 @@ from typing import Any, Literal, Self, TypeVar, overload
 
 from dostavka import operations
 from dostavka.contracts import Message, Reader
+from dostavka.contracts.headers import checked_own_headers
 from dostavka.declarations.retry import require_number
 from dostavka.errors import ConfigurationError
 from dostavka.service import Service
@@ -129,14 +130,19 @@ class Harness:
         to: Service | str | None = None,
         id: str | None = None,
         source: str = "test",
+        headers: Mapping[str, str] | None = None,
         properties: Mapping[str, Any] | None = None,
     ) -> str:
         """Put a message from outside in its subscribers' inboxes, and return its id. `drain` handles it.
 
-        `to` is a service or a subscription's name. `properties` are AMQP's, with `routing_key` and `headers`.
+        `to` is a service or a subscription's name. `headers` is as for `publish`. `properties` are AMQP's,
+        with `routing_key`, and with `headers` of any name and type that another system might send.
         """
+        properties = dict(properties or {})
+        if headers is not None:
+            properties["headers"] = {**properties.get("headers", {}), **checked_own_headers(headers)}
         with self._connected():
-            return outside.deliver(self._exchange, message, to, id, source, properties or {})
+            return outside.deliver(self._exchange, message, to, id, source, properties)
 
     def drain(self, *, raising: bool = True) -> None:
         """Relay and handle all that is due, and all that follows from it. Then raise the first new failure."""

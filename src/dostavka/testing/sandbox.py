@@ -11,13 +11,13 @@ from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager, suppress
 from typing import Any
 
-from dostavka.declarations.observer import Observer
 from dostavka.errors import ConfigurationError, ConnectionLost, SchemaError, TransactionError
 from dostavka.integrations.sqlalchemy.compat import only_connection
 from dostavka.runtime.runtime import Only, Runtime
 from dostavka.service import Service
 from dostavka.store import migrations, registry, sandbox
 from dostavka.store.sql import Sql
+from dostavka.testing.witness import Witness
 
 MARK = "~"
 """Between a namespace and a test's token. No declared namespace can have it."""
@@ -25,7 +25,7 @@ MARK = "~"
 _ABSENT = object()
 
 
-def borrow(stack: ExitStack, service: Service, token: str, now: float, observer: Observer) -> None:
+def borrow(stack: ExitStack, service: Service, token: str, now: float, witness: Witness) -> None:
     """Closing `stack` undoes all of it."""
     if MARK in service.namespace:
         raise ConfigurationError(f"{service.name} is in a harness already; close that one first")
@@ -41,7 +41,9 @@ def borrow(stack: ExitStack, service: Service, token: str, now: float, observer:
     dialect.notifies = False
     dialect.advance(-dialect.offset)
     swap(stack, service.database, dialect=dialect)
-    swap(stack, service, broker=None, observer=observer)
+    swap(stack, service, broker=None, observer=witness)
+    service.hooks.publish.append(witness.note_contract)
+    stack.callback(service.hooks.publish.remove, witness.note_contract)
     stack.callback(_rename, service, service.namespace)
     _rename(service, f"{service.namespace}{MARK}{token}")
 

@@ -1,13 +1,12 @@
 """Notes what a service writes and what fails in it."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from dostavka.contracts import Encoded, Message, spec_of
+from dostavka.contracts import Message, spec_of
 from dostavka.declarations.declaration import Declaration
+from dostavka.declarations.hooks import Publication
 from dostavka.errors import ContractError
-from dostavka.handling.context import HandlerContext
 from dostavka.operations.common import short_name, split_key
 from dostavka.store.records import Delivery, Failure, Outgoing
 from dostavka.transports.port import Outcome
@@ -38,18 +37,11 @@ class Witness:
         self._failures = failures
         self.observer = service.observer
 
-    @contextmanager
-    def creating(self, message: Message, cause: object = None) -> Iterator[dict[str, str]]:
-        spec = spec_of(type(message))
-        self.contracts[spec.type, spec.version] = type(message)
-        with (
-            nullcontext({}) if self.observer is None else self.observer.creating(message, cause) as extensions
-        ):
-            yield extensions
-
-    def created(self, message: Encoded) -> None:
-        if self.observer is not None:
-            self.observer.created(message)
+    def note_contract(self, publication: Publication) -> None:
+        """A publish hook."""
+        contract = type(publication.message)
+        spec = spec_of(contract)
+        self.contracts[spec.type, spec.version] = contract
 
     def sent(self, messages: Sequence[Outgoing], outcomes: Sequence[Outcome], seconds: float) -> None:
         if self.observer is not None:
@@ -58,9 +50,6 @@ class Witness:
     def received(self, queue: str, count: int) -> None:
         if self.observer is not None:
             self.observer.received(queue, count)
-
-    def handling(self, queue: str, contexts: Sequence[HandlerContext]) -> AbstractContextManager[object]:
-        return nullcontext() if self.observer is None else self.observer.handling(queue, contexts)
 
     def finished(
         self, queue: str, handled: Sequence[Delivery], failed: Sequence[tuple[Delivery, Failure]]

@@ -5,12 +5,13 @@ import contextlib
 import inspect
 from collections import deque
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any
 
 from sqlalchemy import Connection, Engine
 from sqlalchemy.ext.asyncio import AsyncSession
 from sqlalchemy.orm import Session
-from sqlalchemy.util import await_only
+from sqlalchemy.util import await_only, greenlet_spawn
 from sqlalchemy.util.concurrency import in_greenlet
 
 from dostavka.declarations.subscription import Handler
@@ -32,6 +33,24 @@ class DefaultAsyncSession(AsyncSession):
         """As on SQLModel's session."""
         options["execution_options"] = {"prebuffer_rows": True, **options.get("execution_options", {})}
         return await self.run_sync(DefaultSession.exec, statement, **options)  # type: ignore[arg-type]
+
+
+class _Awaited:
+    """An async context manager, for a plain `with` in the worker's greenlet."""
+
+    def __init__(self, manager: Any, await_call: Callable[[Callable[[], object]], None]) -> None:
+        self._manager = manager
+        self._await_call = await_call
+
+    def __enter__(self) -> None:
+        self._await_call(partial(_without_result, self._manager.__aenter__))
+
+    def __exit__(self, *outcome: object) -> None:
+        self._await_call(partial(_without_result, self._manager.__aexit__, *outcome))
+
+
+async def _without_result(method: Callable[..., Awaitable[object]], *arguments: object) -> None:
+    await method(*arguments)
 
 
 class AsyncTransaction(SQLAlchemyTransaction):
@@ -65,6 +84,17 @@ class AsyncTransaction(SQLAlchemyTransaction):
             super().call(handler, *arguments)
             return
         self._await_user_code(lambda: handler.function(*arguments))
+
+    def as_plain_manager(self, manager: Any) -> contextlib.AbstractContextManager[object]:
+        if hasattr(manager, "__aenter__"):
+            return _Awaited(manager, self._await_user_code)
+        return super().as_plain_manager(manager)
+
+    def in_one_task(self, work: Callable[[], None]) -> None:
+        if running_loop():
+            work()
+        else:  # from a thread, each await would be a task of its own
+            await_only(self._cancellable(greenlet_spawn(work)))
 
     def _call_hook(self, hook: Callable[[], object]) -> None:
         self._await_user_code(hook)

@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 from django.db import DatabaseError, connections, transaction
 
-from dostavka.declarations.subscription import is_async
+from dostavka.declarations.signatures import is_async
 from dostavka.errors import ConfigurationError, SchemaError, TransactionError
 from dostavka.handling.connections import ConnectionPool, HandlerConnection
 from dostavka.handling.runner import Runner

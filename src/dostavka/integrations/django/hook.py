@@ -6,7 +6,7 @@ A rollback leaves an instance's changed fields in memory, ready to be saved agai
 import contextlib
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from typing import Any
 
@@ -17,6 +17,7 @@ from dostavka.declarations.declaration import Declaration
 from dostavka.integrations.django.compat import state_of
 from dostavka.integrations.django.database import DjangoDatabase
 from dostavka.integrations.django.transactions import in_atomic, ledger_of
+from dostavka.publishing.drafts import current_headers, with_propagated
 from dostavka.publishing.recording import Recorded, drafted, named_service, service_for
 
 deleting: ContextVar[tuple[Any, ...]] = ContextVar("dostavka_deleting", default=())
@@ -31,8 +32,9 @@ class _Held(Recorded):
         self.undone = False
         ledger_of(connection).undoers.append(functools.partial(_undo, weakref.ref(self)))
 
-    def repeats(self, message: Message) -> bool:
-        return self.undone and self._message == message
+    def repeats(self, message: Message, headers: Mapping[str, str] | None) -> bool:
+        is_same = self.undone and self._message == message
+        return is_same and self._headers == with_propagated(current_headers.get(), headers)
 
 
 def _undo(reference: Callable[[], _Held | None]) -> None:
@@ -45,12 +47,12 @@ def _held(instance: Any) -> tuple[_Held, ...]:
     return getattr(state_of(instance), "dostavka", ())
 
 
-def record(instance: Any, message: Message) -> str:
+def record(instance: Any, message: Message, headers: Mapping[str, str] | None) -> str:
     connection = connections[router.db_for_write(type(instance), instance=instance)]
     # A retry that runs the same code on the same instance records the same message again.
-    held = next((one for one in _held(instance) if one.repeats(message)), None)
+    held = next((one for one in _held(instance) if one.repeats(message, headers)), None)
     if held is None:
-        held = _Held(message, named_service(type(instance)))
+        held = _Held(message, named_service(type(instance)), headers)
         kept = [one for one in _held(instance) if not one.written or _is_open(instance)]
         state_of(instance).dostavka = (*kept, held)
     held.undone = False

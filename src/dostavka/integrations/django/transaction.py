@@ -57,7 +57,7 @@ class _AtomicTransaction(HandlerTransaction):
             self.write_now(sql, work)
 
     def on_commit(self, callback: Callable[[], object]) -> None:
-        self.require_usable()
+        self.require_running()
         self._django.on_commit(callback)
 
     def _enter_block(self) -> None:
@@ -67,7 +67,7 @@ class _AtomicTransaction(HandlerTransaction):
         self._depth = len(self._django.atomic_blocks)
 
     def _check_statement(self, execute: Callable[..., Any], statement: Any, *rest: Any) -> Any:
-        if not self.is_committed:
+        if not self.is_committed and not self.has_ended:
             self.require_open()
             if TRANSACTION_CONTROL.match(str(statement)):
                 raise TransactionError(MUST_NOT_END)
@@ -91,6 +91,7 @@ class DjangoTransaction(_AtomicTransaction):
     """`atomic` needs its connection at once, so it is taken at the start. It begins only when it is first used."""
 
     _has_begun = False
+    _is_in_autocommit = False
     _has_run_statements = False
     _commit: Callable[[], None] | None = None
     _usual: Any = None
@@ -120,13 +121,14 @@ class DjangoTransaction(_AtomicTransaction):
 
     @property
     def sql(self) -> Sql:
+        self.require_running()
         self.on_use()
         self._has_run_statements = True
         return super().sql
 
     def _check_statement(self, execute: Callable[..., Any], statement: Any, *rest: Any) -> Any:
         """As at the top of any `atomic` block, the first statement can choose the isolation level."""
-        is_first = not self._has_run_statements and not self.is_committed
+        is_first = not self._has_run_statements and not self.is_committed and not self.has_ended
         self._has_run_statements = True
         if is_first and (level := isolation_set_by(str(statement))):
             self.require_open()
@@ -135,7 +137,9 @@ class DjangoTransaction(_AtomicTransaction):
 
     def on_use(self) -> None:
         self.require_usable()
-        if not self._has_begun:
+        if self.has_ended:
+            self._enter_autocommit()
+        elif not self._has_begun:
             self._has_begun, self.first_used_at = True, time.monotonic() - self.waited
             try:
                 self._own.begin(self._not_before)
@@ -177,17 +181,40 @@ class DjangoTransaction(_AtomicTransaction):
             finally:
                 self._own.leave_autocommit()
 
+    def _end_for_middleware(self) -> None:
+        """The connection stays, since middleware may have set something on it that it is about to reset."""
+        self._django.owner = None
+        if not self.has_sent_commit:
+            self._forget_blocks()
+            self._roll_back()
+        self._django.owner = self  # so that `on_use` hears of a query
+
+    def _enter_autocommit(self) -> None:
+        """A middleware uses the database on its way out, as any code outside `atomic` may."""
+        self._django.owner = None
+        if self._own.begun_at is not None:
+            self._own.rollback()  # the commit has begun the next message's transaction
+        self._is_in_autocommit = True
+        self._own.enter_autocommit()
+
+    def _forget_blocks(self) -> None:
+        """Not through `atomic`, which would send its own statements, or find blocks that the handler left open."""
+        django = self._django
+        vars(django).update(in_atomic_block=False, autocommit=True, needs_rollback=False, rollback_exc=None)
+        vars(django).update(atomic_blocks=[], savepoint_ids=[], run_on_commit=[])
+        ledger_of(django).undo()
+
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         django = self._django
         if not self.has_sent_commit:
-            # Not through `atomic`, which would send its own statements, or find blocks that the handler left open.
-            vars(django).update(
-                in_atomic_block=False, autocommit=True, needs_rollback=False, rollback_exc=None
-            )
-            vars(django).update(atomic_blocks=[], savepoint_ids=[], run_on_commit=[])
-            ledger_of(django).undo()
+            self._forget_blocks()
         elif error is not None:
             self._own.is_outdated = True
+        if self._is_in_autocommit:
+            try:
+                self._own.leave_autocommit()
+            except Exception:  # the attempt's outcome is what counts
+                self._own.is_outdated = True
         django.owner = None
         django.queries_log.clear()
         connections[self._alias] = self._usual

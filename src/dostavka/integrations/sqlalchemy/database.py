@@ -11,6 +11,7 @@ from sqlalchemy.exc import DBAPIError, UnboundExecutionError
 from sqlalchemy.orm import Session, scoped_session, sessionmaker
 
 from dostavka import forks
+from dostavka.declarations.signatures import is_async
 from dostavka.errors import ConfigurationError, SchemaError, TransactionError
 from dostavka.handling.connections import ConnectionPool, HandlerConnection
 from dostavka.handling.runner import Runner
@@ -104,7 +105,7 @@ class EngineDatabase:
             )
 
     def check_handler(self, handler: Callable[..., Any]) -> None:
-        if inspect.iscoroutinefunction(handler) or inspect.iscoroutinefunction(type(handler).__call__):
+        if is_async(handler):
             raise ConfigurationError(
                 f"{getattr(handler, '__name__', handler)} is async, and the service's engine is not; give the"
                 " service an AsyncEngine, or a URL such as postgresql+asyncpg://"

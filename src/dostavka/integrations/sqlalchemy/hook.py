@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from sqlalchemy import event, inspect
@@ -37,11 +38,11 @@ class RecordsEvents:
         _listen_to_sessions()
         super().__init_subclass__(**options)
 
-    def record(self, message: Event | Command) -> str:
+    def record(self, message: Event | Command, *, headers: Mapping[str, str] | None = None) -> str:
         """Have the message written in the transaction that saves this entity. Returns the message's id.
 
         The message is checked, and its fields are fixed, at once. A rollback drops it with the changes of a
-        saved entity, and leaves it on a new entity that can be added again.
+        saved entity, and leaves it on a new entity that can be added again. `headers` is as for `Service.publish`.
         """
         state: Any = inspect(self, raiseerr=False)
         if state is None:
@@ -51,7 +52,7 @@ class RecordsEvents:
             )
         session = state.session
         service = named_service(type(self)) if session is None else _service_of(session, state.mapper)
-        checked = Recorded(message, service)
+        checked = Recorded(message, service, headers)
         _hold(state, [checked])
         return checked.id
 

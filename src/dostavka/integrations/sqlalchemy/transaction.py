@@ -11,7 +11,7 @@ from sqlalchemy.orm import Session, SessionTransaction
 
 from dostavka.errors import origin
 from dostavka.handling.connections import ConnectionPool, HandlerConnection
-from dostavka.handling.transaction import ROLLED_BACK, Commit, HandlerTransaction, log_hook_error
+from dostavka.handling.transaction import ROLLED_BACK, Commit, HandlerTransaction
 from dostavka.integrations.sqlalchemy import compat, recorded
 from dostavka.integrations.sqlalchemy.connection import (
     EngineConnection,
@@ -182,7 +182,7 @@ class SQLAlchemyTransaction(HandlerTransaction):
         except Exception as error:
             if not self.is_committed:
                 raise
-            log_hook_error(error)  # an `after_commit` listener raised it
+            self.note_hook_error(error)  # an `after_commit` listener raised it
         self.on_driver_commit()  # in case the session has not used the service's database
 
     def _is_commit_watched(self, session: Session) -> bool:
