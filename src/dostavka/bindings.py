@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from dostavka.declarations.declaration import Declaration
 from dostavka.declarations.subscription import Subscription
-from dostavka.store import queues, registry
+from dostavka.store import fills, queues, registry
 from dostavka.store.database import LibraryConnection
 from dostavka.store.records import route_to, split_route
 from dostavka.store.sql import Sql
@@ -79,7 +79,8 @@ def retire_unwanted(service: Declaration, connection: LibraryConnection) -> None
     for bound in connection.run(recorded, service) - wanted(service):
         connection.run(queues.mark_retiring, *bound)
         # A command must have one subscription. This one has moved to another, so none is lost.
-        if bound.route in commands:
+        # During a rename both names must get every message, and their receipts are merged afterwards.
+        if bound.route in commands and bound.subscription not in connection.run(fills.being_renamed):
             _remove(service, connection, bound)
 
 

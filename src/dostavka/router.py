@@ -272,7 +272,7 @@ def _add_handler(
     for spec in map(spec_of, handler.contracts):
         if not spec.is_command:
             continue
-        if spec.owner != service.name:
+        if spec.owner not in (service.name, service.renamed_from):
             raise ConfigurationError(
                 f"the command {spec.type} belongs to {spec.owner}, so {service.name} cannot handle it"
             )

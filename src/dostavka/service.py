@@ -52,6 +52,8 @@ class Service(PublishingService, Declarer):
         backlog: How many runnable messages an inbox takes before it leaves the rest at the broker.
         retention: How long history is kept.
         schema: The PostgreSQL schema of the library's tables.
+        renamed_from: Its former name. Its rows, its default subscription's queue and the source of its messages
+            keep that name, so old and new processes can run side by side. Commands may name either as owner.
     """
 
     def __init__(
@@ -69,6 +71,7 @@ class Service(PublishingService, Declarer):
         backlog: int = 20_000,
         retention: Retention = Retention(),  # noqa: B008
         schema: str | None = None,
+        renamed_from: str | None = None,
     ) -> None:
         check_name("a service's name", name)
         check_name("namespace=", namespace)
@@ -95,6 +98,10 @@ class Service(PublishingService, Declarer):
         )
         for contract in self.publishes:
             spec_of(contract)
+        if renamed_from is not None:
+            _check_former_name(name, renamed_from)
+            self.renamed_from = renamed_from
+            self.other_names.add(renamed_from)
         SERVICES.add(self)
 
     def _add(self, addition: Addition) -> None:
@@ -135,6 +142,8 @@ class Service(PublishingService, Declarer):
         other_types: Literal["keep", "skip"] | None = None,
         reply_to: str | Sequence[str] | None = None,
         stalled_after: float | None = None,
+        renamed_from: str | None = None,
+        wait_for_history: bool | None = None,
     ) -> Subscription:
         """Set a subscription's options. Those that are not given stay as they are.
 
@@ -147,8 +156,19 @@ class Service(PublishingService, Declarer):
             reply_to: The queues in which AMQP callers may ask for their answers, as shell-style patterns.
             stalled_after: The seconds for which it may have work and finish none, before health, `status` and
                 `doctor` call it stalled. The default is 60; raise it if a handler rightly takes longer.
+            renamed_from: Its former name. Its queue, receipts and state keep that name, so old and new
+                processes can run side by side.
+            wait_for_history: When it is first set up, and whenever it finds a gap, it handles nothing until
+                `dostavka fill` has put the history ahead of its live messages.
         """
         found = self.subscription_named(name)
+        if renamed_from is not None:
+            # The default subscription of a renamed service may have had this very name before.
+            if renamed_from != self.name or self.renamed_from is None:
+                _check_former_name(found.name, renamed_from)
+            found.store_as(renamed_from)
+        if wait_for_history is not None:
+            found.waits_for_history = wait_for_history
         if concurrency is not None:
             require_number("concurrency=", concurrency, 1, whole=True)
             found.concurrency = concurrency
@@ -205,6 +225,12 @@ def _header_names(given: Iterable[str]) -> tuple[str, ...]:
     for name in names:
         check_header_name(name)
     return names
+
+
+def _check_former_name(name: str, former: object) -> None:
+    check_name("renamed_from=", former)
+    if former == name:
+        raise ConfigurationError(f"renamed_from= takes the name that {name} had before, not its own")
 
 
 def _broker_for(urls: str | Sequence[str] | None, namespace: str, name: str) -> Broker | None:

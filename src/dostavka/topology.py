@@ -4,13 +4,13 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from dostavka import bindings
+from dostavka import bindings, naming
 from dostavka.bindings import Bound
 from dostavka.declarations.declaration import Declaration
 from dostavka.declarations.subscription import Subscription
 from dostavka.gaps import rewinds
 from dostavka.gaps.reports import gap_advice
-from dostavka.store import migrations, queues, registry
+from dostavka.store import fills, migrations, queues, registry
 from dostavka.store.database import LibraryConnection
 from dostavka.store.gaps import Cause
 from dostavka.store.sql import Sql
@@ -35,6 +35,7 @@ def setup(service: Declaration, take_over: bool = False) -> Changes:
     connection = service.database.connection()
     version_before = connection.run(migrations.migrate)
     before = connection.run(bindings.recorded, service)
+    connection.run(naming.check_service, service)
     active_before = before - connection.run(bindings.retiring, service)
 
     # What is wanted is bound before anything is removed, so no message falls between.
@@ -62,10 +63,9 @@ def retiring_advice(bound: Bound) -> str:
 
 
 def register(sql: Sql, service: Declaration, subscriptions: list[Subscription]) -> None:
-    registry.register_service(sql, service.full_name, service.describe())
+    naming.register_service(sql, service)
     for subscription in subscriptions:
-        routes = bindings.to_add(sql, service, subscription)
-        registry.register_subscription(sql, subscription.queue_name, service.full_name, routes)
+        naming.register_subscription(sql, service, subscription, bindings.to_add(sql, service, subscription))
 
 
 def declare(
@@ -90,7 +90,10 @@ def recorded_queue(sql: Sql, subscription: Subscription) -> Queue:
     """The queue as the database has it, so an older process restores no binding that `setup` has removed."""
     if subscription.foreign_queue is not None:
         return subscription.queue
-    name = subscription.queue_name
+    return queue_of(sql, subscription.queue_name)
+
+
+def queue_of(sql: Sql, name: str) -> Queue:
     bound = tuple(bindings.binding_of(route) for route in sorted(registry.routes(sql, name)))
     return Queue(
         name, bound, declared=Declared(queues.declared(sql, name)), owner=Owner(*queues.owner(sql, name))
@@ -107,6 +110,8 @@ def record_gap(sql: Sql, subscription: Subscription, error: TopologyLost) -> Non
     """Record and log the subscription's gap, if it has one. Its queue may then be declared anew."""
     name = subscription.queue_name
     if name in error.queues:
+        if subscription.waits_for_history:
+            fills.begin(sql, name, fills.Purpose.GAP)
         since = registry.set_gap(sql, name)
         queues.set_declared(sql, name, Declared.NOTHING)
-        log.error("%s", gap_advice(subscription.name, since, Cause.DELETED))
+        log.error("%s", gap_advice(subscription.stored_name, since, Cause.DELETED))

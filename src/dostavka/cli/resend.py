@@ -3,7 +3,7 @@
 import click
 
 from dostavka import operations
-from dostavka.cli import render
+from dostavka.cli import progress, render
 from dostavka.cli.common import emit_json, json_option, load_service
 
 
@@ -17,15 +17,20 @@ from dostavka.cli.common import emit_json, json_option, load_service
 )
 @json_option
 def resend(app: str, to: str, since: str | None, until: str | None, first_fill: bool, as_json: bool) -> None:
-    """Deliver what APP has sent again, to one subscription. Its receipts absorb the repeats."""
-    done = operations.resend(
-        load_service(app),
-        to,
-        since=None if since is None else render.instant(since, "--since"),
-        until=None if until is None else render.instant(until, "--until"),
-        first_fill=first_fill,
-        by=render.operator(),
-    )
+    """Deliver what APP has sent again, to one subscription. Its receipts absorb the repeats.
+
+    They follow its live messages, unless it waits for history. `dostavka fill` puts them first.
+    """
+    with progress.bar("Resending") as show:
+        done = operations.resend(
+            load_service(app),
+            to,
+            since=None if since is None else render.instant(since, "--since"),
+            until=None if until is None else render.instant(until, "--until"),
+            first_fill=first_fill,
+            progress=show,
+            by=render.operator(),
+        )
     if as_json:
         emit_json(done)
     elif done.messages:

@@ -41,7 +41,7 @@ def status(
         found, failures = {}, []
         for app, service in services.items():
             try:
-                found[app] = operations.status(service)
+                found[app] = operations.status(service, peers=services.values())
             except DostavkaError as error:  # one database that is down must not hide the others
                 failures.append(f"{service.name}: {render.for_app(summary(error), app)}")
         producers = [services[app] for app in found]
@@ -112,12 +112,14 @@ def _notes(report: Status) -> Iterator[str]:
     if dead := outbox.dead + sum(one.dead for one in report.subscriptions):
         yield f"{render.plural(dead, 'dead letter')}: `dostavka dead list APP`"
     for one in report.subscriptions:
-        if not one.declared:
+        if one.processes and not one.declared:
             yield f"{one.name} has no handlers in this code any more"
-        elif not one.processes:
+        elif one.declared and not one.processes:
             yield f"no process is running {one.name}: `dostavka run APP`"
         if one.stalled_for:
             yield f"{one.name} is stalled: it has work, and has finished none for {span(one.stalled_for)}"
+        if one.waiting_advice:
+            yield one.waiting_advice
         if one.paused_at:
             yield f"{one.name} is paused since {render.stamp(one.paused_at)}: `dostavka resume APP {one.name}`"
         if one.tripped_at:
@@ -130,6 +132,8 @@ def _notes(report: Status) -> Iterator[str]:
             yield f"{one.name} has skipped {render.plural(one.skipped, 'stale event')}"
         if one.dropped:
             yield f"{one.name} has skipped {render.plural(one.dropped, 'message')} of other types"
+    for leftover in report.leftovers:
+        yield f"{leftover.text}; {leftover.fix}"
     for process in report.processes:
         for part, problem in process.problems.items() if process.live else ():
             yield f"process {process.pid}, {part}: {problem}"

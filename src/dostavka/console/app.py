@@ -13,7 +13,7 @@ from starlette.responses import RedirectResponse, Response
 from starlette.routing import Route, Router
 from starlette.types import Receive, Scope, Send
 
-from dostavka.console import access, changes, letters, messages, notices, processors, queues
+from dostavka.console import access, changes, cleanup, letters, messages, notices, processors, queues
 from dostavka.console.fleet import Fleet
 from dostavka.console.formats import sentence
 from dostavka.console.request import DatabaseUnavailable, PageRequest
@@ -33,6 +33,7 @@ PAGES: dict[str, Page] = {
     "letters": letters.group,
     "retrying": letters.retrying,
     "confirm": changes.confirm,
+    "cleanup": cleanup.page,
     "search": messages.search,
     "message": messages.message,
     "chain": messages.chain,
@@ -46,6 +47,8 @@ CHANGES: dict[str, Page] = {
     "discard": partial(changes.repair, verb="discard"),
     "pause": changes.pause,
     "resume": changes.resume,
+    "rename": cleanup.rename,
+    "retire": cleanup.retire,
 }
 _ASSETS = {"console.css": "text/css", "console.js": "text/javascript", "icon.svg": "image/svg+xml"}
 _HEADERS = {

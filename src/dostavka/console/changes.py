@@ -108,7 +108,7 @@ def _carry_out(request: PageRequest, action: Action, messages: list[FailedMessag
     changed = unreadable = 0
     for name in dict.fromkeys(message.service for message in messages):
         try:
-            done = action.operation(request.service(name), messages, by=_who(request))
+            done = action.operation(request.service(name), messages, by=who(request))
         except RepairInterrupted as error:  # it has been logged, with the operator's name
             changed += len(error.changed)
             return request.go_back(
@@ -160,15 +160,15 @@ def _switch(request: PageRequest, change: Callable[..., list[str]], done: str) -
     service = request.service()
     if not (subscription := request.params.get("subscription")):
         raise HTTPException(400, "Name the subscription.")
-    (name,) = change(service, subscription, by=_who(request))
+    (name,) = change(service, subscription, by=who(request))
     _record(request, service.name, f"{done} {name}")
     return request.go_back(**{done: 1})
 
 
-def _who(request: PageRequest) -> str:
+def who(request: PageRequest) -> str:
     return f"{request.operator!r} (console, from {address(request.http)!r})"
 
 
 def _record(request: PageRequest, service: str, what: str) -> None:
     # A warning, so that it is kept by an application that has not turned on INFO, where each id is logged.
-    log.warning("%s: %s %s", service, _who(request), what)
+    log.warning("%s: %s %s", service, who(request), what)

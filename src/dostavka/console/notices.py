@@ -33,6 +33,12 @@ _OTHERS = {
     ),
     "paused": Notice("good", "Paused. Handlers that are running may finish, and messages still arrive."),
     "resumed": Notice("good", "Resumed."),
+    "renamed": Notice("good", "Everything has been moved to the new name."),
+    "handled_twice": Notice("warn", "Both names had handled {messages} before the move."),
+    "retired": Notice("good", "The subscription has been retired."),
+    "retired_messages": Notice("warn", "Deleted {messages} that it had not handled."),
+    "cleaned_up": Notice("good", "It had been moved or retired already, or is in use again."),
+    "unfinished": Notice("bad", "The clean-up was not finished, and the log says why. It is safe to repeat."),
 }
 SIGN_IN_PROBLEMS = {
     "token": "That is not this console's token.",

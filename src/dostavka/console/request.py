@@ -114,7 +114,9 @@ class PageRequest:
     def read_statuses(self, *, broker: bool = False) -> None:
         """Every page starts here, to learn which databases answer."""
         self.statuses = self.ask_each(
-            lambda one: operations.status(one, broker_timeout=2.0 if broker else None)
+            lambda one: operations.status(
+                one, broker_timeout=2.0 if broker else None, peers=self.fleet.services.values()
+            )
         )
         # Only now, since a producer whose database is silent would hold up its subscribers' reads.
         if any(one.queued for status in self.statuses.values() for one in status.subscriptions):

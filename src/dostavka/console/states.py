@@ -62,6 +62,8 @@ def of_load(load: Load) -> list[Badge]:
     if isinstance(load, SubscriptionStatus):
         if load.paused_at:
             badges.append(_STATES["paused"])
+        if load.waiting_advice:
+            badges.append(Badge("Waits for history", "warn"))
         if load.stalled_for and load.processes:
             badges.append(Badge("Stalled", "bad"))
         if load.gap_at:

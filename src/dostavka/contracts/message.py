@@ -10,6 +10,7 @@ from pydantic import AwareDatetime, BaseModel, ConfigDict
 
 from dostavka.contracts.envelope import Envelope
 from dostavka.contracts.layout import Layout
+from dostavka.contracts.routing import command_key
 from dostavka.errors import ContractError
 
 MAX_VERSION = 2**31 - 1  # a CloudEvents integer
@@ -187,7 +188,7 @@ def _declare(cls: type[Message], declared: dict[str, Any]) -> Spec:
         raise refuse("envelope= must be a dostavka.Envelope")
 
     exchange, given = text("exchange", 255, empty=True), text("routing_key", 255, empty=True)
-    routing_key = given if given is not None else f"to.{owner}.{name}" if is_command else name
+    routing_key = given if given is not None else command_key(owner, name) if is_command else name
     if len(routing_key.encode()) > 255:
         raise refuse("owner= and type= together make a routing key over 255 bytes; shorten one")
     also_bare = is_command and routing_key != name and (exchange is None or given is None)

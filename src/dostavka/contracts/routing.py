@@ -13,6 +13,11 @@ def binds(binding_key: str, routing_key: str) -> bool:
     return len(words) in matched
 
 
+def command_key(owner: str | None, type: str) -> str:
+    """A command's routing key, unless its contract gives another."""
+    return f"to.{owner}.{type}"
+
+
 def could_bind_commands(binding_key: str) -> bool:
     """Whether it matches some command's routing key, which is "to.", its owner and its type."""
     words = binding_key.split(".")

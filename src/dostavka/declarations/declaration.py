@@ -48,14 +48,22 @@ class Declaration:
     subscriptions: dict[str, Subscription] = field(default_factory=dict)
     upcasters: list[Upcaster] = field(default_factory=list)
     wakeups: Wakeups = field(default_factory=Wakeups)
+    renamed_from: str | None = None
+    other_names: set[str] = field(default_factory=set)
+    """The names that it has had, as far as it knows. A reply to any of them is a reply to it."""
 
     def __repr__(self) -> str:
         return f"<Service {self.full_name}>"
 
     @property
+    def stored_name(self) -> str:
+        """The source of its messages. Old and new processes must agree on it, so a rename does not change it."""
+        return self.renamed_from or self.name
+
+    @property
     def full_name(self) -> str:
         """Its name in the database, which services of several namespaces may share."""
-        return f"{self.namespace}.{self.name}"
+        return f"{self.namespace}.{self.stored_name}"
 
     @property
     def relay_signal(self) -> str:
@@ -75,7 +83,12 @@ class Declaration:
         name = self.name if name is None else name
         check_name("a subscription's name", name)
         if name not in self.subscriptions:
-            self.subscriptions[name] = Subscription(name, self.namespace, self.concurrency, self.max_size)
+            self.subscriptions[name] = new = Subscription(
+                name, self.namespace, self.concurrency, self.max_size
+            )
+            new.former_owner = self.renamed_from
+            if name == self.name:
+                new.store_as(self.stored_name)
         return self.subscriptions[name]
 
     def apply_middleware(self) -> None:
@@ -87,6 +100,7 @@ class Declaration:
             "name": self.name,
             "namespace": self.namespace,
             "receipts": self.retention.receipts,
+            "sent": self.retention.sent,
             "publishes": sorted({spec_of(contract).type for contract in self.publishes}),
             "subscriptions": {one.name: one.types for one in self.handled},
         }

@@ -10,7 +10,7 @@ from types import FunctionType
 from typing import Any
 
 from dostavka.contracts import Message, Reader, Spec, Upcaster, spec_of
-from dostavka.contracts.routing import binds, could_bind_commands
+from dostavka.contracts.routing import binds, command_key, could_bind_commands
 from dostavka.declarations.hooks import HasMiddleware, Middleware
 from dostavka.declarations.retry import Retry, require_number
 from dostavka.declarations.signatures import is_async, name_of, require_arguments
@@ -90,8 +90,15 @@ class Subscription:
     def __init__(self, name: str, namespace: str, concurrency: int, max_size: int) -> None:
         self.name = name
         self.namespace = namespace
+        self.stored_name = name
+        """Its `renamed_from=`, or else its name."""
         self.queue_name = f"{namespace}.{name}"
         """Its name in the database, and at the broker unless it reads a `foreign_queue`."""
+        self.first_name = name
+        """What it was called before any rename. Idempotency keys are made from this, so they never change."""
+        self.former_owner: str | None = None
+        """Its service's `renamed_from=`, to which senders may still address commands."""
+        self.waits_for_history = False
         self.concurrency = concurrency
         self.foreign_queue: str | None = None
         self.skips_other_types = False
@@ -122,6 +129,10 @@ class Subscription:
     def types(self) -> list[str]:
         """The types that it takes from other services."""
         return sorted(self.reader.types - self.internal)
+
+    def store_as(self, name: str) -> None:
+        self.stored_name = self.first_name = name
+        self.queue_name = f"{self.namespace}.{name}"
 
     def add(self, handler: Handler, upcasters: Sequence[Upcaster]) -> None:
         for contract in handler.contracts:
@@ -200,9 +211,14 @@ class Subscription:
             Binding(self.namespace if spec.exchange is None else spec.exchange, key): None
             for spec in self.reader.specs
             if spec.type not in self.internal
-            for key in spec.binding_keys
+            for key in self._binding_keys(spec)
         }
         return Queue(self.queue_name, tuple(bindings))
+
+    def _binding_keys(self, spec: Spec) -> tuple[str, ...]:
+        if self.former_owner is None or command_key(spec.owner, spec.type) not in spec.binding_keys:
+            return spec.binding_keys
+        return (*spec.binding_keys, command_key(self.former_owner, spec.type))
 
     @property
     def routes(self) -> set[str]:

@@ -17,7 +17,7 @@ from dostavka.declarations.declaration import Declaration
 from dostavka.declarations.subscription import Subscription
 from dostavka.errors import BrokerUnavailable, ConnectionLost, TopologyError
 from dostavka.gaps.reports import gap_advice
-from dostavka.store import gaps, queues
+from dostavka.store import fills, gaps, queues
 from dostavka.store.database import LibraryConnection
 from dostavka.store.gaps import Cause
 from dostavka.store.records import Arrival
@@ -103,9 +103,12 @@ class History:
             and checkpoint.receipt != newest
             and self._is_lost(sql, checkpoint)
         ]
-        if lost or witnessed.keys() != ids:
-            since = gaps.record_rewind(sql, self.name, lost)
-            log.error("%s", gap_advice(self._subscription.name, since, Cause.REWOUND))
+        if lost or (witnessed.keys() != ids and not fills.is_rebuilding(sql, self.name)):
+            with sql.transaction():
+                if self._subscription.waits_for_history:
+                    fills.begin(sql, self.name, fills.Purpose.GAP)
+                since = gaps.record_rewind(sql, self.name, lost)
+            log.error("%s", gap_advice(self._subscription.stored_name, since, Cause.REWOUND))
 
         for _ in range(count):
             self.witnesses.popleft()

@@ -156,12 +156,14 @@ class HandlerContext(Context):
 
     @property
     def command_id(self) -> str | None:
-        return self.causation_id if self.decoded.reply_to in (self.service.name, ANYONE) else None
+        addressee = self.decoded.reply_to
+        is_ours = addressee in (self.service.name, ANYONE) or addressee in self.service.other_names
+        return self.causation_id if is_ours else None
 
     @property
     def idempotency_key(self) -> str:
         self._one_message("idempotency_key")
-        parts = [self.subscription.queue_name, self.source, self.id]
+        parts = [f"{self.subscription.namespace}.{self.subscription.first_name}", self.source, self.id]
         if self.handler_number:
             parts.append(str(self.handler_number))
         return str(uuid.uuid5(_KEYS, SEPARATOR.join(parts)))

@@ -46,7 +46,7 @@ class Presence:
 
     def new_tag(self) -> str:
         """A name for a connection, by which any process can find it and end it."""
-        return f"{_tag_of(self.id)}:{next(self._tags)}"
+        return f"{tag_of(self.id)}:{next(self._tags)}"
 
     def holds(self, epoch: int) -> bool:
         """Whether what was leased in that epoch is surely still this process's."""
@@ -82,13 +82,13 @@ class Presence:
         return self.holds(self.epoch) and time.monotonic() - self._steady_since > SILENT
 
     def _evict(self, sql: Sql, process: str, report: dict[str, Any]) -> None:
-        if sql.dialect.connections(sql, _tag_of(process)):
+        if sql.dialect.connections(sql, tag_of(process)):
             log.warning(
                 "ending the connections of the frozen process %s on %r",
                 report.get("pid"),
                 report.get("host"),
             )
-            sql.dialect.terminate(sql, _tag_of(process))
+            sql.dialect.terminate(sql, tag_of(process))
         sql.dialect.flush(sql, process)
         registry.remove_process(sql, process)
 
@@ -98,11 +98,11 @@ class Presence:
             return {}
         known = registry.processes(sql, self._service)
         return {
-            process: Silence.FROZEN if sql.dialect.connections(sql, _tag_of(process)) else Silence.DEAD
+            process: Silence.FROZEN if sql.dialect.connections(sql, tag_of(process)) else Silence.DEAD
             for process in processes
             if process not in known or known[process][0] > SILENT
         }
 
 
-def _tag_of(process: str) -> str:
+def tag_of(process: str) -> str:
     return f"dostavka:{process}"

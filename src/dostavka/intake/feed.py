@@ -19,7 +19,7 @@ from dostavka.declarations.subscription import Subscription
 from dostavka.intake import storing
 from dostavka.intake.arrivals import unpack
 from dostavka.intake.connector import Connector, discard
-from dostavka.store import dropped, inbox, registry
+from dostavka.store import dropped, fills, inbox, registry
 from dostavka.store.database import LibraryConnection
 from dostavka.store.records import Arrival
 from dostavka.transports.port import Consumer, Incoming, TopologyLost
@@ -37,6 +37,8 @@ KEEP_UNSTORED = 30.0
 _IDLE = 1.0
 _WAIT_FOR_ROOM = 0.25
 _WAIT_FOR_CONNECTOR = 0.02
+# Nothing that follows a gap is stored until every process has had time to see that it must wait for history.
+_WAIT_FOR_DISPATCHERS = 1.5
 # Small batches start at least this far apart: the first after a pause is stored at once, and a fast
 # trickle does not cost a transaction for each message at every later stage.
 _GATHER = 0.008
@@ -170,6 +172,10 @@ class Feed:
             free = backlog - self._connection.run(inbox.runnable, self._name, backlog)
             # Counting reads the whole backlog, which is not worth it for a few free places.
             self._room = free if free > backlog // 10 else 0
+            if not self._room and self._connection.run(fills.awaits_resend, self._name):
+                self._room = (
+                    backlog  # it makes no room by itself, and its history is further back in the queue
+                )
         return self._room > 0
 
     def _may_read(self) -> bool:
@@ -197,6 +203,8 @@ class Feed:
                 self._consumer = attempt.result() or self._consumer
             except TopologyLost as lost:
                 self._connection.run(topology.record_gap, self._subscription, lost)
+                if self._subscription.waits_for_history:
+                    self._resting_until = time.monotonic() + _WAIT_FOR_DISPATCHERS
                 return 0
             self._connection.run(topology.record_declared, self._subscription)
             self._declare_at = math.inf if self._is_foreign else time.monotonic() + REDECLARE

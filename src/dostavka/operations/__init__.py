@@ -8,6 +8,7 @@ from dostavka.operations.backlogs import Load, OutboxStatus, Process, Status, Su
 from dostavka.operations.checkup import Finding, doctor
 from dostavka.operations.common import OperationError
 from dostavka.operations.contents import Content, content
+from dostavka.operations.filling import Filled, end_fill, fill
 from dostavka.operations.forgetting import ErasedRows, Erasure, KeptRows, forget
 from dostavka.operations.journeys import Caused, Journey, Reception, Step, Trace
 from dostavka.operations.letters import (
@@ -25,6 +26,7 @@ from dostavka.operations.letters import (
     dead_letters,
     retrying,
 )
+from dostavka.operations.orphans import Leftover, leftovers
 from dostavka.operations.overview import (
     Flow,
     HeldKey,
@@ -34,6 +36,17 @@ from dostavka.operations.overview import (
     held_keys,
     series,
     service_map,
+)
+from dostavka.operations.renaming import (
+    Plan,
+    Renamed,
+    Retired,
+    plan_rename,
+    plan_rename_service,
+    plan_retire,
+    rename,
+    rename_service,
+    retire,
 )
 from dostavka.operations.repairs import (
     Repair,
@@ -48,6 +61,7 @@ from dostavka.operations.repairs import (
     resume,
     retry_now,
 )
+from dostavka.operations.takeover import Progress
 from dostavka.operations.tracing import has_handled, trace
 from dostavka.operations.waits import Wait
 
@@ -62,21 +76,27 @@ __all__ = [
     "ErasedRows",
     "Erasure",
     "FailedMessage",
+    "Filled",
     "Finding",
     "Flow",
     "HeldKey",
     "Journey",
     "KeptRows",
+    "Leftover",
     "Load",
     "MappedService",
     "OperationError",
     "OutboxStatus",
+    "Plan",
     "Point",
     "Process",
+    "Progress",
     "Reception",
+    "Renamed",
     "Repair",
     "RepairInterrupted",
     "Resent",
+    "Retired",
     "RetryingMessage",
     "Selection",
     "ServiceMap",
@@ -94,13 +114,22 @@ __all__ = [
     "discard",
     "discard_retrying",
     "doctor",
+    "end_fill",
+    "fill",
     "forget",
     "has_handled",
     "held_keys",
+    "leftovers",
     "pause",
+    "plan_rename",
+    "plan_rename_service",
+    "plan_retire",
+    "rename",
+    "rename_service",
     "replay",
     "resend",
     "resume",
+    "retire",
     "retry_now",
     "retrying",
     "series",

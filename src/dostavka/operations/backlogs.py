@@ -14,8 +14,10 @@ from dostavka.errors import DostavkaError, clean, summary
 from dostavka.gaps.reports import gap_advice
 from dostavka.handling.presence import SILENT
 from dostavka.operations.common import Question, maybe_moment, moment, run, short_name, span
+from dostavka.operations.filling import waiting_advice
+from dostavka.operations.orphans import Leftover, leftovers
 from dostavka.operations.queue_ages import first_queued
-from dostavka.store import dropped, gaps, holds, registry
+from dostavka.store import dropped, fills, gaps, holds, registry, renames
 from dostavka.store.records import State
 from dostavka.store.reports import counts, progress
 from dostavka.store.sql import Sql
@@ -110,6 +112,7 @@ class SubscriptionStatus(Load):
         tripped_at: When one of its handlers was slowed down for failing on every message.
         gap_at: When it found that it may have missed messages.
         gap_advice: What happened then, and the command that repairs it.
+        waiting_advice: Set while it handles nothing until a fill or a rename is done: why, and the command for it.
         queued: Messages that wait at the broker, beside `backlog`. None if there is no queue, or no answer.
         queued_age: The oldest of those has waited there for at most this many seconds. None if there are none.
         consumers: The queue's consumers.
@@ -127,6 +130,7 @@ class SubscriptionStatus(Load):
     tripped_at: datetime | None
     gap_at: datetime | None
     gap_advice: str | None
+    waiting_advice: str | None = None
     queued: int | None = None
     queued_age: float | None = None
     consumers: int | None = None
@@ -144,6 +148,7 @@ class Status:
         outbox: What it has yet to send.
         subscriptions: Each that its database knows, even if the handlers are gone from the code.
         processes: Those that are running, and those that fell silent without stopping.
+        leftovers: What a rename or a removal has left behind, as `leftovers` finds it.
     """
 
     service: str
@@ -152,6 +157,7 @@ class Status:
     outbox: OutboxStatus
     subscriptions: tuple[SubscriptionStatus, ...]
     processes: tuple[Process, ...]
+    leftovers: tuple[Leftover, ...] = ()
 
     def breaches(
         self, *, max_age: float | None = None, max_backlog: int | None = None, max_dead: int | None = None
@@ -190,7 +196,11 @@ class Status:
 
 
 def status(
-    service: Declaration, *, broker_timeout: float | None = 3.0, producers: Collection[Declaration] = ()
+    service: Declaration,
+    *,
+    broker_timeout: float | None = 3.0,
+    producers: Collection[Declaration] = (),
+    peers: Collection[Declaration] = (),
 ) -> Status:
     """Read what waits in a service's outbox and subscriptions, and who is working on it. Changes nothing.
 
@@ -200,6 +210,7 @@ def status(
             `queue_problem`. With None, only the database is read.
         producers: Services that send to it. Their histories make `queued_age` exact while nobody reads the
             queue. Without them it counts from the last message received, however long nothing came after that.
+        peers: Other services that are known to exist. One that is stopped is then not taken for a leftover.
 
     Raises:
         DatabaseError: The service's database cannot be read.
@@ -212,8 +223,13 @@ def status(
             for one in service.handled
         }
     found = run(service, _read, service)
+    left = tuple(leftovers(service, peers=(*producers, *peers), broker_timeout=broker_timeout))
+    unowned = {one.name: one for one in left if one.kind == "subscription"}
 
     def with_queue(one: SubscriptionStatus) -> SubscriptionStatus:
+        if (leftover := unowned.get(one.name)) and not one.declared:
+            age = max(0.0, (found.at - one.received_up_to).total_seconds()) if leftover.queued else None
+            return replace(one, queued=leftover.queued, queued_age=age, queue_problem=leftover.queue_problem)
         if one.name not in questions:
             return one
         try:
@@ -225,7 +241,7 @@ def status(
         age = max(0.0, (found.at - one.received_up_to).total_seconds()) if queue.messages else None
         return replace(one, queued=queue.messages, queued_age=age, consumers=queue.consumers)
 
-    found = replace(found, subscriptions=tuple(map(with_queue, found.subscriptions)))
+    found = replace(found, subscriptions=tuple(map(with_queue, found.subscriptions)), leftovers=left)
     return with_exact_ages(found, service, producers)
 
 
@@ -234,7 +250,7 @@ def with_exact_ages(found: Status, service: Declaration, producers: Collection[D
 
     def narrowed(one: SubscriptionStatus) -> SubscriptionStatus:
         # A queue that is being read moves too fast for this, and its latest receipt tells the age well.
-        if not one.queued or one.consumers:
+        if not one.queued or one.consumers or not one.declared:
             return one
         since = one.received_up_to.timestamp() - _CLOCK_SKEW
         written_at = first_queued(service.subscriptions[one.name], one.queued, since, producers)
@@ -292,6 +308,12 @@ def _stalled_for(sql: Sql, service: Declaration, name: str, queue: str) -> float
     return seconds if seconds is not None and seconds >= limit else None
 
 
+def _gap_advice(sql: Sql, service: Declaration, queue: str, created_at: float, gap_at: float) -> str:
+    # A subscription that has been renamed is older than its row.
+    since = 0.0 if queue in renames.names(sql, "subscription") else created_at
+    return gap_advice(queue.removeprefix(f"{service.namespace}."), since, gaps.cause(sql, queue, gap_at))
+
+
 def _read(sql: Sql, service: Declaration) -> Status:
     now, everyone = counts.now(sql), processes(sql, service)
     live = [process for process in everyone if process.live]
@@ -322,6 +344,7 @@ def _read(sql: Sql, service: Declaration) -> Status:
     outgoing, unrouted = load(holds.outbox_table(service.full_name), relays, overdue)
     scheduled = counts.scheduled(sql, service.full_name, now)
     subscriptions = []
+    waiting = fills.read_all(sql)
     for queue, created_at, paused_at, tripped_at, gap_at in counts.subscriptions(sql, service.full_name):
         name = short_name(service, queue)
         incoming, _ = load(holds.inbox_table(queue), [one for one in live if name in one.subscriptions])
@@ -339,7 +362,8 @@ def _read(sql: Sql, service: Declaration) -> Status:
                 paused_at=maybe_moment(paused_at),
                 tripped_at=maybe_moment(tripped_at),
                 gap_at=maybe_moment(gap_at),
-                gap_advice=gap_at and gap_advice(name, created_at, gaps.cause(sql, queue, gap_at)),
+                gap_advice=gap_at and _gap_advice(sql, service, queue, created_at, gap_at),
+                waiting_advice=waiting_advice(service, name, waiting[queue]) if queue in waiting else None,
             )
         )
     outbox = OutboxStatus(

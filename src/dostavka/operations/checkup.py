@@ -10,6 +10,7 @@ from dostavka.declarations.declaration import Declaration
 from dostavka.errors import BrokerUnavailable, DatabaseError, DostavkaError, SchemaError, summary
 from dostavka.operations.backlogs import Status, status
 from dostavka.operations.common import Question, command, run, short_name, span
+from dostavka.operations.orphans import leftovers
 from dostavka.store import migrations, outbox
 from dostavka.store.records import split_route
 from dostavka.transports.port import Broker, Queue
@@ -35,6 +36,7 @@ def doctor(
         findings += [
             *_bindings(service),
             *_work(report),
+            *_leftovers(service, broker_timeout),
             *_nacked_routes(service),
             *_transactions(service, old_transaction),
         ]
@@ -79,6 +81,13 @@ def _bindings(service: Declaration) -> Iterator[Finding]:
         yield Finding("bindings", "ok", "those that setup made match the handlers")
 
 
+def _leftovers(service: Declaration, broker_timeout: float) -> Iterator[Finding]:
+    for one in leftovers(service, broker_timeout=broker_timeout):
+        # Another service may only have been stopped.
+        is_stranded = one.kind == "subscription" and one.has_messages
+        yield Finding("leftovers", "error" if is_stranded else "warning", one.text, one.fix)
+
+
 def _nacked_routes(service: Declaration) -> Iterator[Finding]:
     oldest = run(service, outbox.waiting, service.full_name, 0, 1000)
     for route in sorted({row.route for row in oldest}):
@@ -103,10 +112,12 @@ def _work(report: Status) -> Iterator[Finding]:
             yield Finding("workers", "error", text, fix)
         elif one.processes:
             yield Finding("workers", "ok", f"{one.name} is running")
-        elif one.declared or one.backlog:
+        elif one.declared:
             text = f"no process is running {one.name}; {one.backlog:,} waiting in its inbox"
-            fix = command("run") if one.declared else "bring its handlers back until it has drained"
-            yield Finding("workers", "error" if one.backlog else "warning", text, fix)
+            yield Finding("workers", "error" if one.backlog else "warning", text, command("run"))
+        if one.waiting_advice:
+            cause, _, fix = one.waiting_advice.partition("; ")
+            yield Finding("waiting", "error", cause, fix)
         if one.paused_at:
             yield Finding("workers", "warning", f"{one.name} is paused", command("resume", one.name))
         if one.tripped_at:

@@ -42,7 +42,13 @@ def run(
 
 
 def short_name(service: Declaration, queue_name: str) -> str:
-    return queue_name.removeprefix(f"{service.namespace}.")
+    """What this code calls the subscription whose rows have that name."""
+    name = queue_name.removeprefix(f"{service.namespace}.")
+    for one in service.subscriptions.values():
+        if one.stored_name == name:
+            return one.name
+    # Rows may be left under the very name that a subscription with `renamed_from=` has in the code.
+    return queue_name if name in service.subscriptions and name != queue_name else name
 
 
 def queue_tables(sql: Sql, service: Declaration) -> dict[str | None, QueueTable]:
@@ -118,7 +124,7 @@ def for_app(advice: str, app: str) -> str:
         r"(dostavka [a-z]+(?: [a-z]+)?) APP\b",
         lambda found: f"{found[1]} {shlex.quote(app)}",
         advice,
-        count=1,
+        count=1 if advice.startswith("dostavka") else 0,  # a bare command may go on to quote a message's id
     )
 
 

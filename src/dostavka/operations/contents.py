@@ -30,7 +30,7 @@ def content(service: Declaration, message_id: str, source: str) -> Content | Non
             if receipt.source == source and (found := letters.content(sql, queue_table, receipt.seq)):
                 return Content(found[0], from_json(found[1]).get("headers") or {})
         for origin, body, headers in search.written_content(sql, service.full_name, message_id):
-            if (origin or service.name) == source:
+            if (origin or service.stored_name) == source:
                 return Content(letters.as_bytes(body), written_headers(headers))
         return None
 

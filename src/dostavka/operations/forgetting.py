@@ -297,7 +297,7 @@ class _Plan:
 def _identity(service: Declaration, match: Match) -> tuple[str, str]:
     """A message's source and id. A producer leaves the source empty when it is its own name."""
     source = match.row["source"]
-    return service.name if source is None else source, match.row["id"]
+    return service.stored_name if source is None else source, match.row["id"]
 
 
 def _clear_error(table: PersonalTable, sql: Sql, row: FoundRow) -> int:

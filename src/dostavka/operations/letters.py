@@ -231,7 +231,7 @@ def _failed_message(service: Declaration, subscription: str | None, row: Pending
         service.name,
         subscription,
         row.seq,
-        service.name if row.source is None else row.source,
+        service.stored_name if row.source is None else row.source,
         row.type,
         *split_key(row.key),
         row.attempts,

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Generic
@@ -10,6 +11,7 @@ from dostavka.declarations.declaration import Declaration
 from dostavka.errors import DatabaseError, summary
 from dostavka.handling import recovery
 from dostavka.operations.common import OperationError, queue_tables, run, short_name, subscription_name
+from dostavka.operations.filling import end_fill
 from dostavka.operations.letters import (
     DeadLetter,
     Failed,
@@ -19,11 +21,14 @@ from dostavka.operations.letters import (
     select_dead,
     select_retrying,
 )
-from dostavka.store import history, holds, inbox, registry
+from dostavka.operations.takeover import Counter, Progress
+from dostavka.store import fills, holds, inbox, migrations, registry, written
+from dostavka.store.fills import Purpose
 from dostavka.store.holds import QueueTable
 from dostavka.store.records import Reason
 from dostavka.store.reports import letters
 from dostavka.store.sql import Sql
+from dostavka.store.written import History
 
 log = logging.getLogger("dostavka")
 
@@ -220,29 +225,45 @@ def resend(
     since: datetime | None = None,
     until: datetime | None = None,
     first_fill: bool = False,
+    progress: Progress | None = None,
     by: str = "the application",
 ) -> Resent:
-    """Send what the service wrote from `since` up to `until` again, to one subscription of its namespace."""
+    """Send what the service wrote from `since` up to `until` again, to one subscription of its namespace.
+
+    It needs only the producer's database. The copies keep their order, but follow the subscription's live
+    messages unless it waits for history; `fill` puts them first. It commits in batches, and if it is interrupted
+    it can be repeated, since receipts absorb the repeats. `progress` is called after each batch, with the
+    number of messages done and the total.
+    """
     if any(bound is not None and bound.utcoffset() is None for bound in (since, until)):
         raise OperationError("since and until need a time zone, as in datetime.now(UTC)")
     start, end = since.timestamp() if since else 0.0, until.timestamp() if until else _END_OF_TIME
     if start >= end:
         raise OperationError(f"the range from {since} to {until} is empty; since must come before until")
     queue = _target(service, to)
-    count = run(service, history.resend, service.full_name, queue, start, end, first_fill)
+    connection = service.database.connection()
+    connection.run(migrations.check)
+    with closing(History(connection, service.full_name, lambda _, at, route: start <= at < end)) as history:
+        history.list_sent(start)
+        counter = Counter(progress, len(history))
+        for batch in history.batches():
+            connection.run(written.resend, batch, queue, first_fill)
+            service.wake_relay()
+            counter.add(len(batch))
+    count = counter.done
     log.info("%s: %s resent %d messages to %s", service.full_name, by, count, queue)
-    service.wake_relay()
     return Resent(service.name, short_name(service, queue), count, since, until, first_fill)
 
 
 def _target(service: Declaration, to: str) -> str:
     for name in dict.fromkeys((to, short_name(service, to))):
-        queue = f"{service.namespace}.{name}"
+        own = service.subscriptions.get(name)
+        queue = own.queue_name if own else f"{service.namespace}.{name}"
         if service.broker.inspect(queue) if service.broker else run(service, registry.receiver, queue):
             return queue
     raise OperationError(
         f"there is no subscription {to!r} in the namespace {service.namespace};"
-        " check the name, and run `dostavka setup` for its service first"
+        " check the name, and run `dostavka setup` for its service first. One with renamed_from= has that name"
     )
 
 
@@ -266,8 +287,13 @@ def resume(service: Declaration, *subscriptions: str, by: str = "the application
 
 
 def clear_gap(service: Declaration, *subscriptions: str, by: str = "the application") -> list[str]:
-    """Stop reporting a deleted queue, once every producer has resent its history."""
-    return run(service, _set, service, subscriptions, registry.clear_gap, "cleared the gap of", by)
+    """Stop reporting a gap, once every producer has given its history. One that waited for that goes on."""
+    names = run(service, _set, service, subscriptions, registry.clear_gap, "cleared the gap of", by)
+    waiting = run(service, fills.read_all)
+    for one in service.handled:
+        if one.name in names and one.queue_name in waiting and waiting[one.queue_name].purpose is Purpose.GAP:
+            end_fill(service, one.name, by=by)
+    return names
 
 
 def _set(

@@ -12,6 +12,7 @@ from dostavka.operations.common import (
     command,
     maybe_moment,
     moment,
+    queue_tables,
     run,
     short_name,
     spellings,
@@ -114,7 +115,7 @@ def has_handled(
     """Whether a subscription, by default the one named after the service, has committed a message's effect."""
 
     def read(sql: Sql) -> bool:
-        queue = f"{service.namespace}.{subscription_name(sql, service, subscription or service.name)}"
+        queue = queue_tables(sql, service)[subscription_name(sql, service, subscription or service.name)].name
         receipts = search.receipts(sql, [queue], [stored_key(message_id)])
         return any(
             not letters.pending(sql, holds.inbox_table(queue), [receipt.seq])
@@ -177,7 +178,7 @@ def _read_written(
     unsent = [row.seq for row in rows if row.sent_at is None and row.due_at is None]
     pending = letters.pending(sql, snapshot.queue_tables[None], unsent)
     for row in rows:
-        facts = found[row.source or service.name, row.id]
+        facts = found[row.source or service.stored_name, row.id]
         facts.producer = service
         facts.rows.append(row)
         if row.due_at is not None:

@@ -7,7 +7,8 @@ from dostavka.declarations.declaration import Declaration
 from dostavka.gaps.reports import explanation
 from dostavka.operations.backlogs import processes, relay_problem
 from dostavka.operations.common import command, maybe_moment, queue_tables, replay_command, rfc3339, span
-from dostavka.store import gaps, leases, slowdowns
+from dostavka.operations.filling import waiting_advice
+from dostavka.store import fills, gaps, leases, slowdowns
 from dostavka.store.records import Reason, State
 from dostavka.store.reports import counts, letters, search
 from dostavka.store.reports.letters import Pending
@@ -42,6 +43,7 @@ class Snapshot:
         self._times = {row[0]: (row[1], row[4]) for row in rows}
         self._gap_causes = {row[0]: gaps.cause(sql, row[0], row[4]) for row in rows if row[4] is not None}
         self._paused = {row[0] for row in rows if row[2] is not None}
+        self._waiting = fills.read_all(sql)
         self._slowed_types = {queue: slowdowns.current(sql, queue) for queue in self.queues}
 
     def _wait(self, state: str, why: str, fix: str | None = None) -> Wait:
@@ -85,6 +87,10 @@ class Snapshot:
     def _stopped(self, subscription: str | None) -> Wait | None:
         """What keeps a whole outbox or inbox from moving."""
         if subscription is not None:
+            if waiting := self._waiting.get(self.queue_tables[subscription].name):
+                return self._wait(
+                    "paused", *waiting_advice(self.service, subscription, waiting).split("; ", 1)
+                )
             if self.queue_tables[subscription].name in self._paused:
                 return self._wait("paused", f"{subscription} is paused", command("resume", subscription))
             return self._unattended(subscription)
@@ -123,7 +129,9 @@ class Snapshot:
         if queue is None:
             return self._wait("missed", f"{subscription} has not been set up", command("setup"))
         began, gap_at = self._times[queue]
-        again = command("resend", "--to", subscription, "--since", rfc3339(created_at))
+        again = command(
+            "resend", "--to", queue.removeprefix(f"{self.service.namespace}."), "--since", rfc3339(created_at)
+        )
         if sent_at < began:
             why = f"it was sent before {subscription} existed"
             return Wait("missed", why, producer, f"{again} --first-fill")

@@ -151,5 +151,5 @@ class Clock:
         return [(key, stored_headers(stored[key])) for key in keys]
 
     def _wake(self, stage: int, key: str, idle: int) -> Wake:
-        lane = internal.lane(self._plan.name, stage, key)
+        lane = internal.lane(self._subscription.first_name, stage, key)
         return Wake(lane=lane, stage=stage, key=key, idle=idle)

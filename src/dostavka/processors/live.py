@@ -74,7 +74,7 @@ class Batch(Run):
     def forward(self, moved: Moved) -> None:
         if self._settled is None:
             self._settled = (processors.backlog(self._sql, self._subscription, internal.TYPES).first or 1) - 1
-        lane = internal.lane(self.plan.name, moved.stage, moved.key)
+        lane = internal.lane(self._ctx.subscription.first_name, moved.stage, moved.key)
         message = Forward(lane=lane, number=self._ctx.delivery.seq, settled=self._settled, **moved._asdict())
         self._forwards.append((message, False, None, self._ctx))
 

@@ -101,7 +101,7 @@ def draft(
     def encoded(message: Message, extensions: dict[str, str] | None) -> Encoded:
         return encode(
             message,
-            source=service.name,
+            source=service.stored_name,
             id=id,
             correlation_id=correlation_id,
             causation_id=causation_id,
@@ -125,7 +125,7 @@ def draft(
             {
                 "service": service.full_name,
                 "id": result.id,
-                "source": None if result.source == service.name else result.source,
+                "source": None if result.source == service.stored_name else result.source,
                 "type": result.type,
                 "message_key": result.key,
                 "route": None if route == result.type else route,

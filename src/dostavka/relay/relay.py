@@ -127,7 +127,7 @@ class Relay:
     def _claim(self) -> outbox.Claim:
         deadline = time.monotonic() + _ROUND
         for _ in range(_MOST_CLAIMS):
-            claim = self._connection.run(outbox.claim, self._name, self._service.name, CLAIM)
+            claim = self._connection.run(outbox.claim, self._name, self._service.stored_name, CLAIM)
             # Reading parks the rows that wait behind a hold. If they filled the claim, other keys'
             # messages may lie beyond them.
             is_worth_repeating = claim.is_full and claim.blocked > CLAIM // 2

@@ -41,7 +41,7 @@ class UnroutedRoutes:
         clock: Callable[[], float],
     ) -> None:
         self._name = service.full_name
-        self._source = service.name
+        self._source = service.stored_name
         self._connection = connection
         self._offer = offer
         self._clock = clock

@@ -9,8 +9,10 @@ from collections.abc import Callable
 from dostavka import bindings
 from dostavka.declarations.declaration import Declaration
 from dostavka.errors import BrokerUnavailable
-from dostavka.store import history
+from dostavka.handling.presence import FROZEN
+from dostavka.store import history, registry, renames
 from dostavka.store.database import LibraryConnection
+from dostavka.store.sql import Sql
 
 log = logging.getLogger("dostavka")
 
@@ -28,15 +30,6 @@ class Cleaner:
         self._moved = moved
         self._tidied: dict[str, int] = {}
         self._trim_at = 0.0
-        kept = service.retention
-        self._expiring = [
-            (history.SENT, service.full_name, kept.sent),
-            (history.UNROUTED, service.full_name, kept.unrouted),
-        ] + [
-            (rows, subscription.queue_name, kept.receipts)
-            for subscription in service.handled
-            for rows in (history.RECEIPTS, history.HANDLED, history.JOURNAL)
-        ]
 
     def step(self) -> float:
         for table, count in self._moved().items():
@@ -57,9 +50,35 @@ class Cleaner:
     def trim(self) -> bool:
         """Delete one batch of each kind. True if more may have expired."""
         more = False
-        for rows, owner, seconds in self._expiring:
+        for rows, owner, seconds in self._connection.run(_expiring, self._service):
             deleted = self._connection.run(history.trim, rows, owner, seconds)
             more = more or deleted >= history.TRIMMED_AT_ONCE
             if deleted and rows is history.UNROUTED:
                 log.warning("%s: %d events expired with no subscriber", owner, deleted)
         return more
+
+
+def _expiring(sql: Sql, service: Declaration) -> list[tuple[history.Kept, str, float]]:
+    """Each kind of history, its owner, and the seconds for which it is kept.
+
+    That includes what no process would trim otherwise: that of a subscription whose handlers are gone, and of
+    a service that nothing runs, by the retention that it last declared.
+    """
+    kept = service.retention
+    found = [
+        (history.SENT, service.full_name, kept.sent),
+        (history.UNROUTED, service.full_name, kept.unrouted),
+    ]
+    receipts_kept = {service.full_name: kept.receipts}
+    for name, declared in renames.declarations(sql, service.namespace).items():
+        is_running = any(silence < FROZEN for silence, _ in registry.processes(sql, name).values())
+        if name != service.full_name and not is_running:
+            receipts_kept[name] = declared["receipts"]
+            if "sent" in declared:  # release 0.1 did not record it
+                found.append((history.SENT, name, declared["sent"]))
+    return found + [
+        (rows, name, receipts_kept[subscription.service])
+        for name, subscription in renames.subscriptions(sql).items()
+        if subscription.service in receipts_kept
+        for rows in (history.RECEIPTS, history.HANDLED, history.JOURNAL)
+    ]

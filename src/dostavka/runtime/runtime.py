@@ -264,6 +264,7 @@ class Runtime:
             "relay": relay,
             "problems": self._own_health().problems,
             "stalled": stalled,
+            "stopped": [one.name for one in dispatchers if one.is_paused and not one.scheduler.running],
             "routes": self._routes,
         }
 

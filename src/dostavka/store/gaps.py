@@ -55,7 +55,21 @@ def is_newly_missing(sql: Sql, subscription: str, receipt: ReceiptKey, kept_unti
         return False
     if sql.exists(f"{{rewinds}} WHERE {this}", **values):
         return False
+    if sql.exists("{rearranged} WHERE subscription = :subscription AND until_at >= :at", **values):
+        return False
     return float(sql.value("SELECT {now}")) < kept_until
+
+
+def note_rearranged(sql: Sql, subscription: str) -> None:
+    """Say that receipts so far may be deleted on purpose, no later than the commit that deletes them.
+
+    A database that goes back to before that commit forgets this note too.
+    """
+    sql.run(
+        "INSERT INTO {rearranged} (subscription, until_at) VALUES (:subscription, {now}) "
+        + sql.dialect.upsert(["subscription"], ["until_at"]),
+        subscription=subscription,
+    )
 
 
 def record_rewind(sql: Sql, subscription: str, lost: list[ReceiptKey]) -> float:

@@ -1,20 +1,12 @@
-"""What has been sent and handled: trimming it, and sending it again."""
+"""What has been sent and handled: trimming it."""
 
-from collections import defaultdict
-from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
 
-from pydantic_core import from_json, to_json
-
-from dostavka.store import outbox
 from dostavka.store.holds import absent
-from dostavka.store.records import FIRST_FILL, RESENT, State, route_to
-from dostavka.store.sql import Row, Sql
+from dostavka.store.records import State
+from dostavka.store.sql import Sql
 
 TRIMMED_AT_ONCE = 1000
-RESENT_AT_ONCE = 1000
-_RESENT_BYTES = 16 << 20
 
 _SETTLED = "AND " + absent("{inbox}", "m.subscription = t.subscription AND m.seq = t.seq")
 
@@ -94,82 +86,3 @@ def _trim_between(
         high=max(numbers),
         numbers=numbers,
     )
-
-
-class _Sent(NamedTuple):
-    seq: int
-    at: float
-    size: int
-    page: int
-    """Messages of one page lie close together in the history's index."""
-
-
-def resend(sql: Sql, service: str, queue: str, since: float, until: float, first_fill: bool) -> int:
-    """Copy the messages written in a time range back to the outbox, addressed to one queue, in their order.
-
-    It commits in small batches. If it is interrupted it can be repeated, since receipts absorb repeats.
-    """
-    # The history is in the order of sending. An event that was unrouted was sent after later ones.
-    found = sorted(
-        _Sent(seq, at, size, number)
-        for number, page in enumerate(_pages(sql, service, since))
-        for at, seq, size, created_at in page
-        if since <= created_at < until
-    )
-    largest = max((message.size for message in found), default=0)
-    step = max(1, min(RESENT_AT_ONCE, _RESENT_BYTES // max(largest, 1)))
-    for start in range(0, len(found), step):
-        rows = _read(sql, service, found[start : start + step])
-        with sql.transaction():
-            outbox.add(sql, [_copy(row, queue, first_fill) for row in rows])
-    return len(found)
-
-
-def _pages(sql: Sql, service: str, since: float) -> Iterator[list[Row]]:
-    """The time of sending, number, size and time of writing of all that was sent since then."""
-
-    def read(condition: str, at: float, seq: int = 0) -> list[Row]:
-        return sql.rows(
-            f"SELECT at, seq, length(body), created_at FROM {{sent}} WHERE service = :service AND {condition}"
-            f" ORDER BY at, seq {sql.dialect.first(RESENT_AT_ONCE)}",
-            service=service,
-            at=at,
-            seq=seq,
-        )
-
-    page = read("at >= :at", since)
-    while page:
-        yield page
-        at, seq = page[-1][:2]
-        # Two reads, because MySQL does not use an index for `(at, seq) > (:at, :seq)`.
-        page = read("at = :at AND seq > :seq", at, seq) or read("at > :at", at)
-
-
-def _read(sql: Sql, service: str, messages: list[_Sent]) -> list[Row]:
-    by_page = defaultdict(list)
-    for message in messages:
-        by_page[message.page].append(message)
-    rows = []
-    for near in by_page.values():
-        rows += sql.rows(
-            f"SELECT seq, created_at, {outbox.WRITTEN} FROM {{sent}} WHERE service = :service"
-            " AND at BETWEEN :first AND :last AND seq BETWEEN :low AND :high AND seq IN :seqs",
-            service=service,
-            first=min(message.at for message in near),
-            last=max(message.at for message in near),
-            low=near[0].seq,
-            high=near[-1].seq,
-            seqs=[message.seq for message in near],
-        )
-    return sorted(rows, key=lambda row: row[0])
-
-
-def _copy(sent: Row, queue: str, first_fill: bool) -> dict[str, object]:
-    _, created_at, *values = sent
-    row = dict(zip(outbox.WRITTEN.split(", "), values, strict=True))
-    headers = from_json(row["headers"] or "{}")
-    headers[RESENT] = f"{created_at!r} {row['route'] or row['type']}"
-    if first_fill:
-        headers[FIRST_FILL] = "1"
-    # `command` is cleared so that a copy which finds no queue expires like an event.
-    return row | {"route": route_to("", queue), "headers": to_json(headers).decode(), "command": 0}

@@ -87,7 +87,12 @@ def clear_gap(sql: Sql, name: str) -> None:
 
 
 def is_paused(sql: Sql, name: str) -> bool:
-    row = sql.row("SELECT paused_at FROM {subscriptions} WHERE name = :name", name=name)
+    """Whether an operator has paused a subscription, or it waits for its history."""
+    row = sql.row(
+        "SELECT coalesce(paused_at, (SELECT began_at FROM {fills} WHERE subscription = :name))"
+        " FROM {subscriptions} WHERE name = :name",
+        name=name,
+    )
     if row is None:
         raise SchemaError(f"the subscription {name} is missing from the database; run `dostavka setup APP`")
     return row[0] is not None
@@ -120,11 +125,12 @@ def _lease(sql: Sql, service: str, process: str, seconds: float, condition: str)
 
 
 def lease_intake(sql: Sql, name: str, reader: str, seconds: float) -> bool:
-    """Take or renew the right to read a subscription's queue."""
+    """Take or renew the right to read a subscription's queue. During a rename, only the old name has it."""
     return bool(
         sql.run(
             "UPDATE {subscriptions} SET intake = :reader, intake_until = {now} + :seconds"
-            f" WHERE name = :name AND (intake = :reader OR {_is_over('intake_until')})",
+            f" WHERE name = :name AND (intake = :reader OR {_is_over('intake_until')})"
+            " AND NOT EXISTS (SELECT 1 FROM {fills} WHERE subscription = :name AND origin IS NOT NULL)",
             name=name,
             reader=reader,
             seconds=seconds,

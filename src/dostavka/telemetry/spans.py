@@ -119,7 +119,7 @@ class Spans:
 
     def processing(self, each: Sequence[HandlerContext]) -> Active:
         first, origins = each[0], [_of_context(one) for one in each[:_LINKS]]
-        queue = first.subscription.foreign_queue or f"{self._exchange}.{first.subscription.name}"
+        queue = first.subscription.foreign_queue or f"{self._exchange}.{first.subscription.stored_name}"
         if len(each) > 1:
             attributes, name, parent = self._attributes("process", queue, ""), queue, Surroundings()
             attributes["messaging.batch.message_count"] = len(each)

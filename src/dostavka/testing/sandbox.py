@@ -88,7 +88,7 @@ def require_no_transaction(service: Service) -> None:
 def _rename(service: Service, namespace: str) -> None:
     service.namespace = namespace
     for one in service.subscriptions.values():
-        one.namespace, one.queue_name = namespace, f"{namespace}.{one.name}"
+        one.namespace, one.queue_name = namespace, f"{namespace}.{one.stored_name}"
 
 
 def _tables(sql: Sql) -> None:

@@ -63,25 +63,8 @@ class DatabasePublisher:
 
     def _arrival(self, sql: Sql, message: Outgoing, destination: _Destination) -> Arrival | None:
         """None for a resent message of a type that the subscription does not take."""
-        properties: dict[str, Any] = {
-            "exchange": destination.exchange,
-            "routing_key": destination.routing_key,
-            "content_type": message.content_type,
-            "message_id": message.id,
-            "type": message.type,
-        }
-        if headers := message.headers:
-            properties["headers"] = headers
-        arrival = Arrival(
-            message.id,
-            message.source,
-            message.type,
-            message.key,
-            message.correlation_id,
-            message.body,
-            to_json(properties),
-            written_at=message.written_at,
-        )
+        properties = properties_of(message, destination.exchange, destination.routing_key)
+        arrival, headers = arrival_of(message, properties), properties.get("headers")
         if not headers or destination.receiver is None:
             return arrival
         routes, receipts_kept = destination.receiver
@@ -89,3 +72,30 @@ class DatabasePublisher:
 
     def close(self) -> None:
         """The connection is the relay's."""
+
+
+def properties_of(message: Outgoing, exchange: str, routing_key: str) -> dict[str, Any]:
+    """What a broker would deliver with the message, as far as a handler needs it."""
+    properties: dict[str, Any] = {
+        "exchange": exchange,
+        "routing_key": routing_key,
+        "content_type": message.content_type,
+        "message_id": message.id,
+        "type": message.type,
+    }
+    if headers := message.headers:
+        properties["headers"] = headers
+    return properties
+
+
+def arrival_of(message: Outgoing, properties: dict[str, Any]) -> Arrival:
+    return Arrival(
+        message.id,
+        message.source,
+        message.type,
+        message.key,
+        message.correlation_id,
+        message.body,
+        to_json(properties),
+        written_at=message.written_at,
+    )

@@ -189,6 +189,15 @@ class Broker(Protocol):
     def unbind(self, queue: str, bindings: Sequence[Binding]) -> None:
         """Remove bindings that are no longer declared. A missing queue or binding is no error."""
 
+    def is_owner(self, queue: Queue) -> bool:
+        """False if the queue's name belongs to another owner than `queue.owner`."""
+
+    def hand_over(self, queue: str, owner: Owner) -> None:
+        """Give a queue to another owner. It is refused while the queue has a consumer."""
+
+    def delete(self, queue: Queue) -> None:
+        """Delete a queue with its messages, and all that was declared for it. A missing one is no error."""
+
     def inspect(self, queue: str) -> QueueState | None:
         """The queue's depth and consumers, or None if it does not exist. Changes nothing."""
 

@@ -33,6 +33,10 @@ def admit_resent(
     exchange, routing_key = split_route(route)
     if not any(matches(bound, namespace if exchange is None else exchange, routing_key) for bound in routes):
         return None
-    if written < oldest and FIRST_FILL not in headers:
-        arrival.reason, arrival.error = Reason.EXPIRED, EXPIRED
+    return expired(arrival) if written < oldest and FIRST_FILL not in headers else arrival
+
+
+def expired(arrival: Arrival) -> Arrival:
+    """Make a dead letter of a message that is too old for the receipts to tell whether it was handled."""
+    arrival.reason, arrival.error = Reason.EXPIRED, EXPIRED
     return arrival

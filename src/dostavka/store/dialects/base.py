@@ -320,6 +320,10 @@ class Dialect(ABC):
             )
             self.delete(sql, source, where, seqs, **values)
 
+    def lock_arrivals(self, sql: Sql, subscription: str) -> None:
+        """Keep every other connection's `receive` out of an inbox, until the open transaction ends."""
+        sql.rows("SELECT 1 FROM {subscriptions} WHERE name = :name {lock}", name=subscription)
+
     def receive(self, sql: Sql, subscription: str, arrivals: Sequence[Arrival]) -> int:
         """Give each of these distinct messages a receipt and an inbox row, in order, unless it has a receipt."""
 
@@ -333,7 +337,7 @@ class Dialect(ABC):
 
         with sql.transaction():
             # One writer at a time for a subscription, so nothing arrives between the look and the insert.
-            sql.rows("SELECT 1 FROM {subscriptions} WHERE name = :name {lock}", name=subscription)
+            self.lock_arrivals(sql, subscription)
             known = numbers()
             now = sql.value("SELECT {now}")
             rows: list[dict[str, Any]] = [

@@ -359,6 +359,10 @@ class PostgreSQL(Dialect):
             **numbers,
         )
 
+    def lock_arrivals(self, sql: Sql, subscription: str) -> None:
+        # Our `receive` takes no lock of the subscription's, to be fast. This one conflicts with its INSERT.
+        sql.run("LOCK TABLE {receipts} IN SHARE ROW EXCLUSIVE MODE")
+
     def receive(self, sql: Sql, subscription: str, arrivals: Sequence[Arrival]) -> int:
         rows, body_at, properties_at = [], 1, 1
         for a in arrivals:

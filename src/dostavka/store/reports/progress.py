@@ -21,7 +21,8 @@ def without_progress(sql: Sql, subscription: str) -> float | None:
         f"SELECT {{now}}, ({first_ready}),"
         " (SELECT min(began_at) FROM {slowdowns} WHERE subscription = :subscription AND ends_at > {now}),"
         " (SELECT max(at) FROM {handled} WHERE subscription = :subscription)"
-        " FROM {subscriptions} WHERE name = :subscription AND paused_at IS NULL",
+        " FROM {subscriptions} WHERE name = :subscription AND paused_at IS NULL"
+        " AND NOT EXISTS (SELECT 1 FROM {fills} WHERE subscription = :subscription)",
         subscription=subscription,
     )
     if row is None:

@@ -87,4 +87,32 @@ TABLES = (
     ),
     # How many deliveries a subscription has dropped on purpose: other types, heartbeats and the like.
     Table("dropped", "subscription name NOT NULL\nmessages big NOT NULL", key="subscription", hot=True),
+    # Subscriptions that handle nothing until they have their history, or the rows of their former name.
+    # `runner` is the command that is bringing those, and `progress` says as JSON how far it has got.
+    Table(
+        "fills",
+        """
+        subscription name NOT NULL
+        purpose name NOT NULL
+        began_at time NOT NULL
+        live_since time NOT NULL
+        origin name
+        runner name
+        progress text NOT NULL
+        """,
+        key="subscription",
+    ),
+    # A fill or a rename deletes receipts on purpose. One from before `until_at` that is missing shows no rewind.
+    Table("rearranged", "subscription name NOT NULL\nuntil_at time NOT NULL", key="subscription"),
+    # Each name that a renamed service or subscription has had, and the name under which its rows are now.
+    Table(
+        "names",
+        """
+        kind name NOT NULL
+        name name NOT NULL
+        stored_as name NOT NULL
+        first_name name NOT NULL
+        """,
+        key="kind, name",
+    ),
 )

@@ -7,9 +7,9 @@ from functools import partial
 from typing import TypeVar
 
 from dostavka.errors import BrokerUnavailable, ConfigurationError
-from dostavka.transports.port import Binding, Declared, Queue, QueueState, TopologyLost
+from dostavka.transports.port import Binding, Declared, Owner, Queue, QueueState, TopologyLost
 from dostavka.transports.rabbitmq import frames
-from dostavka.transports.rabbitmq.checkpoints import RabbitCheckpoints
+from dostavka.transports.rabbitmq.checkpoints import CHECKPOINT, RabbitCheckpoints
 from dostavka.transports.rabbitmq.connection import Connection
 from dostavka.transports.rabbitmq.consumer import RabbitConsumer
 from dostavka.transports.rabbitmq.io_thread import SharedIOThread
@@ -123,6 +123,24 @@ class RabbitMQ:
         if bindings:
             with self._connect("setup") as connection:
                 Topology(connection).unbind(queue, bindings)
+
+    def is_owner(self, queue: Queue) -> bool:
+        with self._connect("setup") as connection:
+            return queue.owner is not None and Topology(connection).is_owner(queue.name, queue.owner)
+
+    def hand_over(self, queue: str, owner: Owner) -> None:
+        with self._connect("setup") as connection:
+            topology = Topology(connection)
+            topology.claim(queue, owner, topology.inspect(queue), take_over=True)
+
+    def delete(self, queue: Queue) -> None:
+        with self._connect("setup") as connection:
+            topology = Topology(connection)
+            topology.delete_queue(queue.name)
+            topology.delete_queue(CHECKPOINT.format(queue=queue.name))
+            for exchange in _foreign_exchanges(queue, self._namespace):
+                topology.forget_foreign_exchange(exchange, queue.name)
+            topology.delete_markers(queue.name)
 
     def inspect(self, queue: str) -> QueueState | None:
         with self._connect("status") as connection:

@@ -176,6 +176,24 @@ class Topology:
         if other := self._mark(marker, owner):
             raise owned_by_another(queue, other, owner, is_running=False)
 
+    def is_owner(self, queue: str, owner: Owner) -> bool:
+        return self._mark(OWNER.format(queue=queue), owner) is None
+
+    def delete_queue(self, name: str) -> None:
+        try:
+            self._call("queue_delete", name)
+        except ChannelError as error:
+            raise objection(self._connection, error, "queue", name) from None
+
+    def delete_markers(self, queue: str) -> None:
+        """Of a deleted queue. The owner's goes last, so that nobody else takes the name meanwhile."""
+        for marker in (SPARE, WATCH, OWNER):
+            name = marker.format(queue=queue)
+            try:
+                self._call("exchange_delete", name)
+            except ChannelError as error:
+                raise objection(self._connection, error, "exchange", name) from None
+
     def _mark(self, marker: str, owner: Owner) -> str | None:
         """Declare the marker. If it names another owner, return that one's service."""
         arguments = {"alternate-exchange": f"{owner.service}.{owner.database}"}
