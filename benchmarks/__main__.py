@@ -38,7 +38,7 @@ def parse() -> argparse.Namespace:
     add(
         "--rounds",
         type=int,
-        help="default: 3, but 1 for backlog, state, idle and the stacks that no floor needs",
+        help="default: 3, but 1 for backlog, state, idle and most stacks of remote and drain",
     )
     add("--events", type=int, help="per run, in place of the defaults; backlog also runs ten times as many")
     add("--tries", type=int, default=TRIES, help=f"for a run that the host disturbs (default: {TRIES})")

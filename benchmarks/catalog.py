@@ -1,13 +1,12 @@
 """The list of stacks. A new one needs a line here and a module in `benchmarks.stacks`."""
 
-import subprocess
 import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from .processes import CACHE, ROOT, RunFailed
+from . import environments
 
-FASTSTREAM_PINS = ROOT / "benchmarks" / "faststream-constraints.txt"
+RIVALS = ("faststream", "dbos", "procrastinate", "celery")
 
 
 @dataclass(frozen=True)
@@ -18,7 +17,8 @@ class Stack:
     options: dict = field(default_factory=dict)
     ordered: bool = True  # If not, disorder is reported and is no failure.
     broker: bool = True  # If not, both services share one database.
-    sqlite: bool = False
+    relay: bool = True  # If not, it is a job queue, and the clock starts at its first effect.
+    database: str = "postgresql"
     publishes: bool = False  # If so, the handler's own events are checked too.
     remote_events: int | None = None  # In place of `events`, for a stack that a remote database slows much.
 
@@ -27,7 +27,7 @@ class Stack:
         return self.title.startswith("Dostavka")
 
     def python(self) -> Path | str:
-        return faststream_python() if self.module == "faststream" else sys.executable
+        return environments.python_of(self.module) if self.module in RIVALS else sys.executable
 
 
 STACKS = {
@@ -45,6 +45,11 @@ STACKS = {
         {"workers": 32, "fetch": 500, "flush": 100, "prefetch": 200, "connections": 8},
         ordered=False,
     ),
+    "dbos": Stack("DBOS, a partition for each key", "dbos", 1500, {"workers": 8}, broker=False, relay=False),
+    "procrastinate": Stack(
+        "Procrastinate, a lock for each key", "procrastinate", 2000, {"workers": 4}, broker=False, relay=False
+    ),
+    "celery": Stack("Celery behind an outbox, in order", "celery", 3000, remote_events=1500),
     "textbook": Stack("Textbook: psycopg and pika", "textbook", 4000, remote_events=1500),
     "dostavka": Stack("Dostavka, Core handler", "library", 14_000),
     "dostavka-orm": Stack("Dostavka, ORM handler", "library", 9000, {"handler": "orm"}),
@@ -56,31 +61,29 @@ STACKS = {
     "dostavka-async": Stack("Dostavka, async Core handler", "asynchronous", 9000),
     "dostavka-async-orm": Stack("Dostavka, async ORM handler", "asynchronous", 7000, {"handler": "orm"}),
     "dostavka-publishing": Stack("Dostavka, handler that publishes", "publishing", 8000, publishes=True),
+    "dostavka-failing": Stack("Dostavka, one in ten fails once", "library", 9000, {"handler": "failing"}),
+    "dostavka-mariadb": Stack("Dostavka, Core handler on MariaDB", "library", 6000, database="mysql"),
     "dostavka-no-database": Stack("Dostavka, handler with no statement", "no_database", 30_000),
     "dostavka-batch": Stack("Dostavka, batch handler", "library", 50_000, {"handler": "batch"}),
     "dostavka-database": Stack("Dostavka, PostgreSQL as transport", "library", 14_000, broker=False),
-    "dostavka-sqlite": Stack("Dostavka, SQLite as transport", "library", 10_000, broker=False, sqlite=True),
+    "dostavka-sqlite": Stack(
+        "Dostavka, SQLite as transport", "library", 10_000, broker=False, database="sqlite"
+    ),
     "dostavka-processor": Stack("Dostavka, stateful processor", "processor", 30_000),
-    "dostavka-unobserved": Stack("Dostavka, telemetry compiled out", "unobserved", 14_000),
     "dostavka-telemetry": Stack("Dostavka, metrics and every span", "observed", 9000),
     "limit": Stack("Limit: raw frames, no inbox", "limit", 100_000),
 }
 
 
-def faststream_python() -> Path:
-    """Build FastStream's own environment, unless it already has these pins."""
-    folder = CACHE / "faststream"
-    python, installed = folder / "bin" / "python", folder / "pins.txt"
-    pins = FASTSTREAM_PINS.read_text()
-    if not (python.exists() and installed.exists() and installed.read_text() == pins):
-        print("Building an environment for FastStream", file=sys.stderr)
-        packages = ["faststream-outbox[asyncpg]", "faststream[rabbit]", "uvloop"]
-        for command in (
-            [sys.executable, "-m", "venv", "--clear", folder],
-            [python, "-m", "pip", "install", "--quiet", "--constraint", FASTSTREAM_PINS, *packages],
-        ):
-            step = subprocess.run(command, capture_output=True, text=True)
-            if step.returncode:
-                raise RunFailed(f"cannot build FastStream's environment\n{step.stderr[-1000:]}")
-        installed.write_text(pins)
-    return python
+def writing_stack(framework: str, event: str) -> Stack:
+    module = "writing_django" if framework == "django" else "writing_sqlalchemy"
+    return Stack(f"{framework}, {event}", module, 0, {"event": event, "async": framework == "async"})
+
+
+FRAMEWORKS = ("blocking", "async", "django")
+WRITING = {
+    f"{framework}-{event}": writing_stack(framework, event)
+    for framework in FRAMEWORKS
+    for event in ("insert", "publish", "hook")
+}
+STACKS |= WRITING

@@ -5,7 +5,7 @@ from html import escape
 from .catalog import STACKS
 from .targets import median
 
-PANELS = {"drain": "Local database", "remote": "Remote: 1 ms a flush, 0.3 ms a reply"}
+PANELS = {"remote": "Remote: 1 ms a flush, 0.3 ms a reply", "drain": "Local database"}
 TITLE = (
     "Events per second, outbox to committed effect (median, range, × textbook). Each panel has its own scale."
 )

@@ -2,15 +2,18 @@
 
 import json
 import os
+import random
+import string
 import sys
 import uuid
 from dataclasses import asdict, dataclass, field
 from datetime import UTC, datetime
+from functools import cached_property
 from itertools import islice
 
 VARIABLE = "BENCHMARK_JOB"
 TYPE = "order.changed"
-NOTE = "n" * 40  # Pads a CloudEvent to 300 bytes.
+BARE_BYTES = 260  # Of a CloudEvent with an empty note.
 
 
 @dataclass(frozen=True)
@@ -45,19 +48,24 @@ class Job:
         while chunk := list(islice(events, size)):
             yield chunk
 
+    @cached_property
+    def note(self) -> str:
+        """Text that pads an event to the job's size. It is random, so that the database cannot compress it."""
+        length = self.options.get("bytes", 300) - BARE_BYTES
+        return "".join(random.Random(0).choices(string.ascii_letters, k=length))
 
-def cloud_event(key: str, number: int) -> dict:
-    """What a hand-written outbox stores: the same fields as Dostavka sends."""
-    return {
-        "specversion": "1.0",
-        "id": str(uuid.uuid4()),
-        "source": "producer",
-        "type": TYPE,
-        "time": datetime.now(UTC).isoformat(),
-        "datacontenttype": "application/json",
-        "partitionkey": key,
-        "data": {"key": key, "number": number, "note": NOTE},
-    }
+    def cloud_event(self, key: str, number: int) -> dict:
+        """What a hand-written outbox stores: the same fields as Dostavka sends."""
+        return {
+            "specversion": "1.0",
+            "id": str(uuid.uuid4()),
+            "source": "producer",
+            "type": TYPE,
+            "time": datetime.now(UTC).isoformat(),
+            "datacontenttype": "application/json",
+            "partitionkey": key,
+            "data": {"key": key, "number": number, "note": self.note},
+        }
 
 
 def plain(url: str) -> str:

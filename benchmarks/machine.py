@@ -13,7 +13,8 @@ from sqlalchemy import text
 
 from tests.servers.databases import admin
 
-from .catalog import FASTSTREAM_PINS
+from .catalog import RIVALS
+from .environments import pinned
 from .trial import Bench
 
 
@@ -41,13 +42,13 @@ def describe(bench: Bench) -> dict:
         postgres = connection.scalar(text("SHOW server_version")).split()[0]
     with pika.BlockingConnection(pika.URLParameters(bench.rabbitmq.url)) as connection:
         rabbitmq = connection._impl.server_properties["version"]
-    pins = dict(line.split("==") for line in FASTSTREAM_PINS.read_text().split())
     versions = {
         "Python": platform.python_version(),
         "PostgreSQL": postgres,
         "RabbitMQ": rabbitmq,
         **{name: version(name) for name in ("dostavka", "SQLAlchemy", "psycopg", "pika", "pydantic")},
-        **{name: pins[name] for name in ("faststream-outbox", "faststream")},
+        **{name: pinned(name)[name] for name in RIVALS},
+        "faststream-outbox": pinned("faststream")["faststream-outbox"],
     }
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30
     return {

@@ -39,7 +39,8 @@ def case_row(label: str, runs: list[dict], unit: str, textbook: list[dict] | Non
             row[f"{role} µs"] = f"{cost:,.0f}"
         else:
             row[f"{role} %"] = figure(statistics.median(100 * r["cpu"][role] / r["seconds"] for r in runs))
-    row["Peak MB"] = f"{max(run['peak_mb'] for run in runs):.0f}"
+    if "peak_mb" in runs[0]:
+        row["Peak MB"] = f"{max(run['peak_mb'] for run in runs):.0f}"
     if "connections" in runs[0]:
         row["Peak connections"] = f"{max(run['connections'] for run in runs)}"
     if "disorder" in runs[0]:

@@ -4,19 +4,20 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from .catalog import STACKS, Stack
+from . import pipe
+from .catalog import STACKS, WRITING, Stack
 from .trial import Trial
 
 # Given a way to open a trial, a stack's name and `--events`, yields a label and a result for each case.
 Cases = Callable[[Callable[..., Trial], str, int | None], Iterator[tuple[str, dict]]]
 
 
-def any_stack(_: Stack) -> bool:
-    return True
+def any_stack(stack: Stack) -> bool:
+    return stack not in WRITING.values()
 
 
 def on_postgres(stack: Stack) -> bool:
-    return not stack.sqlite
+    return any_stack(stack) and stack.database == "postgresql"
 
 
 def dostavka_stack(stack: Stack) -> bool:
@@ -40,7 +41,7 @@ class Scenario:
     steps: list[Cases]  # Each is run for every stack before the next, so that rivals run side by side.
     stacks: tuple[str, ...]
     rounds: int = 3
-    once: tuple[str, ...] = ()  # More stacks, which no floor needs. They run in the first round only.
+    once: tuple[str, ...] = ()  # More stacks, which run in the first round only.
     suits: Callable[[Stack], bool] = dostavka_stack  # Which others `--stacks` may name.
     remote: bool = False
     postgres: dict = field(default_factory=dict)
@@ -70,9 +71,19 @@ def long_waits(open_trial, name, events, default_events, **settings):
         yield name, trial.drain(events or default_events)
 
 
-def latency(open_trial, name, events):
-    with open_trial(name, rate=100, notify=True) as trial:
-        yield name, trial.latency(events or 400)
+def large_bodies(open_trial, name, events):
+    with open_trial(name, bytes=50_000) as trial:
+        yield name, trial.drain(events or 2500)
+
+
+def latency(open_trial, name, events, rate):
+    with open_trial(name, rate=rate, notify=True) as trial:
+        yield name, trial.latency(events or 4 * rate)
+
+
+def one_writer(open_trial, name, _events):
+    with open_trial(name) as trial:
+        yield name, trial.write(1, [0], seconds=2)[0]
 
 
 def writers(open_trial, name, _events, count):
@@ -109,6 +120,20 @@ def backlog(open_trial, name, events):
         yield f"{name}, small after large", trial.drain(small)
 
 
+def open_transaction(open_trial, name, events):
+    small = events or 40_000
+    with open_trial(name) as trial:
+        yield f"{name}, no open transaction", trial.drain(small)
+    with open_trial(name) as trial:
+        trial.hold_snapshots()
+        trial.drain(5 * small)
+        yield f"{name}, behind one", trial.drain(small)
+
+
+def piped(_open_trial, _name, events, processor):
+    yield from pipe.measure(processor, events or 100_000)
+
+
 def many_keys(open_trial, name, events):
     # The baseline's run is shorter, to save a minute. That can only favour it, since its table stays smaller.
     events = events or (200_000 if STACKS[name].module == "processor" else 20_000)
@@ -129,31 +154,47 @@ def idle(open_trial, name, _events):
 
 
 PAIR = ("textbook", "dostavka")
+ORDERED_RIVALS = ("faststream", "celery", "dbos", "procrastinate")
+OTHER_HANDLERS = tuple(
+    f"dostavka-{name}" for name in ("async", "async-orm", "publishing", "failing", "no-database", "batch")
+)
 SCENARIOS = {
-    "drain": Scenario(
-        "A backlog drained, local database",
-        "events/s",
-        [drain],
-        ("faststream", "textbook", "dostavka", "dostavka-unobserved", "dostavka-batch"),
-        once=(
-            "limit",
-            "faststream-fast",
-            "dostavka-orm",
-            "dostavka-django",
-            "dostavka-database",
-            "dostavka-sqlite",
-            "dostavka-processor",
-            "dostavka-telemetry",
-        ),
-        suits=any_stack,
-    ),
     "remote": Scenario(
         "A backlog drained, remote database (1 ms a flush, 0.3 ms a reply)",
         "events/s",
         [drain_remote],
-        ("textbook", "dostavka", "dostavka-orm", "dostavka-django"),
+        (*PAIR, "dostavka-orm", "dostavka-django"),
+        once=OTHER_HANDLERS + ORDERED_RIVALS,
         suits=on_postgres,
         remote=True,
+    ),
+    "drain": Scenario(
+        "A backlog drained, local database",
+        "events/s",
+        [drain],
+        PAIR,
+        once=(
+            "dostavka-orm",
+            "dostavka-django",
+            *OTHER_HANDLERS,
+            *ORDERED_RIVALS,
+            "faststream-fast",
+            "limit",
+            "dostavka-mariadb",
+            "dostavka-database",
+            "dostavka-sqlite",
+            "dostavka-processor",
+        ),
+        suits=any_stack,
+    ),
+    "features": Scenario(
+        "What a feature costs a Core handler, local database",
+        "events/s",
+        [drain],
+        ("dostavka", "dostavka-telemetry"),
+    ),
+    "large-bodies": Scenario(
+        "Events of 50 KB, local database", "events/s", [large_bodies], (*PAIR, "dostavka-batch"), rounds=1
     ),
     "processes": Scenario(
         "Several consumer processes",
@@ -187,8 +228,22 @@ SCENARIOS = {
         suits=can_wait,
         postgres={"max_connections": 600},  # A connection for each handler is then counted, not refused.
     ),
-    "latency": Scenario(
-        "Commit to effect at 100 events/s", "ms", [latency], PAIR, postgres={"track_commit_timestamp": "on"}
+    **{
+        name: Scenario(
+            f"Commit to effect at {rate:,} events/s",
+            "ms",
+            [partial(latency, rate=rate)],
+            stacks,
+            postgres={"track_commit_timestamp": "on"},
+        )
+        for name, rate, stacks in [("latency", 100, PAIR), ("latency-1000", 1000, ("dostavka",))]
+    },
+    "frameworks": Scenario(
+        "Business transactions through an ORM, one writer",
+        "commits/s",
+        [one_writer],
+        tuple(WRITING),
+        suits=lambda _: False,
     ),
     "writers": Scenario(
         "Business transactions",
@@ -200,6 +255,21 @@ SCENARIOS = {
     "hot-key": Scenario("One hot key", "events/s", [hot_key], PAIR, suits=any_stack),
     "backlog": Scenario(
         "Large backlog and history", "events/s", [backlog], ("dostavka-batch",), rounds=1, suits=any_stack
+    ),
+    "open-transaction": Scenario(
+        "After 200,000 events behind an open transaction",
+        "events/s",
+        [open_transaction],
+        ("dostavka-batch",),
+        rounds=1,
+    ),
+    "pipe": Scenario(
+        "dostavka pipe",
+        "lines/s",
+        [partial(piped, processor=name) for name in pipe.PROCESSORS],
+        ("dostavka",),
+        rounds=1,
+        suits=lambda _: False,
     ),
     "state": Scenario(
         "State over many keys, two events each",
@@ -215,6 +285,7 @@ SCENARIOS = {
 }
 
 # What `python -m benchmarks handlers` runs: the floors of per-message handlers, without the other rivals.
-HANDLERS = {"drain": replace(SCENARIOS["drain"], stacks=PAIR, once=())} | {
-    name: SCENARIOS[name] for name in ("remote", "processes", "processes-waiting", "async", "async-500")
+HANDLERS = {
+    name: replace(SCENARIOS[name], once=())
+    for name in ("remote", "drain", "processes", "processes-waiting", "async", "async-500")
 }

@@ -9,6 +9,15 @@ CREATE TABLE tally (
     key text PRIMARY KEY, seen int, first_number int, last_number int, total bigint, disorder int
 )"""
 
+RECEIPTS = "CREATE TABLE receipts (id text PRIMARY KEY)"
+RECEIPT = "INSERT INTO receipts VALUES (%s) ON CONFLICT DO NOTHING"
+
+MYSQL_SCHEMA = SCHEMA.replace("key text", "`key` varchar(20)")
+MYSQL_UPSERT = """
+INSERT INTO tally VALUES (:key, 1, :number, :number, :number, 0) ON DUPLICATE KEY UPDATE
+    seen = seen + 1, total = total + :number, disorder = disorder + (:number <> last_number + 1),
+    last_number = :number"""
+
 _MERGE = """
 ON CONFLICT (key) DO UPDATE SET
     seen = tally.seen + excluded.seen,
@@ -75,7 +84,7 @@ def count(row, number: int) -> None:
 
 
 def progress(connection: Connection) -> int:
-    return connection.scalar(text("SELECT coalesce(sum(seen), 0) FROM tally"))
+    return int(connection.scalar(text("SELECT coalesce(sum(seen), 0) FROM tally")))
 
 
 def faults(connection: Connection, job: Job) -> dict[str, int]:

@@ -4,7 +4,9 @@ import statistics
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from .scenarios import COMMIT_DELAYS, WRITERS, processes_label, writers_label
+from .catalog import FRAMEWORKS, STACKS
+from .pipe import PROCESSORS
+from .scenarios import COMMIT_DELAYS, ORDERED_RIVALS, WRITERS, processes_label, writers_label
 
 
 def median(runs: list[dict]) -> float:
@@ -58,21 +60,50 @@ class Target:
 
 EIGHT_AGAINST_ONE = ratio(processes_label("dostavka", 8), processes_label("dostavka", 1))
 
+
+def against_fastest_rival(cases: dict) -> float:
+    return median(cases["dostavka"]) / max(median(cases[name]) for name in ORDERED_RIVALS)
+
+
+def latency_p99(cases: dict) -> float:
+    return statistics.median(run["p99"] for run in cases["dostavka"])
+
+
+# For each stack, the floor and the aim as multiples of the textbook: locally, and on a remote database.
+DRAIN_RATES = {
+    "dostavka": ((2.8, 4.5), (9, 14)),
+    "dostavka-orm": ((1.8, 2.5), (6, 9)),
+    "dostavka-async": ((2.2, 4.5), (8, 14)),
+    "dostavka-async-orm": ((1.6, 2.5), (6, 9)),
+    "dostavka-django": ((2.2, 3.4), (7, 11)),
+    "dostavka-publishing": ((1.8, 3), (5, 9)),
+    "dostavka-failing": ((1.8, None), (6, None)),
+    "dostavka-no-database": ((6, 10), (6, 10)),
+    "dostavka-batch": ((13, None), (13, None)),
+}
+
 TARGETS = [
-    Target("drain", "Core handler / textbook", ratio("dostavka", "textbook"), 2.5, 6),
-    Target("drain", "Core handler / FastStream in order", ratio("dostavka", "faststream"), 4, None),
-    Target("drain", "Batch handler / textbook", ratio("dostavka-batch", "textbook"), 8, 15),
+    *[
+        Target(scenario, f"{place}: {STACKS[name].title} / textbook", ratio(name, "textbook"), *bounds)
+        for name, both in DRAIN_RATES.items()
+        for (scenario, place), bounds in zip([("drain", "Local"), ("remote", "Remote")], both, strict=True)
+    ],
+    Target("remote", "Remote: Core handler / fastest rival in order", against_fastest_rival, 4, 8),
+    Target("drain", "Local: Core handler / fastest rival in order", against_fastest_rival, 4, 8),
     Target("drain", "Batch handler / limit", ratio("dostavka-batch", "limit"), None, 0.75),
-    Target("drain", "Telemetry off / compiled out", ratio("dostavka", "dostavka-unobserved"), 0.97, 1),
-    Target("remote", "Remote: Core handler / textbook", ratio("dostavka", "textbook"), 8, None),
-    Target("remote", "Remote: ORM handler / textbook", ratio("dostavka-orm", "textbook"), 5, None),
-    Target("remote", "Remote: Django handler / textbook", ratio("dostavka-django", "textbook"), 5, None),
+    Target("features", "Metrics and every span / none", ratio("dostavka-telemetry", "dostavka"), 0.8, 0.9),
     Target("processes", "8 processes / 1, Core handler", EIGHT_AGAINST_ONE, 0.8, None),
     Target("processes-waiting", "8 processes / 1, handlers that wait 5 ms", EIGHT_AGAINST_ONE, 3.5, None),
     Target("async", "Async handlers that wait 200 ms", rate("dostavka-async"), 140, None, "/s"),
     Target("async-500", "The same with concurrency=500", rate("dostavka-async"), 1500, None, "/s"),
     Target("async-500", "Connections with concurrency=500", peak_connections, 20, None, "", at_most=True),
-    Target("latency", "Median latency / textbook", ratio("dostavka", "textbook"), 2.5, 1, at_most=True),
+    Target("latency", "Median latency / textbook", ratio("dostavka", "textbook"), 1.6, 1, at_most=True),
+    Target("latency-1000", "99th percentile at 1,000/s", latency_p99, 40, 15, " ms", at_most=True),
+    *[
+        Target("frameworks", f"{event} / INSERT, {one}", ratio(f"{one}-{event}", f"{one}-insert"), 0.85, 1)
+        for one in FRAMEWORKS
+        for event in ("publish", "hook")
+    ],
     *[
         Target(
             "writers",
@@ -83,7 +114,7 @@ TARGETS = [
         )
         for label in (writers_label(count, delay) for delay in COMMIT_DELAYS for count in WRITERS)
     ],
-    Target("hot-key", "One key / textbook", ratio("dostavka, one key", "textbook, one key"), 0.8, None),
+    Target("hot-key", "One key / textbook", ratio("dostavka, one key", "textbook, one key"), 1, None),
     Target("hot-key", "One key / many keys", ratio("dostavka, one key", "dostavka, many keys"), None, 1),
     *[
         Target("backlog", title, ratio(f"dostavka-batch, {case}", "dostavka-batch, small"), 0.8, 1)
@@ -94,6 +125,14 @@ TARGETS = [
     ],
     Target("backlog", "Largest process", peak_memory, 200, None, " MB", at_most=True),
     Target("backlog", "Memory, second half / first half", memory_growth, 1.1, None, at_most=True),
+    Target(
+        "open-transaction",
+        "Behind an open transaction / not",
+        ratio("dostavka-batch, behind one", "dostavka-batch, no open transaction"),
+        0.7,
+        0.9,
+    ),
+    *[Target("pipe", f"pipe {name} / 0.1.0", ratio(name, f"{name}, 0.1.0"), 2, 5) for name in PROCESSORS],
     Target("state", "Stateful processor / Core handler", ratio("dostavka-processor", "dostavka"), 1, None),
     Target(
         "slow-handlers",

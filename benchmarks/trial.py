@@ -10,8 +10,9 @@ from dataclasses import dataclass, replace
 
 from sqlalchemy import Connection, make_url, text
 
-from tests.servers import Postgres, RabbitMQ, create_database, drop_database, forget_namespace
+from tests.servers import MariaDB, Postgres, RabbitMQ, create_database, drop_database, forget_namespace
 from tests.servers.databases import admin
+from tests.waiting import until
 
 from . import connections, tally, writer
 from .catalog import Stack
@@ -22,6 +23,13 @@ SETTLE = 0.7  # Seconds for a loaded process to connect and subscribe.
 SETTLE_SEVERAL = 3  # For several to do so on few cores, and to hear of each other.
 STALL = 30
 WARM_UP = 50  # Events left out of the latency figures.
+
+
+class DurableMariaDB(MariaDB):
+    """Each commit waits for the disk, as in production."""
+
+    def command(self):
+        return [*super().command(), "--innodb-flush-log-at-trx-commit=1", "--skip-debug-no-sync"]
 
 
 @dataclass
@@ -38,6 +46,8 @@ class Trial(ExitStack):
         super().__init__()
         self.bench, self.name, self.stack = bench, name, stack
         self.python = stack.python()
+        self.is_postgres = stack.database == "postgresql"
+        self.server = self.enter_context(DurableMariaDB()) if stack.database == "mysql" else bench.postgres
         namespace = f"bench{uuid.uuid4().hex[:8]}"
         broker = bench.rabbitmq.url if stack.broker else None
         producer = self._database()
@@ -48,9 +58,9 @@ class Trial(ExitStack):
         self.job = Job(module, producer, consumer, broker, namespace, keys, stack.options | options)
         self.producer = self.enter_context(admin(producer))
         self.consumer = self.enter_context(admin(consumer))
-        self.consumer.execute(text(tally.SCHEMA))
-        self.producer.execute(text(writer.SCHEMA))
-        if not stack.sqlite:
+        self.consumer.execute(text(tally.MYSQL_SCHEMA if stack.database == "mysql" else tally.SCHEMA))
+        if self.is_postgres:
+            self.producer.execute(text(writer.SCHEMA))
             for statement in tally.insertable_view():
                 self.consumer.execute(text(statement))
         if stack.publishes:
@@ -59,6 +69,8 @@ class Trial(ExitStack):
     def drain(self, events: int, processes: int = 1) -> dict:
         """Events per second, from the relay's start to the last effect's commit."""
         self._add_events(events)
+        if not self.stack.relay:
+            return self._drain_job_queue()
         with self._children("relay", *["consumer"] * processes, meanwhile=self._load) as children:
             relay, *consumers = children
             logged_before = len(self.bench.postgres.log)
@@ -70,10 +82,32 @@ class Trial(ExitStack):
                 relay.go()
                 memory = self._watch(self.consumer, *children)
                 seconds = time.perf_counter() - began
-            if self.stack.broker:  # Otherwise the relay connects to the consumers' database too.
+            if (
+                self.stack.broker and self.is_postgres
+            ):  # With no broker, the relay connects to the consumers' database too.
                 log = self.bench.postgres.log[logged_before:]
                 usage["connections"] = connections.peak(log, make_url(self.job.consumer_url).database)
         return {"value": events / seconds, "events": events, "memory": memory} | usage | self._check()
+
+    def _drain_job_queue(self) -> dict:
+        """Its worker cannot be connected beforehand without starting on the jobs, so its start is left out."""
+        self._load()
+        with self._children("consumer") as (consumer,):
+            consumer.go()
+            done = until(lambda: tally.progress(self.consumer), STALL, lambda: consumer.failure("wrote:"))
+            with self._metered(consumer) as usage:
+                began = time.perf_counter()
+                self._watch(self.consumer, consumer)
+                seconds = time.perf_counter() - began
+        events = self.job.stop - done
+        return {"value": events / seconds, "events": events} | usage | self._check()
+
+    def hold_snapshots(self) -> None:
+        """Leave a transaction open in each database, as a long report does. No dead row can be removed then."""
+        for url in self.job.producer_url, self.job.consumer_url:
+            connection = self.enter_context(admin(url))
+            connection.execute(text("BEGIN ISOLATION LEVEL REPEATABLE READ"))
+            connection.execute(text("SELECT txid_current()"))
 
     def latency(self, events: int) -> dict:
         """Milliseconds between two commits, by PostgreSQL's own record of them. Needs a key per event."""
@@ -134,9 +168,9 @@ class Trial(ExitStack):
         return {"value": 100 * busier / seconds, "seconds": seconds} | usage | self._check()
 
     def _database(self) -> str:
-        if self.stack.sqlite:
+        if self.stack.database == "sqlite":
             return f"sqlite:///{self.enter_context(tempfile.TemporaryDirectory())}/bench.db"
-        url = create_database(self.bench.postgres.url)
+        url = create_database(self.server.url)
         self.callback(drop_database, url)
         return url
 
@@ -147,7 +181,7 @@ class Trial(ExitStack):
         """Create the stack's tables and queue, and put the job's events in its outbox."""
         with Child(self.python, "load", self.job) as child:
             child.finish()
-        if self.job.stop and not self.stack.sqlite:
+        if self.job.stop and self.is_postgres:
             # What PostgreSQL would have done while the backlog grew, and must not do on the clock.
             self.producer.execute(text("VACUUM ANALYZE"))
             self.producer.execute(text("CHECKPOINT"))
@@ -169,7 +203,7 @@ class Trial(ExitStack):
     def _metered(self, *children: Child):
         """Yield a dict that afterwards holds the CPU seconds and peak megabytes of each role."""
         servers = [
-            ("postgres", self.bench.postgres.process.pid),
+            ("database", self.server.process.pid),
             ("rabbitmq", self.bench.rabbitmq.process.pid),
         ]
         roles = ["writers" if child.role in ("paced", "flat-out") else child.role for child in children]

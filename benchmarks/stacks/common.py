@@ -12,8 +12,10 @@ from sqlalchemy import create_engine
 from sqlalchemy.orm import Session
 
 import dostavka
-from benchmarks.job import NOTE, TYPE, Job
-from dostavka import Event, Service
+from benchmarks.job import Job
+from dostavka import Service
+
+from .models import OrderChanged
 
 job = Job.current()
 WAIT = job.options.get("wait")  # Seconds that a handler waits, as for another service, before anything else.
@@ -22,12 +24,6 @@ engine = create_engine(job.producer_url)
 shared = {"broker": job.broker_url, "namespace": job.namespace}
 consumer_settings = shared | job.options.get("settings", {})
 sender = Service("producer", database=engine, **shared)
-
-
-class OrderChanged(Event, type=TYPE, key="key"):
-    key: str
-    number: int
-    note: str
 
 
 # The command imports these when it needs them, which would be on the clock.
@@ -39,11 +35,11 @@ for module in pkgutil.walk_packages(dostavka.__path__, "dostavka."):
 def fill():
     for chunk in job.chunks():
         with Session(engine) as session, session.begin():
-            sender.publish_many(session, [OrderChanged(key=k, number=n, note=NOTE) for k, n in chunk])
+            sender.publish_many(session, [OrderChanged(key=k, number=n, note=job.note) for k, n in chunk])
 
 
 def publish(session, key, number):
-    sender.publish(session, OrderChanged(key=key, number=number, note=NOTE))
+    sender.publish(session, OrderChanged(key=key, number=number, note=job.note))
 
 
 def run(app, part):

@@ -2,37 +2,18 @@
 
 import time
 
-import django
-from django.conf import settings
 from django.core.management import call_command
 from django.db import models
-from sqlalchemy import make_url
 
-import dostavka.django
 from benchmarks import tally
 from dostavka import Context
 
+from . import django_settings
 from .common import WAIT, OrderChanged, consumer_settings, engine, fill, job, publish, relay, run, sender
 
 __all__ = ["consumer", "engine", "fill", "prepare", "publish", "relay"]
 
-url = make_url(job.consumer_url)
-settings.configure(
-    INSTALLED_APPS=["dostavka.django"],
-    DATABASES={
-        "default": {
-            "ENGINE": "django.db.backends.postgresql",
-            "NAME": url.database,
-            "USER": url.username,
-            "PASSWORD": url.password,
-            "HOST": url.host,
-            "PORT": url.port,
-        }
-    },
-    DOSTAVKA={"NAME": "consumer"} | {name.upper(): value for name, value in consumer_settings.items()},
-)
-django.setup()
-receiver = dostavka.django.service
+receiver = django_settings.set_up(job.consumer_url, "consumer", **consumer_settings)
 
 
 class Change(models.Model):

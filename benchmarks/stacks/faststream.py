@@ -13,7 +13,7 @@ from sqlalchemy import MetaData
 from sqlalchemy.ext.asyncio import create_async_engine
 
 from benchmarks import tally
-from benchmarks.job import TYPE, Job, cloud_event, plain
+from benchmarks.job import TYPE, Job, plain
 
 job = Job.current()
 options = job.options
@@ -40,7 +40,7 @@ async def prepare():
         await connection.run_sync(metadata.create_all)
     await engine.dispose()
     database = await asyncpg.connect(plain(job.consumer_url))
-    await database.execute("CREATE TABLE receipts (id text PRIMARY KEY)")
+    await database.execute(tally.RECEIPTS)
     await database.close()
     await rabbit.connect()
     await (await rabbit.declare_queue(queue)).bind(await rabbit.declare_exchange(exchange), TYPE)
@@ -51,7 +51,7 @@ async def prepare():
 async def fill():
     for chunk in job.chunks(1000):
         async with engine.begin() as connection:
-            events = [cloud_event(*event) for event in chunk]
+            events = [job.cloud_event(*event) for event in chunk]
             await outbox.publish_batch(*events, queue="events", session=connection)
     await engine.dispose()
 

@@ -1,11 +1,12 @@
 """Dostavka with blocking SQLAlchemy handlers. The job's `handler` option chooses one."""
 
 import time
+import zlib
 
 from sqlalchemy import create_engine, text
 
 from benchmarks import tally
-from dostavka import Context, Service
+from dostavka import Context, Retry, Service
 
 from .common import WAIT, OrderChanged, consumer_settings, engine, fill, job, publish, relay, run, sender
 from .models import Change, Tally
@@ -14,7 +15,8 @@ __all__ = ["consumer", "engine", "fill", "prepare", "publish", "relay"]
 
 receiver = Service("consumer", database=create_engine(job.consumer_url), **consumer_settings)
 
-UPSERT = text(tally.upsert_one(":key", ":number"))
+IS_MYSQL = job.consumer_url.startswith("mysql")
+UPSERT = text(tally.MYSQL_UPSERT if IS_MYSQL else tally.upsert_one(":key", ":number"))
 UPSERT_MANY = text(tally.upsert_many(":{}"))
 
 
@@ -22,6 +24,12 @@ def core(event: OrderChanged, ctx: Context) -> None:
     if WAIT:
         time.sleep(WAIT)
     ctx.session.execute(UPSERT, {"key": event.key, "number": event.number})
+
+
+def failing(event: OrderChanged, ctx: Context) -> None:
+    core(event, ctx)
+    if ctx.attempt == 1 and zlib.crc32(f"{event.key} {event.number}".encode()) % 10 == 0:
+        raise ConnectionError("one message in ten fails once")
 
 
 def orm(event: OrderChanged, ctx: Context) -> None:
@@ -44,11 +52,17 @@ def batch(events: list[OrderChanged], ctx: Context) -> None:
     ctx.session.execute(UPSERT_MANY, tally.fold((event.key, event.number) for event in events))
 
 
-handler = {"core": core, "orm": orm, "orm-update": orm_update, "batch": batch}[
-    job.options.get("handler", "core")
-]
+HANDLERS = {
+    "core": (core, {}),
+    # The default first pause, a second, would be most of what is measured.
+    "failing": (failing, {"retry": Retry(delay=0.01)}),
+    "orm": (orm, {}),
+    "orm-update": (orm_update, {}),
+    "batch": (batch, {}),
+}
+handler, options = HANDLERS[job.options.get("handler", "core")]
 declare = receiver.on_batch if handler is batch else receiver.on
-declare(OrderChanged)(handler)
+declare(OrderChanged, **options)(handler)
 
 
 def prepare():

@@ -1,6 +1,15 @@
-"""The tables of `benchmarks.tally` for SQLAlchemy's ORM."""
+"""The contract, and the tables of `benchmarks.tally` for SQLAlchemy's ORM."""
 
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
+
+from benchmarks.job import TYPE
+from dostavka import Event
+
+
+class OrderChanged(Event, type=TYPE, key="key"):
+    key: str
+    number: int
+    note: str
 
 
 class Base(DeclarativeBase):

@@ -1,4 +1,4 @@
-"""The outbox as tutorials write it: 100 rows per claim, a confirm and a transaction per message."""
+"""The hand-written outbox on blocking pika, with a confirm for each message."""
 
 import json
 
@@ -6,21 +6,16 @@ import pika
 import psycopg
 from sqlalchemy import column, create_engine, insert, table, text
 
-from benchmarks import tally
-from benchmarks.job import TYPE, Job, cloud_event, plain
+from benchmarks.job import TYPE, Job, plain
+
+from . import plain_outbox
 
 job = Job.current()
 engine = create_engine(job.producer_url)
+fill = plain_outbox.fill
 
 OUTBOX = insert(table("outbox", column("body")))
 NOTIFY = text("NOTIFY outbox")
-CLAIM = "SELECT id, body FROM outbox ORDER BY id LIMIT 100 FOR UPDATE SKIP LOCKED"
-RECEIPT = "INSERT INTO receipts VALUES (%s) ON CONFLICT DO NOTHING"
-UPSERT = tally.upsert_one("%(key)s", "%(number)s")
-
-
-def encode(key, number):
-    return json.dumps(cloud_event(key, number), separators=(",", ":")).encode()
 
 
 def open_channel():
@@ -28,10 +23,7 @@ def open_channel():
 
 
 def prepare():
-    with psycopg.connect(plain(job.producer_url)) as database:
-        database.execute("CREATE TABLE outbox (id bigserial PRIMARY KEY, body bytea NOT NULL)")
-    with psycopg.connect(plain(job.consumer_url)) as database:
-        database.execute("CREATE TABLE receipts (id text PRIMARY KEY)")
+    plain_outbox.create_tables()
     channel = open_channel()
     channel.exchange_declare(job.namespace, "topic", durable=True)
     channel.queue_declare(job.queue, durable=True, arguments={"x-queue-type": "quorum"})
@@ -39,47 +31,26 @@ def prepare():
     channel.connection.close()
 
 
-def fill():
-    with (
-        psycopg.connect(plain(job.producer_url)) as database,
-        database.cursor().copy("COPY outbox (body) FROM STDIN") as copy,
-    ):
-        for chunk in job.chunks():
-            for event in chunk:
-                copy.write_row([encode(*event)])
-
-
 def publish(session, key, number):
-    session.execute(OUTBOX, {"body": encode(key, number)})
+    session.execute(OUTBOX, {"body": plain_outbox.encode(key, number)})
     if job.options.get("notify"):
         session.execute(NOTIFY)
 
 
 def relay():
-    database = psycopg.connect(plain(job.producer_url), autocommit=True)
-    database.execute("LISTEN outbox")
     channel = open_channel()
     channel.confirm_delivery()
     properties = pika.BasicProperties(content_type="application/cloudevents+json", delivery_mode=2)
-    while True:
-        with database.transaction():
-            rows = database.execute(CLAIM).fetchall()
-            for _, body in rows:
-                channel.basic_publish(job.namespace, TYPE, body, properties, mandatory=True)
-            if rows:
-                database.execute("DELETE FROM outbox WHERE id = ANY(%s)", [[row[0] for row in rows]])
-        if len(rows) < 100:
-            list(database.notifies(timeout=1, stop_after=1))
+    plain_outbox.relay(
+        lambda body: channel.basic_publish(job.namespace, TYPE, body, properties, mandatory=True)
+    )
 
 
 def consumer():
     database = psycopg.connect(plain(job.consumer_url))
 
     def handle(channel, delivery, _properties, body):
-        event = json.loads(body)
-        if database.execute(RECEIPT, [event["id"]]).rowcount:
-            database.execute(UPSERT, event["data"])
-        database.commit()
+        plain_outbox.handle_once(database, json.loads(body))
         channel.basic_ack(delivery.delivery_tag)
 
     channel = open_channel()
