@@ -51,7 +51,7 @@ def pages_read(node):
 def relay_round(sql):
     messages = outbox.claim(sql, NAME, "shop", 10).messages
     assert len(messages) == 10
-    outbox.archive(sql, NAME, [message.seq for message in messages])
+    outbox.archive(sql, NAME, messages)
 
 
 def worker_round(sql):

@@ -228,3 +228,18 @@ def test_a_commit_listener_that_the_last_flush_adds_hears_of_a_real_commit(world
 
     until(lambda: len(seen) == 11, message=lambda: seen)
     assert Counter(seen) == {True: 10, "hook": 1}
+
+
+def test_each_handler_of_a_message_has_its_own_idempotency_key_and_the_first_keeps_its_old_one(new_world):
+    world = new_world(None, "sqlite")
+    catalog, keys = world.service("catalog", namespace="shop"), {}
+    catalog.on(Step)(lambda step, ctx: keys.update(first=ctx.idempotency_key))
+    catalog.on(Step)(lambda step, ctx: keys.update(second=ctx.idempotency_key))
+    world.start(catalog)
+
+    with world.transaction(catalog) as work:
+        work.publish(Step(key="a", n=0), id="m-1")
+
+    until(lambda: len(keys) == 2)
+    assert keys["first"] == "ee59b502-8444-57e0-8383-3b5b464c88ac"  # as release 0.1.0 gave it
+    assert keys["second"] != keys["first"]

@@ -18,7 +18,7 @@ def kill(pid):
         os.kill(pid, signal.SIGKILL)
 
 
-@on_stacks(named(*MAIN, "mysql"), always=["postgresql"])
+@on_stacks(named(*MAIN, "mysql", "django_mysql"), always=["postgresql"])
 def test_a_forked_child_that_outlives_its_process_does_not_delay_the_takeover(world_with_broker, python):
     world = world_with_broker
     catalog = world.subscriber()

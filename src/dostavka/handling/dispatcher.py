@@ -4,6 +4,7 @@ No other process reads those, so there is no claim for each message. Order and s
 on the leases: a key's messages are read from the first, and each commits only by deleting its own row.
 """
 
+import math
 import secrets
 import time
 from collections import deque
@@ -18,6 +19,7 @@ from dostavka.handling.presence import Presence
 from dostavka.handling.retired import RetiredTypes
 from dostavka.handling.scheduler import Claim, Scheduler
 from dostavka.handling.slowdowns import Slowdowns
+from dostavka.handling.sweeps import Sweeps
 from dostavka.store import holds, inbox, leases, registry
 from dostavka.store.database import LibraryConnection
 from dostavka.store.sql import Sql
@@ -57,13 +59,13 @@ class Dispatcher:
         self._connection = connection
         self._inbox = holds.inbox_table(name)
         self._poll = Poll(service.wakeups)
-        self._refused = recovery.RefusedMessages(subscription)
+        self._sweeps = Sweeps(subscription, self.retired, _SWEEP)
         largest_batch = max((one.group for one in subscription.handlers if one.batch), default=0)
         self._read_ahead = max(READ_AHEAD, 2 * subscription.concurrency, 3 * largest_batch)
         self._keys_to_release: deque[str] = deque()
         self._horizon = 0
         self._has_more = False
-        self._chores_at = self._sweep_at = self._rest_until = 0.0
+        self._chores_at = self._rest_until = 0.0
 
     @property
     def is_stalled(self) -> bool:
@@ -78,7 +80,7 @@ class Dispatcher:
         """Do the periodic duties in the next step, and with `sweep` also the rare ones."""
         self._chores_at = self._rest_until = 0.0
         if sweep:
-            self._sweep_at = 0.0
+            self._sweeps.hurry()
         self.wake()
 
     def was_cut_off(self, claim: Claim) -> bool:
@@ -112,6 +114,10 @@ class Dispatcher:
             except BaseException:
                 self._chores_at = 0.0  # nothing is read until they have succeeded
                 raise
+        sweep_at = math.inf if self._pool.problem or self.is_stopping else self._sweeps.due_at
+        if time.monotonic() >= sweep_at:
+            self._connection.run(self._sweep)
+            sweep_at = self._sweeps.due_at
         if keys := [self._keys_to_release.popleft() for _ in range(len(self._keys_to_release))]:
             self._connection.run(holds.release, self._inbox, keys)  # if this fails, the next sweep does it
         started = time.monotonic()
@@ -124,7 +130,7 @@ class Dispatcher:
             self._rest_until = now + min(3 * (now - started), 0.25)
         if self._has_more and self.scheduler.waiting <= self._read_ahead // 2:
             return 0
-        return max(0.0, min(self._poll.after(found), self._chores_at - now))
+        return max(0.0, min(self._poll.after(found), self._chores_at - now, sweep_at - now))
 
     def _read(self, sql: Sql) -> int:
         """Return how many messages were found."""
@@ -165,8 +171,6 @@ class Dispatcher:
         if self.is_paused:
             self.scheduler.reset(Claim(self.scheduler.claim.token, self.scheduler.claim.epoch))
         self._share_partitions(sql)
-        if now >= self._sweep_at and not (self._pool.problem or self.is_stopping):
-            self._sweep(sql)
         self.slowdowns.refresh(sql)
         if self.slowdowns.types and self.partitions.mine and not self.is_paused:
             if now >= self.slowdowns.probe_at:
@@ -204,17 +208,13 @@ class Dispatcher:
         elif before - set(partitions.mine):
             self._tell_others()
         if set(partitions.mine) - before:
-            self._sweep_at = 0.0
+            self._sweeps.hurry()
 
     def _sweep(self, sql: Sql) -> None:
-        started = time.monotonic()
-        self.retired.sweep(sql)
-        holds.release(sql, self._inbox)
         # Another process, with other code, would refuse these again. So they are released only here.
-        if elsewhere := self._refused.release_readable(sql, self.partitions.mine):
+        if elsewhere := self._sweeps.step(sql, self.partitions.mine):
             leases.ask(sql, self.name, self.presence.id, elsewhere)
             self._tell_others()
-        self._sweep_at = started + min(max(_SWEEP, 20 * (time.monotonic() - started)), 3 * _SWEEP)
 
     def _tell_others(self) -> None:
         self._service.wakeups.signal_others(self._service.database, self.subscription.leases_signal)

@@ -70,15 +70,27 @@ class RefusedMessages:
     def __init__(self, subscription: Subscription) -> None:
         self._subscription = subscription
         self._unreadable: set[int] = set()
+        """The numbers of those that this process cannot read either, as far as this sweep has come."""
+        self._unreadable_before: set[int] = set()
+        self._elsewhere: set[int] = set()
+        """The partitions that this sweep has already asked for."""
 
-    def release_readable(self, sql: Sql, partitions: list[int]) -> list[int]:
+    def begin_sweep(self) -> None:
+        self._unreadable_before, self._unreadable, self._elsewhere = self._unreadable, set(), set()
+
+    def is_new(self, letter: inbox.Refused) -> bool:
+        """Whether `release_readable` would have to decode it."""
+        return letter.seq not in self._unreadable_before and letter.partition not in self._elsewhere
+
+    def release_readable(self, sql: Sql, letters: list[inbox.Refused], partitions: list[int]) -> list[int]:
         """Release those in these partitions that this process can read. Return the partitions of the others."""
         subscription, name = self._subscription, self._subscription.queue_name
-        refused = inbox.refused(sql, name)
-        self._unreadable &= {seq for seq, _, _ in refused}
         released, elsewhere = 0, set()
-        for seq, reason, partition in refused:
-            if seq in self._unreadable or partition in elsewhere:
+        for letter in letters:
+            seq, reason, partition = letter.seq, letter.reason, letter.partition
+            if seq in self._unreadable_before:
+                self._unreadable.add(seq)
+            if not self.is_new(letter):
                 continue
             if not self._can_read(sql, seq):
                 self._unreadable.add(seq)
@@ -89,6 +101,7 @@ class RefusedMessages:
                 released += inbox.revive(sql, name, seq, "released")
             else:
                 elsewhere.add(partition)
+                self._elsewhere.add(partition)
         if released:
             log.info("%s: released %d dead letters that this version can read", name, released)
         return sorted(elsewhere)

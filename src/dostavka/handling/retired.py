@@ -11,7 +11,7 @@ from dostavka.declarations.declaration import Declaration
 from dostavka.declarations.subscription import Subscription
 from dostavka.errors import Superseded
 from dostavka.store import inbox
-from dostavka.store.records import State
+from dostavka.store.records import Reason, State
 from dostavka.store.sql import Sql
 from dostavka.transports.resent import matches
 
@@ -21,29 +21,33 @@ class RetiredTypes:
         self._service = service
         self._subscription = subscription
         self._name = subscription.queue_name
+        self._abandoned: set[str] = set()
         self._routes: dict[str, str] = {}
         """Each retired type that has been seen, and the retiring route that brought it."""
 
     def __contains__(self, type: str) -> bool:
         return type in self._routes
 
-    def sweep(self, sql: Sql) -> None:
-        """Let go of the keys that retired messages hold. The caller then lifts the holds."""
-        abandoned = {
+    def refresh(self, sql: Sql) -> None:
+        self._abandoned = {
             bound.route
             for bound in bindings.abandoned(sql, self._service)
             if bound.subscription == self._name
         }
-        self._routes = {type: route for type, route in self._routes.items() if route in abandoned}
-        if not abandoned:
+        self._routes = {type: route for type, route in self._routes.items() if route in self._abandoned}
+
+    def release_keys(self, sql: Sql, letters: list[inbox.Refused]) -> None:
+        """Let go of the keys that the retired ones among these dead letters hold."""
+        if not self._abandoned:
             return
-        for type, seq in inbox.refused_types(sql, self._name):
+        holding = [one for one in letters if one.reason == Reason.CONTRACT and not one.releases_key]
+        for type, seq in {letter.type: letter.seq for letter in holding}.items():
             if type in self._subscription.reader.types:
                 continue  # a newer version of a type that is still handled
-            if type not in self._routes and (route := self._route_of(sql, seq, abandoned)):
+            if type not in self._routes and (route := self._route_of(sql, seq, self._abandoned)):
                 self._routes[type] = route
-            if type in self._routes:
-                inbox.release_keys_of(sql, self._name, type)
+        if retired := [letter for letter in holding if letter.type in self._routes]:
+            inbox.release_keys_of(sql, self._name, retired)
 
     def _route_of(self, sql: Sql, seq: int, routes: set[str]) -> str | None:
         try:

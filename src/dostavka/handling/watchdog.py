@@ -4,6 +4,7 @@ import logging
 import threading
 import time
 
+from dostavka.errors import summary
 from dostavka.handling.executor import Executor
 from dostavka.handling.policy import Outcome
 from dostavka.handling.scheduler import Job
@@ -13,6 +14,7 @@ from dostavka.store.database import LibraryConnection
 log = logging.getLogger("dostavka")
 
 _TICK = 0.1
+_END_AGAIN = 1.0
 STUCK_AFTER = 2.0
 """How long a job's code may take to return once it is given up."""
 
@@ -27,6 +29,9 @@ class Watchdog:
         """The deadline of a process that is stopping."""
         self._executor = executor
         self._connection = connection
+        self._to_end: set[str] = set()
+        """The tags of the connections of jobs that were given up, until the database has ended them."""
+        self._end_again_at = 0.0
 
     @property
     def has_stuck_jobs(self) -> bool:
@@ -41,6 +46,11 @@ class Watchdog:
             is_overdue = job.seconds_used(now) > job.handler.timeout
             if (is_overdue or now >= self.give_up_all_at) and self._give_up(worker, job):
                 self._settle(worker, job, is_overdue)
+                # The next time may be hours away. By then a server or a firewall may have dropped an idle one.
+                self._connection.close()
+        if self._to_end and now >= self._end_again_at:
+            self._end_transactions()
+            self._connection.close()
         if self.has_stuck_jobs:
             self.got_stuck.set()
         executor.count_blocked_threads()
@@ -66,8 +76,16 @@ class Watchdog:
         job.is_given_up = True
         job.is_excused |= worker.dispatcher.was_cut_off(job.claim)
         if job.transaction is not None and (tag := job.transaction.abort()):
-            try:
-                self._connection.run(lambda sql: sql.dialect.terminate(sql, tag))
-            except Exception:
-                self._connection.close()  # the database is away, and so that connection is lost too
+            self._to_end.add(tag)
+            self._end_transactions()
         return True
+
+    def _end_transactions(self) -> None:
+        """The database may be out of reach for new connections only, while those keep their locks."""
+        try:
+            for tag in list(self._to_end):
+                self._connection.run(lambda sql, tag: sql.dialect.terminate(sql, tag), tag)
+                self._to_end.remove(tag)
+        except Exception as error:
+            log.debug("a handler's transaction could not be ended yet: %s", summary(error))
+            self._end_again_at = time.monotonic() + _END_AGAIN

@@ -19,7 +19,8 @@ from dostavka.declarations.subscription import Subscription
 from dostavka.intake import storing
 from dostavka.intake.arrivals import unpack
 from dostavka.intake.connector import Connector, discard
-from dostavka.store import dropped, fills, inbox, registry
+from dostavka.intake.room import room
+from dostavka.store import dropped, registry
 from dostavka.store.database import LibraryConnection
 from dostavka.store.records import Arrival
 from dostavka.transports.port import Consumer, Incoming, TopologyLost
@@ -82,6 +83,7 @@ class Feed:
         self._taken_at = 0.0
         self._owes_ack = False
         self._room = 0
+        self._wait_for_room = _WAIT_FOR_ROOM
 
         self._reader_id = secrets.token_hex(8)
         self._has_lease = False
@@ -131,7 +133,7 @@ class Feed:
         #    All that it has sent is stored by then, and it does no harm if the broker takes that back.
         if self._owes_ack:
             if not self._has_room():
-                return min(wait, _WAIT_FOR_ROOM)
+                return min(wait, self._wait_for_room)
             self._consumer.ack()
             self._owes_ack = False
         return wait
@@ -168,14 +170,9 @@ class Feed:
 
     def _has_room(self) -> bool:
         if self._room <= 0:
-            backlog = self._service.backlog
-            free = backlog - self._connection.run(inbox.runnable, self._name, backlog)
-            # Counting reads the whole backlog, which is not worth it for a few free places.
-            self._room = free if free > backlog // 10 else 0
-            if not self._room and self._connection.run(fills.awaits_resend, self._name):
-                self._room = (
-                    backlog  # it makes no room by itself, and its history is further back in the queue
-                )
+            started = time.monotonic()
+            self._room = self._connection.run(room, self._name, self._service.backlog)
+            self._wait_for_room = min(max(_WAIT_FOR_ROOM, 10 * (time.monotonic() - started)), _IDLE)
         return self._room > 0
 
     def _may_read(self) -> bool:

@@ -31,6 +31,8 @@ class DriverConnection(ABC):
         self._place = place
         self._error_class = error_class
         self._depth = 0
+        self._switchovers = 0
+        """The dialect's count when this connection was opened."""
 
     @abstractmethod
     def _connect(self) -> Any:
@@ -40,7 +42,15 @@ class DriverConnection(ABC):
     def _disconnect(self, broken: bool) -> None: ...
 
     def _open(self) -> Sql:
+        if self._sql is not None and not self._depth and self._switchovers != self._dialect.switchovers:
+            # One that only reads would never find out by itself. The error tells its user that the
+            # next connection may be to another server.
+            self._close(broken=True)
+            raise ConnectionLost(
+                f"left a connection to {self._place}, since another one had become read-only"
+            )
         if self._sql is None:
+            self._switchovers = self._dialect.switchovers
             self.driver = driver = driver_for(self._connect())
             try:
                 self._sql = (driver.sql if self.is_borrowed else driver.prepare)(self._dialect, self._tag)
@@ -64,6 +74,10 @@ class DriverConnection(ABC):
             if self._dialect.is_missing_table(error):
                 raise SchemaError(MISSING) from None
             if self._dialect.is_stale_connection(error):
+                self._dialect.switchovers += 1
+                self._close(broken=True)
+            elif self._tag and self._depth == 1 and not self._dialect.is_conflict(error):
+                # The error may be this connection's own, as on a standby or with a setting that has been mended since.
                 self._close(broken=True)
             raise DatabaseError(f"{self._place}: {summary(error)}") from error
         finally:

@@ -36,6 +36,7 @@ _CROWDING = 1 / 16
 _MOST_CLAIMS = 10
 _CHORES = 0.25
 _RELEASE_HOLDS = 10.0
+_BETWEEN_SWEPT_PAGES = 0.1
 
 
 class Relay:
@@ -58,6 +59,7 @@ class Relay:
         self._lease = Lease(service, process, time.monotonic)
         self._unrouted = UnroutedRoutes(service, connection, self._offer, time.monotonic)
         self._retries = Retries(self._name, time.monotonic)
+        self._hold_sweep = holds.Sweep(self._queue_table)
         self._chores_at = 0.0
         self._release_holds_at = 0.0
 
@@ -177,9 +179,9 @@ class Relay:
 
     def _record(self, sql: Sql, this_round: Round) -> None:
         """Write down what became of a round."""
-        if originals := [message.seq for message in this_round.confirmed if not message.is_resent]:
+        if originals := [message for message in this_round.confirmed if not message.is_resent]:
             outbox.archive(sql, self._name, originals)
-        if copies := [message.seq for message in this_round.confirmed if message.is_resent]:
+        if copies := [message for message in this_round.confirmed if message.is_resent]:
             outbox.forget(sql, self._name, copies)
         self.moved += len(this_round.confirmed)
         self._unrouted.learn(this_round)
@@ -212,11 +214,13 @@ class Relay:
         """Make delayed messages and retries ready when they are due. Return the seconds to wait."""
         now = time.monotonic()
         waits = [RENEW, outbox.admit_due(sql, self._name), self._retries.wake_due(sql)]
-        if now >= self._release_holds_at:
+        if now >= self._release_holds_at or self._hold_sweep.is_under_way:
             # An operator may have discarded a dead letter and died before lifting its hold.
             self._release_holds_at = now + _RELEASE_HOLDS
-            if holds.release(sql, self._queue_table):
+            if self._hold_sweep.step(sql):
                 waits.append(0.0)
+            elif self._hold_sweep.is_under_way:
+                waits.append(_BETWEEN_SWEPT_PAGES)
         wait = min(wait for wait in waits if wait is not None)
         self._chores_at = now + min(wait, _CHORES)
         return wait

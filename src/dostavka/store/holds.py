@@ -10,11 +10,13 @@ from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
 from dostavka.store.records import State
-from dostavka.store.sql import Sql
+from dostavka.store.sql import Row, Sql
 
 RELEASED_AT_ONCE = 200
 _PARK_AHEAD = 5000
-_PENDING = (State.READY, State.WAITING, State.DEAD, State.PARKED)
+SWEPT_AT_ONCE = 200
+# What is long pending is mostly dead, and the first state that matches ends a search.
+_PENDING = (State.DEAD, State.WAITING, State.READY, State.PARKED)
 
 
 class Held(Protocol):
@@ -102,14 +104,60 @@ def unblocked(sql: Sql, queue_table: QueueTable, rows: list[H]) -> list[H]:
 
 def release(sql: Sql, queue_table: QueueTable, keys: Sequence[str] | None = None) -> int:
     """Lift the holds whose rows are done, for some keys or for all. Until then their keys only wait."""
+    if not keys:
+        sweep = Sweep(queue_table)
+        lifted = sweep.step(sql)
+        while sweep.is_under_way:
+            lifted += sweep.step(sql)
+        return lifted
     done = sql.rows(
-        "SELECT message_key, seq FROM {holds} h WHERE owner = :owner"
-        + (" AND message_key IN :keys AND " if keys else " AND ")
-        + absent(queue_table.table, f"{queue_table.rows} AND m.seq = h.seq {queue_table.holding}"),
+        "SELECT message_key, seq FROM {holds} h WHERE owner = :owner AND message_key IN :keys"
+        f" AND {_is_done(queue_table)}",
         owner=queue_table.owner,
         name=queue_table.name,
-        keys=list(keys or ()),
+        keys=list(keys),
     )
+    return _lift(sql, queue_table, done)
+
+
+class Sweep:
+    """Lifts all the holds whose rows are done, a page at a time. Each dead letter has one, so they can be many."""
+
+    def __init__(self, queue_table: QueueTable) -> None:
+        self._queue_table = queue_table
+        self._after: str | None = None
+
+    @property
+    def is_under_way(self) -> bool:
+        """False once it has reached the end. Its next step then starts again."""
+        return self._after is not None
+
+    def step(self, sql: Sql) -> int:
+        """Return how many holds were lifted."""
+        queue_table = self._queue_table
+        page = sql.rows(
+            f"SELECT message_key, seq, CASE WHEN {_is_done(queue_table)} THEN 1 ELSE 0 END"
+            " FROM (SELECT message_key, seq FROM {holds} WHERE owner = :owner"
+            + (" AND message_key > :after" if self.is_under_way else "")
+            + f" ORDER BY message_key {sql.dialect.first(SWEPT_AT_ONCE)}) h ORDER BY message_key",
+            owner=queue_table.owner,
+            name=queue_table.name,
+            after=self._after,
+        )
+        lifted = _lift(sql, queue_table, [(key, seq) for key, seq, is_done in page if is_done])
+        last_key = page[-1][0] if len(page) == SWEPT_AT_ONCE else None
+        if last_key is not None:  # it may have more holds than the page had room for
+            lifted += release(sql, queue_table, [last_key])
+        self._after = last_key
+        return lifted
+
+
+def _is_done(queue_table: QueueTable) -> str:
+    """The condition that the row of the hold `h` no longer holds its key."""
+    return absent(queue_table.table, f"{queue_table.rows} AND m.seq = h.seq {queue_table.holding}")
+
+
+def _lift(sql: Sql, queue_table: QueueTable, done: list[Row]) -> int:
     for key, seq in done:
         with sql.transaction():
             if sql.run(

@@ -6,6 +6,7 @@ counts as handled once its inbox row is gone, which happens only in its handler'
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from dostavka.errors import DatabaseError, Superseded
 from dostavka.store import erasure, holds
@@ -27,7 +28,6 @@ WAITING = f"subscription = :subscription AND state = {State.WAITING:d}"
 DEAD = f"subscription = :subscription AND state = {State.DEAD:d}"
 WRITTEN_AT = "coalesce(written_at, received_at)"
 """When a message was written. One that an earlier release stored counts from its arrival."""
-_HOLDING = f"{DEAD} AND reason = '{Reason.CONTRACT}' AND passed = 0"
 
 
 def receive(sql: Sql, subscription: str, arrivals: Sequence[Arrival]) -> int:
@@ -249,34 +249,46 @@ def wake_probe(sql: Sql, subscription: str, type: str, partitions: list[int], ne
     return seq
 
 
-def refused(sql: Sql, subscription: str) -> list[Row]:
-    """The number, reason and partition of each dead letter that a reader refused."""
-    return sql.rows(
-        f"SELECT seq, reason, {{partition}} FROM {{inbox}} WHERE {DEAD}"
-        " AND reason IN ('contract', 'unreadable') ORDER BY seq",
+class Refused(NamedTuple):
+    """A dead letter that a reader refused."""
+
+    seq: int
+    reason: str
+    partition: int
+    type: str
+    key: str | None
+    releases_key: bool
+
+
+def refused(sql: Sql, subscription: str, after: int, limit: int) -> tuple[list[Refused], int | None]:
+    """The refused among the next `limit` dead letters. If more may follow those, also the last one's number."""
+    page = f"SELECT seq FROM {{inbox}} WHERE {DEAD} AND seq > :after ORDER BY seq {sql.dialect.first(limit)}"
+    [(count, last)] = sql.rows(
+        f"SELECT count(*), max(seq) FROM ({page}) m", subscription=subscription, after=after
+    )
+    if not count:
+        return [], None
+    rows = sql.rows(
+        f"SELECT seq, reason, {{partition}}, type, message_key, passed FROM {{inbox}} WHERE {DEAD}"
+        f" AND seq > :after AND seq <= :last AND reason IN ('{Reason.CONTRACT}', '{Reason.UNREADABLE}')"
+        f" ORDER BY seq {sql.dialect.first(limit)}",
         subscription=subscription,
+        after=after,
+        last=last,
     )
+    return [Refused(*row) for row in rows], last if count == limit else None
 
 
-def refused_types(sql: Sql, subscription: str) -> list[Row]:
-    """The types of the refused dead letters that hold their keys, each with its newest one's number."""
-    return sql.rows(
-        f"SELECT type, max(seq) FROM {{inbox}} WHERE {_HOLDING} GROUP BY type", subscription=subscription
+def release_keys_of(sql: Sql, subscription: str, letters: list[Refused]) -> None:
+    """Let the keys of these dead letters go on past them."""
+    these, values = sql.dialect.among([letter.seq for letter in letters])
+    sql.run(
+        f"UPDATE {{inbox}} {{by_key}} SET passed = 1 WHERE {DEAD} AND {these}",
+        subscription=subscription,
+        **values,
     )
-
-
-def release_keys_of(sql: Sql, subscription: str, type: str) -> None:
-    """Let the keys go on past a type's refused dead letters. Then call `holds.release`."""
-    seqs = sql.column(
-        f"SELECT seq FROM {{inbox}} WHERE {_HOLDING} AND type = :type", subscription=subscription, type=type
-    )
-    for start in range(0, len(seqs), 1000):
-        these, values = sql.dialect.among(seqs[start : start + 1000])
-        sql.run(
-            f"UPDATE {{inbox}} {{by_key}} SET passed = 1 WHERE {DEAD} AND {these}",
-            subscription=subscription,
-            **values,
-        )
+    if keys := {letter.key for letter in letters if letter.key is not None}:
+        holds.release(sql, inbox_table(subscription), list(keys))
 
 
 def revive(sql: Sql, subscription: str, seq: int, event: str) -> bool:

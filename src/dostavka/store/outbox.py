@@ -19,6 +19,9 @@ WRITTEN = (
 )
 _VALUES = ", ".join(f":{column}" for column in WRITTEN.split(", "))
 _READY = f"service = :service AND state = {State.READY:d}"
+# A database that has failed over gives the numbers that it forgot to newer messages, and behind a pooler
+# the relay does not even lose its connection. Those messages must not pass for the ones that were sent.
+_CLAIMED = f"{_READY} AND created_at <= coalesce(:latest, created_at)"
 _WAITING = f"service = :service AND state = {State.WAITING:d}"
 _UNROUTED = f"service = :service AND state = {State.UNROUTED:d}"
 _CLAIM_BYTES = 16 << 20
@@ -199,14 +202,23 @@ def ready_before(sql: Sql, service: str, seq: int, limit: int) -> list[Place]:
     return [Place(*row) for row in rows]
 
 
-def archive(sql: Sql, service: str, seqs: list[int]) -> None:
+def archive(sql: Sql, service: str, messages: list[Outgoing]) -> None:
     """Move confirmed messages to the history."""
-    sql.dialect.move(sql, "{outbox}", "{sent}", f"seq, {WRITTEN}, created_at", _READY, seqs, service=service)
+    seqs, latest = [message.seq for message in messages], _latest_written(messages)
+    columns = f"seq, {WRITTEN}, created_at"
+    sql.dialect.move(sql, "{outbox}", "{sent}", columns, _CLAIMED, seqs, service=service, latest=latest)
 
 
-def forget(sql: Sql, service: str, seqs: list[int]) -> None:
+def forget(sql: Sql, service: str, messages: list[Outgoing]) -> None:
     """Drop confirmed copies of messages that are in the history already."""
-    sql.dialect.delete(sql, "{outbox}", _READY, seqs, service=service)
+    seqs, latest = [message.seq for message in messages], _latest_written(messages)
+    sql.dialect.delete(sql, "{outbox}", _CLAIMED, seqs, service=service, latest=latest)
+
+
+def _latest_written(messages: list[Outgoing]) -> float | None:
+    """None if the time of any is unknown."""
+    times = [message.written_at for message in messages if message.written_at is not None]
+    return max(times) if len(times) == len(messages) else None
 
 
 def fail(sql: Sql, service: str, *failures: Failure) -> None:

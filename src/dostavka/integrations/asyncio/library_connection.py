@@ -7,11 +7,11 @@ from functools import partial
 from typing import Concatenate, ParamSpec, TypeVar
 
 from greenlet import getcurrent  # type: ignore[import-untyped, unused-ignore]
-from sqlalchemy.util import await_only
 
 from dostavka.errors import ConnectionLost
 from dostavka.integrations.asyncio.loops import run_here
 from dostavka.integrations.sqlalchemy.library_connection import EngineLibraryConnection
+from dostavka.store.awaiting import await_
 from dostavka.store.sql import Sql
 
 P = ParamSpec("P")
@@ -44,7 +44,5 @@ class AsyncLibraryConnection(EngineLibraryConnection):
         finally:
             if self.driver is None:
                 self._loop = None
-                run_here(
-                    loop, lambda: await_only(asyncio.sleep(0))
-                )  # a socket closes a turn after its close()
+                run_here(loop, lambda: await_(asyncio.sleep(0)))  # a socket closes a turn after its close()
                 loop.close()

@@ -9,12 +9,13 @@ from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from greenlet import greenlet  # type: ignore[import-untyped, unused-ignore]
-from sqlalchemy.util import await_only, greenlet_spawn
+from sqlalchemy.util import greenlet_spawn
 
 from dostavka.errors import ConnectionLost
 from dostavka.handling.runner import Runner, Waiter
 from dostavka.integrations.asyncio.loops import running_loop
 from dostavka.integrations.sqlalchemy import compat
+from dostavka.store.awaiting import await_
 
 T = TypeVar("T")
 
@@ -82,7 +83,7 @@ class LoopRunner(Runner):
         return _LoopWaiter(self.loop)
 
     def sleep(self, seconds: float) -> None:
-        await_only(asyncio.sleep(seconds))
+        await_(asyncio.sleep(seconds))
 
     def call_blocking(self, function: Callable[[], T]) -> T:
         if running_loop() is None:
@@ -100,10 +101,10 @@ class LoopRunner(Runner):
         threading.Thread(target=call, name="dostavka-blocking", daemon=True).start()
         finished = asyncio.wrap_future(outcome)
         try:
-            return await_only(asyncio.shield(finished))
+            return await_(asyncio.shield(finished))
         except asyncio.CancelledError:
             # A thread cannot be cancelled. Its job lasts as long as it does, so that health shows it as stuck.
-            await_only(asyncio.wait([finished]))
+            await_(asyncio.wait([finished]))
             raise
 
 
@@ -113,7 +114,7 @@ class _LoopWaiter:
         self._event = asyncio.Event()
 
     def wait(self) -> None:
-        await_only(self._event.wait())
+        await_(self._event.wait())
 
     def wake(self) -> None:
         _on_loop(self._loop, self._event.set)

@@ -11,7 +11,7 @@ from typing import Any
 from sqlalchemy import Connection, Engine
 from sqlalchemy.ext.asyncio import AsyncSession
 from sqlalchemy.orm import Session
-from sqlalchemy.util import await_only, greenlet_spawn
+from sqlalchemy.util import greenlet_spawn
 from sqlalchemy.util.concurrency import in_greenlet
 
 from dostavka.declarations.subscription import Handler
@@ -21,6 +21,7 @@ from dostavka.integrations.asyncio.loops import running_loop
 from dostavka.integrations.sqlalchemy.sessions import DefaultSession, HandlerSession
 from dostavka.integrations.sqlalchemy.transaction import SQLAlchemyTransaction
 from dostavka.publishing.recording import next_order
+from dostavka.store.awaiting import await_
 from dostavka.store.sql import Sql
 
 
@@ -94,7 +95,7 @@ class AsyncTransaction(SQLAlchemyTransaction):
         if running_loop():
             work()
         else:  # from a thread, each await would be a task of its own
-            await_only(self._cancellable(greenlet_spawn(work)))
+            await_(self._cancellable(greenlet_spawn(work)))
 
     def _call_hook(self, hook: Callable[[], object]) -> None:
         self._await_user_code(hook)
@@ -104,7 +105,7 @@ class AsyncTransaction(SQLAlchemyTransaction):
         try:
             result = function()
             if inspect.isawaitable(result):
-                result = await_only(result if running_loop() else self._cancellable(result))
+                result = await_(result if running_loop() else self._cancellable(result))
         finally:
             self._is_awaiting = False
         require_finished(result)
@@ -166,7 +167,7 @@ class AsyncTransaction(SQLAlchemyTransaction):
 
     def _commit_session(self, session: Session) -> None:
         if self._has_own_commit:
-            await_only(self._async_session.commit())
+            await_(self._async_session.commit())
         else:
             session.commit()
 

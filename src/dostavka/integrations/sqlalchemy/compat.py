@@ -59,7 +59,7 @@ def stop_naming_asyncpg_statements(adapted: Any) -> None:
 
 
 def allow_awaiting_in(child: Any) -> None:
-    """Let `await_only` work in a greenlet that we drive ourselves."""
+    """Let `await_` work in a greenlet that we drive ourselves."""
     child.__sqlalchemy_greenlet_provider__ = True
 
 

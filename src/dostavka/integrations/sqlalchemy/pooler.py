@@ -3,9 +3,9 @@
 from typing import Any
 
 from sqlalchemy import Engine, event
-from sqlalchemy.util import await_only
 
 from dostavka.integrations.sqlalchemy import compat
+from dostavka.store.awaiting import await_
 from dostavka.store.drivers.compat import asyncpg_stop_caching_statements
 
 _PID = "SELECT pg_backend_pid()"
@@ -32,6 +32,6 @@ def _psycopg(connection: Any, record: Any) -> None:
 
 def _asyncpg(connection: Any, record: Any) -> None:
     driver = record.driver_connection
-    if await_only(await_only(driver.prepare(_PID, name="")).fetchval()) != driver.get_server_pid():
+    if await_(await_(driver.prepare(_PID, name="")).fetchval()) != driver.get_server_pid():
         compat.stop_naming_asyncpg_statements(connection)
         asyncpg_stop_caching_statements(driver)

@@ -56,6 +56,8 @@ class Dialect(ABC):
             raise ConfigurationError(f"schema= needs PostgreSQL, not {self.name}; remove it")
         self.schema = schema
         self.offset = 0.0
+        self.switchovers = 0
+        """How often one of the library's connections has turned out to be stale. The others then are too."""
         self._parsed: tuple[float, dict[tuple[str, str | None], tuple[list[str], list[str]]]] = 0.0, {}
 
     def connect_options(self, driver: str) -> dict[str, Any]:

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from typing import Any
 
 import asyncpg  # type: ignore[import-untyped, unused-ignore]
-from sqlalchemy.util import await_only
 
 from dostavka.errors import ConnectionLost
+from dostavka.store.awaiting import await_
 from dostavka.store.dialects.base import Dialect
 from dostavka.store.dialects.postgresql import CHANNEL
 from dostavka.store.drivers import compat
@@ -25,16 +25,16 @@ class AsyncpgSql(Sql):
         self.rowcount = -1
 
     def script(self, *statements: str) -> None:
-        await_only(self._native.execute(";".join(statements)))
+        await_(self._native.execute(";".join(statements)))
 
     def execute(self, text: str, arguments: Row) -> None:
         statement = self._prepare(text)
-        self._records = await_only(statement.fetch(*arguments))
+        self._records = await_(statement.fetch(*arguments))
         count = (statement.get_statusmsg() or "").rpartition(" ")[2]
         self.rowcount = int(count) if count.isdigit() else -1
 
     def executemany(self, text: str, rows: list[Row]) -> None:
-        await_only(self._prepare(text).executemany(rows))
+        await_(self._prepare(text).executemany(rows))
 
     def fetchall(self) -> list[Row]:
         records, self._records = self._records, []
@@ -45,7 +45,7 @@ class AsyncpgSql(Sql):
 
     def _prepare(self, text: str) -> Any:
         # An unnamed statement is planned for today's rows, and works behind a transaction pooler.
-        return await_only(self._native.prepare(text, name=""))
+        return await_(self._native.prepare(text, name=""))
 
 
 class AsyncpgDriver(Driver):
@@ -83,14 +83,14 @@ class AsyncpgDriver(Driver):
         async def terminate() -> None:
             self.native.terminate()  # `close` would wait for a server that may have gone silent
 
-        await_only(terminate())
+        await_(terminate())
 
     def listen(self, sql: Sql, heard: Callable[[str], None], seconds: float) -> bool:
         if self._is_listening:
-            await_only(asyncio.sleep(seconds))
+            await_(asyncio.sleep(seconds))
             if self.native.is_closed():
                 raise ConnectionLost("the server closed it")
         elif sql.is_direct:
-            await_only(self.native.add_listener(CHANNEL, lambda *notice: heard(notice[-1])))
+            await_(self.native.add_listener(CHANNEL, lambda *notice: heard(notice[-1])))
             self._is_listening = True
         return self._is_listening

@@ -18,6 +18,6 @@ def asyncpg_stop_caching_statements(connection: Any) -> None:
     connection._stmt_cache_enabled = False
 
 
-def mysql_socket(connection: Any) -> int | None:
-    """PyMySQL's. mysqlclient does not show its socket."""
-    return int(connection._sock.fileno()) if hasattr(connection, "_sock") else None
+def mysql_socket(connection: Any) -> int:
+    """mysqlclient has a public method for it, and PyMySQL does not."""
+    return int(connection.fileno() if hasattr(connection, "fileno") else connection._sock.fileno())

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 from psycopg import AsyncCursor, Cursor, errors, generators, pq, rows
-from sqlalchemy.util import await_only
 
+from dostavka.store.awaiting import await_
 from dostavka.store.dialects.base import Dialect
 from dostavka.store.dialects.postgresql import CHANNEL
 from dostavka.store.drivers.base import Driver
@@ -111,7 +111,7 @@ class AsyncPsycopgDriver(PsycopgDriver):
     def sql(self, dialect: Dialect, tag: str = "") -> Sql:
         native = self.native
         return PsycopgSql(
-            PsycopgCursor(native), dialect, tag, native, lambda steps: await_only(native.wait(steps))
+            PsycopgCursor(native), dialect, tag, native, lambda steps: await_(native.wait(steps))
         )
 
     def _hear(self, heard: Callable[[str], None], seconds: float) -> None:
@@ -119,7 +119,7 @@ class AsyncPsycopgDriver(PsycopgDriver):
             async for notice in self.native.notifies(timeout=seconds):
                 heard(notice.payload)
 
-        await_only(hear())
+        await_(hear())
 
 
 class PsycopgCursor:
@@ -133,13 +133,13 @@ class PsycopgCursor:
         return self._cursor.rowcount
 
     def execute(self, text: str, arguments: Any = None, prepare: bool | None = None) -> None:
-        await_only(self._cursor.execute(text, arguments, prepare=prepare))
+        await_(self._cursor.execute(text, arguments, prepare=prepare))
 
     def executemany(self, text: str, rows: list[Row]) -> None:
-        await_only(self._cursor.executemany(text, rows))
+        await_(self._cursor.executemany(text, rows))
 
     def fetchall(self) -> list[Row]:
-        return await_only(self._cursor.fetchall())
+        return await_(self._cursor.fetchall())
 
     def close(self) -> None:
-        await_only(self._cursor.close())
+        await_(self._cursor.close())

@@ -4,8 +4,7 @@ import asyncio
 import sqlite3
 from collections.abc import Callable
 
-from sqlalchemy.util import await_only
-
+from dostavka.store.awaiting import await_
 from dostavka.store.dialects.base import Dialect
 from dostavka.store.drivers.base import Driver
 from dostavka.store.sql import Sql
@@ -46,7 +45,7 @@ class SQLiteDriver(Driver):
 
 class AiosqliteDriver(SQLiteDriver):
     def _set_authorizer(self, authorize: Callable[..., int]) -> None:
-        await_only(self.native.set_authorizer(authorize))
+        await_(self.native.set_authorizer(authorize))
 
     def interrupt(self) -> None:
         async def interrupt() -> None:
