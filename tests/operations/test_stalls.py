@@ -3,6 +3,7 @@
 import threading
 
 from dostavka import Retry, operations
+from dostavka.store import fills
 from dostavka.store.reports import progress
 from tests.console.support import Page, client_of
 from tests.operations.scenes import fragile
@@ -32,6 +33,7 @@ def test_a_hanging_handler_shows_in_health_status_doctor_and_the_console(on_serv
         assert runtime.health().live and not runtime.health().ready
         assert cli("status", catalog).stdout.count("stalled") == 1
         assert "catalog is stalled" in cli.error("doctor", catalog)
+        assert operations.trace("a", catalog).messages[0].waits[0].state == "stalled"
         assert "Stalled" in Page(client_of(catalog).get("/")).text
 
         operations.pause(catalog)
@@ -45,7 +47,7 @@ def test_a_hanging_handler_shows_in_health_status_doctor_and_the_console(on_serv
     assert stalled_for(catalog) is None
 
 
-def test_an_old_backlog_that_moves_is_not_stalled(local):
+def test_an_old_backlog_that_moves_or_waits_for_a_rename_is_not_stalled(local):
     shop, catalog = local.service("shop"), local.subscriber()
     local.start(shop, only="relay")
     catalog.setup()
@@ -58,6 +60,10 @@ def test_an_old_backlog_that_moves_is_not_stalled(local):
     assert stalled_for(catalog) is None
     local.query(catalog, "UPDATE dostavka_handled SET at = at - 600")
     assert 600 <= stalled_for(catalog) < 700
+
+    # During a rename the new processes must become ready, or the old ones would never be stopped.
+    catalog.database.connection().run(fills.begin, catalog.subscription().queue_name, fills.Purpose.RENAME)
+    assert stalled_for(catalog) is None
 
 
 def test_one_retrying_message_is_no_stall(local):

@@ -55,6 +55,7 @@ def local_only(operator: str) -> Authorize:
 
 
 def address(request: Request) -> str:
+    """The client's IP address, for the log."""
     return request.client.host if request.client else "an unknown address"
 
 
@@ -83,13 +84,16 @@ class Token:
         self._key = _digest(secret)
 
     def matches(self, offered: str) -> bool:
+        """Whether this is the secret. It takes the same time either way."""
         return hmac.compare_digest(_digest(offered), self._key)  # digests, so the length is hidden too
 
     def issue(self, request: Request, name: str) -> str:
+        """The cookie's value for an operator who has just signed in."""
         claim = f"{int(time.time()) + SESSION}.{base64.b16encode(name.encode()).decode()}"
         return f"{claim}.{self._sign(request, claim)}"
 
     def holder(self, request: Request) -> str | None:
+        """The operator's name, if the request has a valid cookie that has not expired."""
         claim, _, signature = request.cookies.get(cookie_name(request), "").rpartition(".")
         if not hmac.compare_digest(signature.encode(), self._sign(request, claim).encode()):
             return None

@@ -64,11 +64,20 @@ _HEADERS = {
 
 
 class Console:
-    """Shows and repairs these services. It needs either `token` or `authorize`.
+    """An ASGI application that shows and repairs services. It works under any prefix.
 
-    `authorize(request)`, plain or async, returns the operator's name, None to refuse, or a response to send.
-    `references` gives each service's `module:attribute`, by name, for the commands that pages suggest.
-    A database that takes more than `timeout` seconds to answer is shown as unavailable.
+    Whoever gets in can read every body and make every change, so it needs exactly one of `token` and `authorize`.
+
+    Example:
+        app.mount("/ops", Console(shop, catalog, token=os.environ["CONSOLE_TOKEN"]))
+
+    Args:
+        *services: The services to show. Their databases are read directly, so they need not be running.
+        token: A shared secret of at least 16 characters, which operators type into a form with their names.
+        authorize: A plain or async function of the Starlette request. It returns the operator's name, None to
+            refuse, or a response to send, such as a redirect to the application's sign-in page.
+        references: Each service's `module:attribute`, by its name, for the commands that pages suggest.
+        timeout: The seconds that a database gets to answer, after which its service is shown as unavailable.
     """
 
     def __init__(

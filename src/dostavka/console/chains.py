@@ -20,6 +20,7 @@ class Row:
 
     @property
     def start(self) -> datetime | None:
+        """When it was written or received. None if it has not been, or no time is on record."""
         return self.reception.received_at if self.reception else self.journey.committed_at
 
     @property
@@ -33,15 +34,23 @@ class Row:
 
     @property
     def is_waiting(self) -> bool:
+        """Whether this part of its way is unfinished."""
         return (self.reception or self.journey).wait is not None
 
 
 @dataclass(frozen=True)
 class Chain:
+    """The rows of a chain's picture, on one scale of time.
+
+    Attributes:
+        rows: From top to bottom.
+        began: The time of the first recorded step.
+        seconds: From then to the last.
+    """
+
     rows: list[Row]
     began: datetime | None
     seconds: float
-    """From the first recorded step to the last."""
 
     def bar(self, row: Row) -> tuple[float, float] | None:
         """The left edge and the width, out of 100. What still waits reaches the right edge."""

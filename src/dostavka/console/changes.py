@@ -89,10 +89,12 @@ def confirm(request: PageRequest) -> Response:
 
 
 def pause(request: PageRequest) -> Response:
+    """Pause the subscription that the form names."""
     return _switch(request, operations.pause, "paused")
 
 
 def resume(request: PageRequest) -> Response:
+    """Resume the subscription that the form names."""
     return _switch(request, operations.resume, "resumed")
 
 
@@ -166,6 +168,7 @@ def _switch(request: PageRequest, change: Callable[..., list[str]], done: str) -
 
 
 def who(request: PageRequest) -> str:
+    """The operator's name and address, for the log."""
     return f"{request.operator!r} (console, from {address(request.http)!r})"
 
 

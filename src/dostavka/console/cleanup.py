@@ -41,6 +41,8 @@ def page(request: PageRequest) -> Response:
 
 
 def rename(request: PageRequest) -> Response:
+    """Move a leftover's messages and rows to its new name."""
+
     def move(service: Declaration, leftover: Leftover) -> dict[str, int]:
         if leftover.kind == "service":
             done = operations.rename_service(service, leftover.name, by=who(request))
@@ -52,6 +54,8 @@ def rename(request: PageRequest) -> Response:
 
 
 def retire(request: PageRequest) -> Response:
+    """Delete a leftover subscription, with its queue and rows."""
+
     def delete(service: Declaration, leftover: Leftover) -> dict[str, int]:
         done = operations.retire(service, leftover.name, by=who(request))
         return {"retired": 1, "retired_messages": done.messages}

@@ -17,6 +17,8 @@ _MAX_STUCK = 4
 
 
 class Fleet:
+    """The console's services, by name. Thread-safe."""
+
     def __init__(self, services: Sequence[Declaration], timeout: float) -> None:
         self.services: dict[str, Declaration] = {}
         for service in services:

@@ -25,18 +25,21 @@ def visible(value: Any) -> Any:
 
 
 def number(value: float | None) -> str:
+    """A count or a rate, with decimals only where they matter."""
     if value is None:
         return "–"
     return f"{value:,.0f}" if value >= 10 or value == int(value) else f"{value:.2g}"
 
 
 def duration(seconds: float | None) -> str:
+    """A length of time, down to milliseconds."""
     if seconds is None:
         return "–"
     return f"{seconds * 1000:.0f} ms" if seconds < 1 else span(seconds)
 
 
 def relative(at: datetime) -> str:
+    """A time as seen from now, such as "5 min ago" or "in 3 s"."""
     seconds = (datetime.now(UTC) - at).total_seconds()
     if abs(seconds) < 1:
         return "just now"
@@ -54,6 +57,7 @@ def until(at: datetime) -> str:
 
 
 def stamp(at: datetime) -> str:
+    """An exact time, to the second."""
     return f"{at:%Y-%m-%d %H:%M:%S} UTC"
 
 
@@ -63,10 +67,12 @@ def breakable(name: str) -> Markup:
 
 
 def sentence(text: str) -> str:
+    """An error's text with a capital letter."""
     return text[:1].upper() + text[1:]
 
 
 def as_json(value: Any) -> str:
+    """A value as indented JSON."""
     return json.dumps(value, indent=2, ensure_ascii=False)
 
 

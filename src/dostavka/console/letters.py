@@ -12,6 +12,7 @@ _WORDINGS_SHOWN = 10
 
 
 def groups(request: PageRequest) -> Response:
+    """The page of every service's dead letters, grouped by cause."""
     request.read_statuses()
     found = request.ask_each(operations.dead_groups)
     every = sorted((one for some in found.values() for one in some), key=lambda one: -one.count)
@@ -19,6 +20,7 @@ def groups(request: PageRequest) -> Response:
 
 
 def group(request: PageRequest) -> Response:
+    """The page of one group: its wordings, a traceback and its letters."""
     service, group = request.service(), request.params.get("group", "")
     request.read_statuses()
     letters = request.ask_one(service, lambda one: operations.dead_letters(one, Selection(group=group)))
@@ -43,6 +45,7 @@ def group(request: PageRequest) -> Response:
 
 
 def retrying(request: PageRequest) -> Response:
+    """The page of messages that wait for their next attempt."""
     request.read_statuses()
     # One more than this page needs, to learn whether there is a next one.
     limit = request.whole_number("offset") + PAGE + 1

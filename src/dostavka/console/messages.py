@@ -22,6 +22,7 @@ def _trace(request: PageRequest, term: str, by: str, limit: int = PAGE, offset: 
 
 
 def search(request: PageRequest) -> Response:
+    """The page of the messages with an id, a key or a correlation id."""
     term, by = request.params.get("q", ""), request.params.get("by", "")
     if by not in KINDS:
         raise HTTPException(400, "Search by id, key or correlation.")
@@ -37,6 +38,7 @@ def _results(request: PageRequest, status: int, term: str, by: str, page: ListPa
 
 
 def chain(request: PageRequest) -> Response:
+    """The page that draws the messages of one correlation id."""
     term = request.params.get("id", "")
     request.read_statuses()
     found = _trace(request, term, "correlation", _LONGEST_CHAIN)
@@ -48,6 +50,7 @@ def chain(request: PageRequest) -> Response:
 
 
 def message(request: PageRequest) -> Response:
+    """The page of one message: its way, its attempts and its content."""
     term, source = request.params.get("id", ""), request.params.get("source")
     request.read_statuses()
     found = _trace(request, term, "id")
@@ -55,10 +58,10 @@ def message(request: PageRequest) -> Response:
     if len(journeys) != 1:  # none, or one id from several senders
         return _results(request, 200 if journeys else 404, term, "id", ListPage(found.messages, 0, False))
     (journey,) = journeys
-    keepers = {journey.producer, *(one.service for one in journey.receptions)}
+    on_its_way = {journey.producer, *(one.service for one in journey.receptions)}
     failures = request.ask_each(lambda one: _failures(one, journey))
     contents = request.ask_each(
-        lambda one: operations.content(one, journey.id, journey.source) if one.name in keepers else None
+        lambda one: operations.content(one, journey.id, journey.source) if one.name in on_its_way else None
     )
     badge = states.of_journey(journey)
     if request.unavailable and badge.tone == "good":  # a subscriber that cannot be read may not be done

@@ -11,6 +11,8 @@ from dostavka.console.formats import plural
 
 
 class Notice(NamedTuple):
+    """A sentence at the top of a page, with its colour: good, warn or bad."""
+
     tone: str
     text: str
 
@@ -49,6 +51,7 @@ PARAMETERS = {*_REPAIRS, *_OTHERS, "of", "uncertain", "already", "signin"}
 
 
 def of_query(query: Mapping[str, str]) -> list[Notice]:
+    """The notices that an address asks for."""
     counts = {name: int(query[name][:12]) for name in PARAMETERS if query.get(name, "")[:12].isdecimal()}
     notices = [_of_repair(name, counts) for name in _REPAIRS if name in counts]
     for name, (tone, text) in _OTHERS.items():

@@ -9,6 +9,7 @@ from dostavka.operations import processors
 
 
 def processor(request: PageRequest) -> Response:
+    """The page of one processor's keys and late events, or of one key's."""
     every = [(one.name, name) for one in request.fleet.services.values() for name in processors.names(one)]
     request.read_statuses()
     if not every:

@@ -33,6 +33,7 @@ class Row:
 
     @property
     def tone(self) -> str:
+        """The colour of its worst badge."""
         return states.worst(self.badges).tone
 
 
@@ -48,6 +49,7 @@ def _window(request: PageRequest) -> str:
 
 
 def overview(request: PageRequest) -> Response:
+    """The first page: totals, flows, charts and every queue."""
     window = _window(request)
     chosen_service, chosen_type = request.params.get("service", ""), request.params.get("type", "")
     request.read_statuses(broker=True)
@@ -116,6 +118,7 @@ def _rows(request: PageRequest, service: Declaration, series: _Series | None, se
 
 
 def queue(request: PageRequest) -> Response:
+    """The page of one outbox or subscription."""
     service, name, window = request.service(), request.params.get("subscription"), _window(request)
     request.read_statuses(broker=True)
     status = request.statuses.get(service.name)
@@ -141,6 +144,7 @@ def queue(request: PageRequest) -> Response:
 
 
 def held(request: PageRequest) -> Response:
+    """The page of held keys."""
     containing = request.params.get("key", "").strip()
     only = request.service() if request.params.get("service") else None
     request.read_statuses()

@@ -46,11 +46,15 @@ class ListPage(Generic[T]):
 
 
 class DatabaseUnavailable(HTTPException):
+    """A page cannot be shown at all without a database that did not answer."""
+
     def __init__(self, service: Declaration) -> None:
         super().__init__(503, f"This page needs the database of {service.name}.")
 
 
 class PageRequest:
+    """What every page function is given. It lives for one request, and one thread at a time uses it."""
+
     def __init__(self, http: Request, fleet: Fleet, references: Mapping[str, str]) -> None:
         self.http = http
         self.fleet = fleet
@@ -95,12 +99,14 @@ class PageRequest:
         return ListPage(items[offset : offset + PAGE], offset, len(items) > offset + PAGE)
 
     def whole_number(self, name: str) -> int:
+        """A parameter that must be 0 or more, and is 0 if it is missing."""
         text = self.params.get(name) or "0"
         if not (text.isascii() and text.isdigit() and len(text) <= 15):
             raise HTTPException(400, f"The parameter {name} must be a whole number.")
         return int(text)
 
     def service(self, name: str | None = None) -> Declaration:
+        """The service of this name, or the one that the `service` parameter names."""
         name = self.params.get("service", "") if name is None else name
         if name not in self.fleet.services:
             raise HTTPException(
@@ -109,6 +115,7 @@ class PageRequest:
         return self.fleet.services[name]
 
     def advice(self, text: str, service: str) -> str:
+        """Advice with this service's reference in place of APP."""
         return for_app(text, self._references.get(service, "APP"))
 
     def read_statuses(self, *, broker: bool = False) -> None:
@@ -131,6 +138,7 @@ class PageRequest:
         return answers
 
     def ask_one(self, service: Declaration, question: Callable[[Declaration], T]) -> T:
+        """One service's answer. Raises `DatabaseUnavailable` if it gives none."""
         answers = self.ask_each(question, service)
         if service.name not in answers:
             raise DatabaseUnavailable(service)
@@ -138,9 +146,11 @@ class PageRequest:
 
     @property
     def available(self) -> list[Declaration]:
+        """The services that have not failed during this request."""
         return [service for name, service in self.fleet.services.items() if name not in self.unavailable]
 
     def render(self, template: str, status: int = 200, **values: Any) -> Response:
+        """A page from its template, with the navigation's counts and the notices."""
         loads = [load for one in self.statuses.values() for load in (one.outbox, *one.subscriptions)]
         page = _templates.get_template(f"{template}.html").render(
             request=self,

@@ -50,10 +50,12 @@ class Reference:
 
     @property
     def seqs(self) -> range:
+        """The numbers among which its messages lie."""
         return range(self.first_seq, self.last_seq + 1)
 
     @property
     def shown_at(self) -> datetime:
+        """When its page was read, by the database's clock."""
         return _EPOCH + self.shown * _MICROSECOND
 
 
@@ -61,14 +63,17 @@ _REFERENCE = TypeAdapter(Reference)
 
 
 def to_message(request: PageRequest, message: FailedMessage) -> Reference:
+    """A reference to one message."""
     return to_messages(request, _message_scope(message), [message])
 
 
 def to_wording(request: PageRequest, letters: Sequence[DeadLetter]) -> Reference:
+    """A reference to the letters of one group that have exactly the same error."""
     return to_messages(request, _wording_scope(letters[0]), letters)
 
 
 def to_group(request: PageRequest, group: DeadGroup) -> Reference:
+    """A reference to a whole group, made from its totals."""
     return replace(
         to_message(request, group.first),
         scope=group.group,
@@ -80,6 +85,7 @@ def to_group(request: PageRequest, group: DeadGroup) -> Reference:
 
 
 def to_messages(request: PageRequest, scope: str, messages: Sequence[FailedMessage]) -> Reference:
+    """A reference to these messages of one queue, which are in order."""
     first = messages[0]
     return Reference(
         kind="dead" if isinstance(first, DeadLetter) else "retrying",
@@ -116,10 +122,12 @@ class Selected:
 
     @property
     def is_as_shown(self) -> bool:
+        """Whether each reference still has exactly the messages that its page showed."""
         return all(_fingerprint(some) == reference.fingerprint for reference, some in self.remaining.items())
 
 
 def look_up(request: PageRequest, wanted: list[Reference]) -> Selected:
+    """Find the messages that references describe, as they are now."""
     remaining = {}
     for service in dict.fromkeys(reference.service for reference in wanted):
         here = [reference for reference in wanted if reference.service == service]

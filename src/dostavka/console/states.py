@@ -8,9 +8,15 @@ from dostavka.operations import Journey, Load, OutboxStatus, Reception, Subscrip
 
 
 class Badge(NamedTuple):
+    """A few words in a coloured label.
+
+    Attributes:
+        text: The words.
+        tone: bad, warn, busy, idle or good.
+    """
+
     text: str
     tone: str
-    """bad, warn, busy, idle or good."""
 
 
 _WORST_FIRST = ("bad", "warn", "busy", "idle", "good")
@@ -22,6 +28,7 @@ _STATES = {
     "dead": Badge("Dead letter", "bad"),
     "missed": Badge("Missed", "bad"),
     "blocked": Badge("Blocked", "bad"),
+    "stalled": Badge("Stalled", "bad"),
     "held": Badge("Held", "warn"),
     "paused": Badge("Paused", "warn"),
     "retrying": Badge("Retrying", "warn"),
@@ -33,26 +40,31 @@ _STATES = {
 
 
 def of_wait(wait: Wait) -> Badge:
+    """Why a message waits."""
     return _STATES.get(wait.state) or Badge(wait.state.replace("_", " ").capitalize(), "busy")
 
 
 def of_reception(reception: Reception) -> Badge:
+    """A message's state in one subscription."""
     return of_wait(reception.wait) if reception.wait else _STATES[reception.state]
 
 
 def of_sending(journey: Journey) -> Badge:
+    """A message's state at its producer."""
     if journey.wait:
         return of_wait(journey.wait)
     return Badge("Confirmed", "good") if journey.confirmed_at else Badge("No record here", "idle")
 
 
 def of_journey(journey: Journey) -> Badge:
+    """The worst of a message's states anywhere."""
     badges = [of_wait(journey.wait)] if journey.wait else []
     badges += map(of_reception, journey.receptions)
     return worst(badges) if badges else Badge("Confirmed" if journey.confirmed_at else "Committed", "idle")
 
 
 def worst(badges: Iterable[Badge]) -> Badge:
+    """The badge that most needs attention."""
     return min(badges, key=lambda badge: _WORST_FIRST.index(badge.tone))
 
 
@@ -65,7 +77,7 @@ def of_load(load: Load) -> list[Badge]:
         if load.waiting_advice:
             badges.append(Badge("Waits for history", "warn"))
         if load.stalled_for and load.processes:
-            badges.append(Badge("Stalled", "bad"))
+            badges.append(_STATES["stalled"])
         if load.gap_at:
             badges.append(Badge("Gap", "bad"))
         if load.queue_problem:

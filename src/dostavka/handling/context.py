@@ -19,7 +19,7 @@ from dostavka.handling.headers import BatchHeaders
 from dostavka.handling.transaction import HandlerTransaction
 from dostavka.publishing.drafts import Draft, draft, with_propagated
 from dostavka.store import outbox
-from dostavka.store.records import SEPARATOR, Delivery, route_to
+from dostavka.store.records import SEPARATOR, Delivery, route_to, split_key
 
 _KEYS = uuid.UUID("6f1f0c5e-6d0b-4b53-9f0e-0d05ad0a7ca1")
 
@@ -115,7 +115,7 @@ class HandlerContext(Context):
 
     @property
     def key(self) -> str | None:
-        return None if self.delivery.key is None else self.delivery.key.partition(SEPARATOR)[0]
+        return split_key(self.delivery.key)[0]
 
     @property
     def time(self) -> datetime | None:

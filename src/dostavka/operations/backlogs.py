@@ -262,6 +262,7 @@ def with_exact_ages(found: Status, service: Declaration, producers: Collection[D
 
 
 def processes(sql: Sql, service: Declaration) -> tuple[Process, ...]:
+    """The service's processes that have not stopped in an orderly way, whether or not they still answer."""
     found = sorted(registry.processes(sql, service.full_name).items())
     # A heartbeat is a write. While nobody can write, silence does not show that a process has died.
     is_any_silent = any(silence > SILENT for _, (silence, _) in found)
@@ -302,7 +303,9 @@ def relay_problem(service: Declaration, live: Sequence[Process]) -> str | None:
     return problems[0] if problems and all(problems) else None
 
 
-def _stalled_for(sql: Sql, service: Declaration, name: str, queue: str) -> float | None:
+def stalled_for(sql: Sql, service: Declaration, queue: str) -> float | None:
+    """For how many seconds a subscription has had work and finished none, if that is over its limit."""
+    name = short_name(service, queue)
     limit = service.subscriptions[name].stalled_after if name in service.subscriptions else STALLED_AFTER
     seconds = progress.without_progress(sql, queue)
     return seconds if seconds is not None and seconds >= limit else None
@@ -358,7 +361,7 @@ def _read(sql: Sql, service: Declaration) -> Status:
                 dropped=dropped.total(sql, queue),
                 idle=max(0.0, now - received_at),
                 received_up_to=moment(written_at),
-                stalled_for=_stalled_for(sql, service, name, queue) if incoming.backlog else None,
+                stalled_for=stalled_for(sql, service, queue) if incoming.backlog else None,
                 paused_at=maybe_moment(paused_at),
                 tripped_at=maybe_moment(tripped_at),
                 gap_at=maybe_moment(gap_at),

@@ -18,9 +18,17 @@ from dostavka.transports.port import Broker, Queue
 
 @dataclass(frozen=True)
 class Finding:
+    """The result of one of `doctor`'s checks.
+
+    Attributes:
+        check: What was looked at, such as "database", "bindings" or "workers".
+        level: An error stops messages now or may have lost some. A warning may be as intended.
+        text: What was found.
+        fix: What to do about it. None if all is well.
+    """
+
     check: str
     level: Literal["ok", "warning", "error"]
-    """An error stops messages now or may have lost some. A warning may be as intended."""
     text: str
     fix: str | None = None
 
@@ -28,6 +36,15 @@ class Finding:
 def doctor(
     service: Declaration, *, old_transaction: float = 60.0, broker_timeout: float = 10.0
 ) -> list[Finding]:
+    """Check a service's database, broker and processes against its declaration. Changes nothing.
+
+    A server that is down is a finding like any other, and raises nothing.
+
+    Args:
+        service: The service. It need not be running.
+        old_transaction: The seconds after which an open transaction is reported.
+        broker_timeout: The seconds that the broker gets for each question.
+    """
     findings: list[Finding] = []
     try:
         report = status(service, broker_timeout=None)

@@ -14,7 +14,6 @@ from dostavka.declarations.declaration import Declaration
 from dostavka.errors import BrokerUnavailable, DostavkaError
 from dostavka.store import holds, migrations
 from dostavka.store.holds import QueueTable
-from dostavka.store.records import SEPARATOR
 from dostavka.store.reports import counts
 from dostavka.store.sql import Sql
 
@@ -42,7 +41,7 @@ def run(
 
 
 def short_name(service: Declaration, queue_name: str) -> str:
-    """What this code calls the subscription whose rows have that name."""
+    """A subscription's name without its namespace."""
     name = queue_name.removeprefix(f"{service.namespace}.")
     for one in service.subscriptions.values():
         if one.stored_name == name:
@@ -72,10 +71,12 @@ def subscription_name(sql: Sql, service: Declaration, name: str) -> str:
 
 
 def moment(seconds: float) -> datetime:
+    """A stored time, in seconds since 1970, as a datetime in UTC."""
     return datetime.fromtimestamp(seconds, UTC)
 
 
 def maybe_moment(seconds: float | None) -> datetime | None:
+    """As `moment`, for a time that may be missing."""
     return None if seconds is None else moment(seconds)
 
 
@@ -95,14 +96,6 @@ def span(seconds: float) -> str:
 def plural(count: int, noun: str) -> str:
     """A number with its noun, as in "1 message" and "1,200 messages"."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
-def split_key(stored: str | None) -> tuple[str | None, str | None]:
-    """A stored key's value and its key space."""
-    if stored is None or SEPARATOR not in stored:
-        return stored, None
-    value, _, space = stored.rpartition(SEPARATOR)
-    return value, space
 
 
 def spellings(term: str) -> list[str]:
@@ -129,6 +122,7 @@ def for_app(advice: str, app: str) -> str:
 
 
 def replay_command(subscription: str | None, message_id: str) -> str:
+    """The command that replays one dead letter of a subscription, or with None of the outbox."""
     place = ["--outbox"] if subscription is None else ["--subscription", subscription]
     return command("dead replay", *place, "--id", message_id)
 
@@ -150,6 +144,7 @@ class BackgroundCall(Generic[T]):
 
     @property
     def is_running(self) -> bool:
+        """Whether it has neither returned nor raised yet."""
         return not self._outcome.done()
 
     def result(self, timeout: float) -> T:

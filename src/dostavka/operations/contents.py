@@ -15,12 +15,27 @@ from dostavka.store.sql import Sql
 
 @dataclass(frozen=True)
 class Content:
+    """What a message carries.
+
+    Attributes:
+        body: Its exact bytes.
+        headers: Its AMQP headers.
+    """
+
     body: bytes
     headers: dict[str, Any]
 
 
 def content(service: Declaration, message_id: str, source: str) -> Content | None:
-    """A producer keeps a message as long as its history; a subscriber, only until it is handled."""
+    """Read a message's body and headers. None if the service no longer has them.
+
+    A producer keeps a message as long as its history; a subscriber, only until it is handled.
+
+    Args:
+        service: Its producer, or one of its subscribers.
+        message_id: Its id.
+        source: Who sent it: the producer's name, or an envelope's `source`.
+    """
     message_id = bounded(message_id)
 
     def read(sql: Sql) -> Content | None:

@@ -9,10 +9,11 @@ from functools import partial
 from dostavka.contracts.keys import key_text
 from dostavka.declarations.declaration import Declaration
 from dostavka.errors import DatabaseError, summary
-from dostavka.operations.common import OperationError, queue_tables, run, split_key
+from dostavka.operations.common import OperationError, queue_tables, run
 from dostavka.operations.persons import Match, Person
 from dostavka.store import erasure, holds, inbox
 from dostavka.store.erasure import ERASED, FoundRow, PersonalTable
+from dostavka.store.records import split_key
 from dostavka.store.sql import Sql
 
 log = logging.getLogger("dostavka")
@@ -232,7 +233,7 @@ class _Plan:
                 self._keep(service, f"{what} that unhandled messages need", len(own), _DROP_OR_WAIT)
             else:
                 self._delete(service, what, table, own)
-            if others := [split_key(one.row["message_key"])[0] or "" for one in matches if not one.is_own]:
+            if others := [split_key(one.row["message_key"])[0] for one in matches if not one.is_own]:
                 keys = ", ".join(
                     key.replace(self.person.key, "KEY") for key in sorted(set(others))[:_KEYS_NAMED]
                 )

@@ -9,12 +9,21 @@ from dostavka.operations.waits import Wait
 
 @dataclass(frozen=True)
 class Reception:
-    """A message's fate in one subscription."""
+    """A message's fate in one subscription.
+
+    Attributes:
+        service: The subscriber's name.
+        subscription: The subscription's name.
+        state: handled, waiting, dead, discarded, not_received, or forgotten once the record of its end has expired.
+        received_at: When it was stored in the inbox.
+        handled_at: When its handler's commit was known to be durable.
+        history: Its failed attempts and repairs, oldest first.
+        wait: Why it is not done. None if it is, or if it has yet to leave its producer.
+    """
 
     service: str
     subscription: str
     state: str
-    """handled, waiting, dead, discarded, not_received, or forgotten once the record of its end has expired."""
     received_at: datetime | None = None
     handled_at: datetime | None = None
     history: tuple[Entry, ...] = ()
@@ -23,6 +32,15 @@ class Reception:
 
 @dataclass(frozen=True)
 class Caused:
+    """A message that a handler wrote while it handled the one that is traced.
+
+    Attributes:
+        id: Its id.
+        type: Its type.
+        service: The service that wrote it.
+        at: When it was written.
+    """
+
     id: str
     type: str
     service: str
@@ -31,17 +49,44 @@ class Caused:
 
 @dataclass(frozen=True)
 class Step:
+    """One line of a message's timeline.
+
+    Attributes:
+        at: When it happened, by the clock of that place's database.
+        event: committed, confirmed, received, attempt, replayed, released, retried, discarded, handled or caused.
+        place: A service's name for what its outbox did; otherwise a subscription's.
+        text: The event in words.
+        traceback: That of a failed attempt.
+    """
+
     at: datetime
     event: str
-    """committed, confirmed, received, attempt, replayed, released, retried, discarded, handled or caused."""
     place: str
-    """A service's name for what its outbox did; otherwise a subscription's."""
     text: str
     traceback: str | None = None
 
 
 @dataclass(frozen=True)
 class Journey:
+    """All that the traced services know of one message.
+
+    Attributes:
+        id: Its id.
+        source: Who sent it. With the id, this identifies it.
+        type: Its type.
+        key: The key that it is ordered by, if any.
+        key_space: That key's space, if any.
+        correlation_id: The name of its chain. A chain's first message usually has none.
+        causation_id: The id of the message whose handler wrote it.
+        producer: None if its producer is not among the services traced, or its history has expired.
+        committed_at: When it was written, in the transaction that then committed, or when a delayed one fell due.
+        confirmed_at: When the transport had it safe. That says nothing of any subscriber.
+        wait: Why it, or a resent copy, is still in the producer's database.
+        receptions: Its fate in each subscription that has received it or should.
+        caused: What its handlers wrote.
+        timeline: All of that as a list of steps.
+    """
+
     id: str
     source: str
     type: str
@@ -50,13 +95,9 @@ class Journey:
     correlation_id: str | None
     causation_id: str | None
     producer: str | None
-    """None if its producer is not among the services traced, or its history has expired."""
     committed_at: datetime | None
-    """When it was written, in the transaction that then committed."""
     confirmed_at: datetime | None
-    """When the transport had it safe. That says nothing of any subscriber."""
     wait: Wait | None
-    """Why it, or a resent copy, is still in the producer's database."""
     receptions: tuple[Reception, ...]
     caused: tuple[Caused, ...]
     timeline: tuple[Step, ...]
@@ -67,16 +108,23 @@ class Journey:
         return [wait for wait in (self.wait, *(one.wait for one in self.receptions)) if wait]
 
     def handled_by(self, subscription: str) -> bool:
+        """Whether the subscription of this name has committed the message's effect."""
         return any(one.subscription == subscription and one.state == "handled" for one in self.receptions)
 
 
 @dataclass(frozen=True)
 class Trace:
+    """The messages that `trace` has found.
+
+    Attributes:
+        term: What was looked for, as it is stored.
+        messages: Oldest first.
+        truncated: Whether there are more matches, which a greater `offset` gives.
+    """
+
     term: str
     messages: tuple[Journey, ...]
-    """Oldest first."""
     truncated: bool
-    """Whether there are more matches, which a greater `offset` gives."""
 
 
 def timeline(journey: Journey, brokered: bool) -> tuple[Step, ...]:

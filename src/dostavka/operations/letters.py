@@ -14,10 +14,10 @@ from pydantic_core import from_json
 from dostavka.contracts import bounded
 from dostavka.declarations.declaration import Declaration
 from dostavka.operations import causes
-from dostavka.operations.common import maybe_moment, moment, queue_tables, run, split_key, subscription_name
+from dostavka.operations.common import maybe_moment, moment, queue_tables, run, subscription_name
 from dostavka.operations.contents import written_headers
 from dostavka.store.holds import QueueTable
-from dostavka.store.records import Reason, State
+from dostavka.store.records import Reason, State, split_key
 from dostavka.store.reports import letters
 from dostavka.store.reports.letters import Pending
 from dostavka.store.sql import Sql
@@ -33,14 +33,27 @@ def digest(*values: object) -> str:
 
 @dataclass(frozen=True)
 class FailedMessage:
-    """A message whose latest attempt failed: a `DeadLetter` or a `RetryingMessage`."""
+    """A message whose latest attempt failed: a `DeadLetter` or a `RetryingMessage`.
+
+    Attributes:
+        id: Its id.
+        service: The service in whose database it waits.
+        subscription: None for a message in the outbox that the broker did not take.
+        seq: Its number in the inbox or the outbox.
+        source: Who sent it.
+        type: Its type.
+        key: The key that it is ordered by, if any.
+        key_space: That key's space, if any.
+        attempts: How many it has spent.
+        reason: The kind of failure, such as failed, rejected, timeout, crashed or contract.
+        error: The latest error, in one line.
+        failed_at: When that was.
+    """
 
     id: str
     service: str
     subscription: str | None
-    """None for a message in the outbox that the broker did not take."""
     seq: int
-    """Its number in the inbox or the outbox."""
     source: str
     type: str
     key: str | None
@@ -58,18 +71,24 @@ class FailedMessage:
 
 @dataclass(frozen=True)
 class RetryingMessage(FailedMessage):
-    """A message that will be tried again by itself. Its key's later messages wait meanwhile."""
+    """A message that will be tried again by itself. Its key's later messages wait meanwhile.
+
+    Attributes:
+        due_at: When its next attempt is due. None once that time has come.
+    """
 
     due_at: datetime | None
-    """When its next attempt is due. None once that time has come."""
 
 
 @dataclass(frozen=True)
 class DeadLetter(FailedMessage):
-    """A message that will not be tried again until it is replayed."""
+    """A message that will not be tried again until it is replayed.
+
+    Attributes:
+        raised_at: The file, line and function that raised its error. None if it has no traceback.
+    """
 
     raised_at: str | None
-    """The file, line and function that raised its error. None if it has no traceback."""
 
     @property
     def group(self) -> str:
@@ -88,7 +107,18 @@ Failed = TypeVar("Failed", bound=FailedMessage)
 
 @dataclass(frozen=True, kw_only=True)
 class Selection:
-    """The failed messages that meet every condition given. With none given, all of them."""
+    """The failed messages that meet every condition given. With none given, all of them.
+
+    Attributes:
+        ids: Any of these message ids.
+        subscription: In this subscription.
+        outbox: In the outbox. Together with `subscription`, in either.
+        type: Of this type.
+        key: With this key, in any key space.
+        error: Text within the error or its reason, in any case.
+        group: A `DeadGroup.group`. Only dead letters are in groups.
+        seqs: The numbers, in the inbox or the outbox, to look among.
+    """
 
     ids: tuple[str, ...] = ()
     subscription: str | None = None
@@ -96,17 +126,15 @@ class Selection:
     type: str | None = None
     key: str | None = None
     error: str | None = None
-    """Text within the error or its reason, in any case."""
     group: str | None = None
-    """A `DeadGroup.group`. Only dead letters are in groups."""
     seqs: range = _EVERY_NUMBER
-    """The numbers, in the inbox or the outbox, to look among."""
 
     def __post_init__(self) -> None:
         ids = [self.ids] if isinstance(self.ids, str) else self.ids
         object.__setattr__(self, "ids", tuple(map(bounded, ids)))
 
     def matches(self, letter: FailedMessage) -> bool:
+        """Whether a message meets the conditions, apart from `subscription` and `outbox`."""
         return (
             (not self.ids or letter.id in self.ids)
             and letter.seq in self.seqs
@@ -122,7 +150,15 @@ ALL = Selection()
 
 @dataclass(frozen=True)
 class Entry:
-    """A failed attempt, whose `event` is its reason, or a replay, release, early retry or discard."""
+    """One thing that happened to a message in an inbox. `str` gives it in words.
+
+    Attributes:
+        at: When it happened.
+        attempt: The number of a failed attempt; otherwise 0.
+        event: A failed attempt's reason, or replayed, released, retried or discarded.
+        error: A failed attempt's error, in one line.
+        traceback: Its traceback, if it has one.
+    """
 
     at: datetime
     attempt: int
@@ -141,6 +177,16 @@ class Entry:
 
 @dataclass(frozen=True)
 class DeadLetterDetail(DeadLetter):
+    """A dead letter with its content and its attempts.
+
+    Attributes:
+        body_base64: Its exact bytes, in a form that JSON can hold.
+        body_text: The same as text, with escapes for what is no UTF-8.
+        headers: Its AMQP headers.
+        properties: Its other AMQP properties.
+        history: Its failed attempts and repairs, oldest first. The outbox keeps none.
+    """
+
     body_base64: str
     body_text: str
     headers: dict[str, Any]
@@ -149,12 +195,18 @@ class DeadLetterDetail(DeadLetter):
 
     @property
     def body(self) -> bytes:
+        """Its exact bytes."""
         return base64.b64decode(self.body_base64)
 
 
 @dataclass(frozen=True)
 class Wording:
-    """One exact text of an error, and how many messages have it."""
+    """One exact text of an error.
+
+    Attributes:
+        error: The text.
+        count: How many messages have it.
+    """
 
     error: str
     count: int
@@ -162,23 +214,31 @@ class Wording:
 
 @dataclass(frozen=True)
 class DeadGroup:
-    """Dead letters with one cause. Their errors may still be worded differently, as "HTTP 404" and "HTTP 503"."""
+    """Dead letters with one cause. Their errors may still be worded differently, as "HTTP 404" and "HTTP 503".
+
+    Attributes:
+        group: Selects these letters, as `Selection(group=...)`.
+        count: How many there are.
+        first: The one that arrived first.
+        last_failed_at: When the latest of them died.
+        fingerprint: The sum of their fingerprints, which tells later whether they are still the same ones.
+        last_seq: The highest of their numbers.
+        wordings: The three commonest, or as many as there are.
+        other_wordings: How many more there are.
+    """
 
     group: str
-    """Selects these letters, as `Selection(group=...)`."""
     count: int
     first: DeadLetter
     last_failed_at: datetime
     fingerprint: int
-    """The sum of its letters' fingerprints, which tells later whether they are still the same ones."""
     last_seq: int
     wordings: tuple[Wording, ...]
-    """The three commonest, or as many as there are."""
     other_wordings: int
-    """How many more there are."""
 
 
 def select_dead(sql: Sql, service: Declaration, selection: Selection) -> Iterator[DeadLetter]:
+    """The dead letters of a selection, read a page at a time."""
     for subscription, queue_table in _selected_queues(sql, service, selection).items():
         for row, traceback in letters.dead(sql, queue_table, selection.seqs):
             if selection.matches(letter := _dead_letter(service, subscription, row, traceback)):
@@ -186,6 +246,7 @@ def select_dead(sql: Sql, service: Declaration, selection: Selection) -> Iterato
 
 
 def select_retrying(sql: Sql, service: Declaration, selection: Selection) -> Iterator[RetryingMessage]:
+    """The retrying messages of a selection."""
     for subscription, queue_table in _selected_queues(sql, service, selection).items():
         for row in letters.retrying(sql, queue_table, selection.seqs):
             if selection.matches(message := _retrying_message(service, subscription, row)):
@@ -244,7 +305,14 @@ def _failed_message(service: Declaration, subscription: str | None, row: Pending
 def dead_letters(
     service: Declaration, selection: Selection = ALL, *, limit: int | None = None, offset: int = 0
 ) -> list[DeadLetter]:
-    """The outbox's, then each subscription's, in the order in which they arrived."""
+    """List dead letters: the outbox's, then each subscription's, in the order in which they arrived.
+
+    Args:
+        service: The service.
+        selection: Which ones; by default all.
+        limit: The most to return.
+        offset: How many to skip first.
+    """
     end = None if limit is None else offset + limit
     return run(service, lambda sql: list(islice(select_dead(sql, service, selection), offset, end)))
 
@@ -252,7 +320,14 @@ def dead_letters(
 def retrying(
     service: Declaration, selection: Selection = ALL, *, limit: int | None = None, offset: int = 0
 ) -> list[RetryingMessage]:
-    """The messages that have failed and will be tried again, in the same order as `dead_letters`."""
+    """List the messages that have failed and will be tried again, in the same order as `dead_letters`.
+
+    Args:
+        service: The service.
+        selection: Which ones; by default all.
+        limit: The most to return.
+        offset: How many to skip first.
+    """
     end = None if limit is None else offset + limit
     return run(service, lambda sql: list(islice(select_retrying(sql, service, selection), offset, end)))
 
@@ -260,7 +335,13 @@ def retrying(
 def dead_letter_details(
     service: Declaration, selection: Selection = ALL, *, limit: int | None = None
 ) -> list[DeadLetterDetail]:
-    """Dead letters with their bytes, headers and attempts. One id may be dead in several subscriptions."""
+    """Read dead letters with their bytes, headers and attempts. One id may be dead in several subscriptions.
+
+    Args:
+        service: The service.
+        selection: Which ones; by default all.
+        limit: The most to return.
+    """
 
     def read(sql: Sql) -> list[DeadLetterDetail]:
         places, found = queue_tables(sql, service), []
@@ -286,11 +367,17 @@ def dead_letter_details(
 
 
 def history(sql: Sql, seq: int) -> tuple[Entry, ...]:
+    """The latest entries in the journal of the inbox message with this number, oldest first."""
     return tuple(Entry(moment(at), *rest) for at, *rest in letters.journal(sql, seq))
 
 
 def dead_groups(service: Declaration, selection: Selection = ALL) -> list[DeadGroup]:
-    """Dead letters by their cause, the commonest first."""
+    """Count dead letters by their cause, the commonest first.
+
+    Args:
+        service: The service.
+        selection: Which letters to count; by default all.
+    """
 
     def read(sql: Sql) -> list[DeadGroup]:
         # Only totals are kept, since there may be more letters than fit in memory.

@@ -51,16 +51,19 @@ class Leftover:
 
     @property
     def has_messages(self) -> bool:
+        """Whether anything waits in it, as far as could be read."""
         return bool(self.waiting or self.dead or self.scheduled or self.queued)
 
     @property
     def text(self) -> str:
+        """What it is and what it holds, in words."""
         if self.kind == "service":
             return f"no process runs the service {self.name}, which has {self.contents}"
         return f"no code handles the subscription {self.name}, which has {self.contents}"
 
     @property
     def fix(self) -> str:
+        """The commands that move it or remove it."""
         if self.kind == "service":
             move = command("rename", "--service", self.name)
             return f"start it, or if {self.successor} is its new name, move its messages with `{move}`"
@@ -86,11 +89,14 @@ def leftovers(
 
 
 class Found(NamedTuple):
+    """A leftover as the database knows it, and the names of its queues, which have yet to be measured."""
+
     leftover: Leftover
     queues: list[str]
 
 
 def with_queues(service: Declaration, found: list[Found], timeout: float | None) -> list[Leftover]:
+    """The leftovers with what waits for them at the broker. With no `timeout`, the broker is not asked."""
     if service.broker is None or timeout is None:
         return [one.leftover for one in found]
     inspect = service.broker.inspect
@@ -118,6 +124,7 @@ def _read(sql: Sql, service: Declaration, known_services: set[str]) -> Iterator[
 
 
 def of_subscription(sql: Sql, service: Declaration, name: str) -> Found:
+    """What the subscription of this full name has left in the database."""
     waiting, dead = _count(sql, holds.inbox_table(name))
     waits = fills.read_all(sql)
     awaiting = [
@@ -150,6 +157,7 @@ def _likely_successor(sql: Sql, service: Declaration, name: str) -> str | None:
 
 
 def of_service(sql: Sql, service: Declaration, name: str) -> Found:
+    """What the service of this full name has left in the database, with all its subscriptions."""
     queues = [queue for queue, one in renames.subscriptions(sql).items() if one.service == name]
     unsent, dead = _count(sql, holds.outbox_table(name))
     inboxes = [_count(sql, holds.inbox_table(queue)) for queue in queues]

@@ -1,14 +1,15 @@
 """The wider picture: who sends what to whom, rates and lag over time, and held keys."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from datetime import datetime
 
 from dostavka.contracts import spec_of
 from dostavka.declarations.declaration import Declaration
-from dostavka.operations.common import OperationError, moment, queue_tables, run, split_key, subscription_name
+from dostavka.operations.common import OperationError, moment, queue_tables, run, subscription_name
 from dostavka.operations.letters import DeadLetter, RetryingMessage, as_failed
 from dostavka.operations.waits import Snapshot, Wait
+from dostavka.store.records import split_key
 from dostavka.store.reports import counts, letters, progress
 from dostavka.store.sql import Sql
 
@@ -18,19 +19,33 @@ _ALL_ROWS = 2**62
 
 @dataclass(frozen=True)
 class MappedService:
+    """One service on the map.
+
+    Attributes:
+        name: Its name.
+        namespace: Its namespace.
+        declared: The types in its `publishes=`.
+        seen: The types among its latest messages.
+        subscriptions: The types that each subscription handles.
+    """
+
     name: str
     namespace: str
     declared: tuple[str, ...]
-    """The types in its `publishes=`."""
     seen: tuple[str, ...]
-    """The types among its latest messages."""
     subscriptions: dict[str, tuple[str, ...]]
-    """The types that each subscription handles."""
 
 
 @dataclass(frozen=True)
 class Flow:
-    """One type's way. An end is None if it is none of the services mapped."""
+    """One type's way from a producer to a subscription. An end is None if it is none of the services mapped.
+
+    Attributes:
+        type: The message type.
+        producer: The service that sends it.
+        service: The service that takes it.
+        subscription: The subscription in which it does.
+    """
 
     type: str
     producer: str | None
@@ -40,6 +55,13 @@ class Flow:
 
 @dataclass(frozen=True)
 class ServiceMap:
+    """Who sends what to whom.
+
+    Attributes:
+        services: Each service, in the order given.
+        flows: Every pair of a type's producer and subscription, within a namespace.
+    """
+
     services: tuple[MappedService, ...]
     flows: tuple[Flow, ...]
 
@@ -66,22 +88,40 @@ class Point:
 
 @dataclass(frozen=True)
 class HeldKey:
+    """A key whose later messages wait for an earlier one.
+
+    Attributes:
+        service: The service in whose database it is held.
+        subscription: None for the outbox.
+        key: The key.
+        key_space: Its space, if any.
+        id: The id of the message that holds it.
+        type: That message's type.
+        since: When that message came to this inbox or outbox.
+        behind: How many messages wait behind it.
+        wait: Why that message waits.
+        message: That message, if it has failed and has not been replayed since.
+    """
+
     service: str
     subscription: str | None
     key: str | None
     key_space: str | None
     id: str
-    """The message that holds it."""
     type: str
     since: datetime
     behind: int
     wait: Wait
     message: DeadLetter | RetryingMessage | None
-    """The message that holds it, if that one has failed and has not been replayed since."""
 
 
 def service_map(*services: Declaration, offline: Collection[Declaration] = ()) -> ServiceMap:
-    """Those also named in `offline` are mapped from their code alone, without reading their databases."""
+    """Map which service sends which types to which subscriptions.
+
+    Args:
+        *services: The services to map.
+        offline: Those of them to map from their code alone, without reading their databases.
+    """
     mapped = tuple(
         MappedService(
             service.name,
@@ -157,50 +197,58 @@ def held_keys(
     limit: int = 100,
     offset: int = 0,
 ) -> list[HeldKey]:
-    """The keys that wait for a message: one subscription's, or the outbox's and then every subscription's.
+    """List the keys that wait for a retrying or dead message, oldest first.
 
-    With `containing`, only the keys that have this text in them, in any case.
+    Args:
+        service: The service.
+        subscription: Only this one's. By default the outbox's, and then every subscription's.
+        containing: Only keys that have this text in them, in any case.
+        limit: The most to return.
+        offset: How many to skip first.
     """
     text = containing.casefold()
 
     def read(sql: Sql) -> list[HeldKey]:
         snapshot, end = Snapshot(sql, service), offset + limit
-        names = (
-            list(snapshot.queue_tables)
-            if subscription is None
-            else [subscription_name(sql, service, subscription)]
-        )
+        names = list(snapshot.queue_tables)
+        if subscription is not None:
+            names = [subscription_name(sql, service, subscription)]
         # Filtered here, because each database has its own idea of case.
-        matches = [
+        matches: list[tuple[str | None, str, int]] = [
             (name, key, seq)
             for name in names
             for key, seq in counts.holds(sql, snapshot.queue_tables[name], _ALL_ROWS if text else end)
-            if text in (split_key(key)[0] or "").casefold()
+            if text in split_key(key)[0].casefold()
         ]
-        page = matches[offset:end]
-        found = []
+        found: list[HeldKey] = []
         for name in names:
-            if not (seqs := {key: seq for place, key, seq in page if place == name}):
-                continue
-            heads = letters.pending(sql, snapshot.queue_tables[name], list(seqs.values()))
-            behind = counts.behind(sql, snapshot.queue_tables[name], list(seqs))
-            for key, seq in seqs.items():
-                if head := heads.get(seq):  # otherwise it is done, and its hold about to be lifted
-                    since, wait = moment(head.entered_at), snapshot.pending(sql, name, head)
-                    message = as_failed(sql, service, name, snapshot.queue_tables[name], head)
-                    found.append(
-                        HeldKey(
-                            service.name,
-                            name,
-                            *split_key(key),
-                            head.id,
-                            head.type,
-                            since,
-                            behind[key],
-                            wait,
-                            message,
-                        )
-                    )
+            if holds := {key: seq for place, key, seq in matches[offset:end] if place == name}:
+                found += _held_in(sql, snapshot, name, holds)
         return found
 
     return run(service, read)
+
+
+def _held_in(
+    sql: Sql, snapshot: Snapshot, subscription: str | None, holds: dict[str, int]
+) -> Iterator[HeldKey]:
+    """`holds` has the number of the message that each stored key waits for."""
+    service, queue_table = snapshot.service, snapshot.queue_tables[subscription]
+    holders = letters.pending(sql, queue_table, list(holds.values()))
+    behind = counts.behind(sql, queue_table, list(holds))
+    for stored, seq in holds.items():
+        if (holder := holders.get(seq)) is None:
+            continue  # it is done, and its hold about to be lifted
+        key, key_space = split_key(stored)
+        yield HeldKey(
+            service=service.name,
+            subscription=subscription,
+            key=key,
+            key_space=key_space,
+            id=holder.id,
+            type=holder.type,
+            since=moment(holder.entered_at),
+            behind=behind[stored],
+            wait=snapshot.pending(sql, subscription, holder),
+            message=as_failed(sql, service, subscription, queue_table, holder),
+        )

@@ -10,11 +10,10 @@ from pydantic_core import from_json
 from dostavka.contracts import spec_of, stored_key
 from dostavka.contracts.keys import as_attribute
 from dostavka.declarations.declaration import Declaration
-from dostavka.operations.common import split_key
 from dostavka.store import erasure
 from dostavka.store.erasure import FoundRow, PersonalTable
 from dostavka.store.processors import INTERNAL_KEY_SPACE
-from dostavka.store.records import SEPARATOR
+from dostavka.store.records import SEPARATOR, split_key
 from dostavka.store.sql import Sql
 
 # In a value that a processor sends on to a new key, the key that it came from.

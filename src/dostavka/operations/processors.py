@@ -13,7 +13,7 @@ from dostavka.declarations.declaration import Declaration
 from dostavka.declarations.subscription import Subscription
 from dostavka.errors import ConfigurationError
 from dostavka.store import processors
-from dostavka.store.records import SEPARATOR
+from dostavka.store.records import SEPARATOR, split_key
 from dostavka.store.sql import Row
 
 _PAGE = 1000
@@ -22,6 +22,14 @@ _LAST_MOMENT = int(datetime(9999, 12, 31, tzinfo=UTC).timestamp()) * processors.
 
 @dataclass(frozen=True)
 class OpenWindow:
+    """A window that has not emitted its result yet.
+
+    Attributes:
+        start: Its first moment, in event time.
+        end: Where it ends, in event time.
+        value: What it has gathered so far.
+    """
+
     start: datetime
     end: datetime
     value: Any
@@ -29,7 +37,19 @@ class OpenWindow:
 
 @dataclass(frozen=True)
 class KeyState:
-    """`stage` counts the changes of key before the step. All times but `fires_at` are event times."""
+    """What one stage of a processor remembers of one key. All times but `fires_at` are event times.
+
+    Attributes:
+        key: The key.
+        key_space: Its space, if any.
+        stage: How many changes of key come before the step.
+        state: The step's own value.
+        timers: When each timer is due, by its name.
+        expires: When `state` is deleted.
+        windows: Those that are open.
+        waiting: How many values from other keys wait to be put in order.
+        fires_at: When each timer will fire, if the processor keeps up and no newer event of the key makes it sooner.
+    """
 
     key: str
     key_space: str | None
@@ -39,13 +59,21 @@ class KeyState:
     expires: datetime | None
     windows: list[OpenWindow]
     waiting: int
-    """Values from other keys that wait to be put in order."""
     fires_at: dict[str, datetime]
-    """When each timer will fire, if the processor keeps up and no newer event of the key makes it sooner."""
 
 
 @dataclass(frozen=True)
 class LateEvent:
+    """An event that came after its window had closed, in a processor with no `late=` sink.
+
+    Attributes:
+        entry: Its number, for `after=` and `forget_late`.
+        noticed_at: When it was handled.
+        key: Its key.
+        time: Its event time.
+        value: What reached the window.
+    """
+
     entry: int
     noticed_at: datetime
     key: str
@@ -59,7 +87,14 @@ def names(service: Declaration) -> list[str]:
 
 
 def key_states(service: Declaration, processor: str, *, after: str = "", limit: int = 100) -> list[KeyState]:
-    """The first keys that sort after `after`."""
+    """List what a processor remembers, in the order of the keys.
+
+    Args:
+        service: The service that runs the processor.
+        processor: The processor's name.
+        after: Start with the first key that sorts after this one.
+        limit: The most keys to return. A key has an entry for each stage that remembers it.
+    """
     subscription = _find(service, processor)
     # Past the key in every key space too.
     rows = service.database.connection().run(
@@ -69,7 +104,13 @@ def key_states(service: Declaration, processor: str, *, after: str = "", limit: 
 
 
 def key_state(service: Declaration, processor: str, key: object) -> list[KeyState]:
-    """What each stage remembers of a key."""
+    """Read what each stage of a processor remembers of one key.
+
+    Args:
+        service: The service that runs the processor.
+        processor: The processor's name.
+        key: The key, without its key space.
+    """
     subscription = _find(service, processor)
     keys = {stored_key(key), *(stored_key(key, spec.key_space) for spec in subscription.reader.specs)}
     rows = service.database.connection().run(processors.of_keys, subscription.queue_name, sorted(keys))
@@ -79,7 +120,15 @@ def key_state(service: Declaration, processor: str, key: object) -> list[KeyStat
 def late_events(
     service: Declaration, processor: str, *, key: object = None, after: int = 0, limit: int = 100
 ) -> list[LateEvent]:
-    """The first events after the entry `after` that came when their windows had closed: all, or one key's."""
+    """List the events that came when their windows had closed, oldest first.
+
+    Args:
+        service: The service that runs the processor.
+        processor: The processor's name.
+        key: Only this key's.
+        after: Start after the event with this `entry`.
+        limit: The most to return.
+    """
     events = _all_late_events(service, _find(service, processor).queue_name, after)
     if key is not None:
         events = (event for event in events if event.key == stored_key(key))
@@ -96,6 +145,13 @@ def _all_late_events(service: Declaration, queue: str, after: int) -> Iterator[L
 
 
 def forget_late(service: Declaration, processor: str, entries: list[int]) -> int:
+    """Delete late events for good, in one statement. Returns how many there were.
+
+    Args:
+        service: The service that runs the processor.
+        processor: The processor's name.
+        entries: Their `entry` numbers.
+    """
     name = _find(service, processor).queue_name
     return service.database.connection().run(processors.forget_late, name, entries) if entries else 0
 
@@ -128,13 +184,13 @@ def _time_left(pending: dict[str, Any], due: int, idle: int) -> int:
 
 def _key_state(row: Row, graces: dict[int, int], idle: int, now: int) -> KeyState:
     stored, stage, state, text = row
-    key, _, space = stored.partition(SEPARATOR)
+    key, space = split_key(stored)
     pending = from_json(text or "{}")
     timers: dict[str, int] = pending.get("timers", {})
     grace = graces.get(stage, 0)
     return KeyState(
         key,
-        space or None,
+        space,
         stage,
         None if state is None else from_json(state),
         {name: _moment(due) for name, due in timers.items()},

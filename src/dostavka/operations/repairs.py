@@ -38,17 +38,23 @@ _END_OF_TIME = 1e12
 
 @dataclass(frozen=True)
 class Repair(Generic[Failed]):
-    """What a replay, an early retry or a discard has done."""
+    """What a replay, an early retry or a discard has done.
+
+    Attributes:
+        changed: The messages, as they were before.
+        unreadable: Left as they were by a replay, because the service's code still cannot tell what they are.
+    """
 
     changed: tuple[Failed, ...]
     unreadable: tuple[Failed, ...] = ()
-    """Left as they were by a replay, because the service's code still cannot tell what they are."""
 
 
 class RepairInterrupted(DatabaseError):
     """The database failed during a repair. What was done stays done, and repeating the repair does the rest.
 
-    `changed` holds the messages that were repaired. `uncertain` holds those whose commit got no answer.
+    Attributes:
+        changed: The messages that were repaired.
+        uncertain: Those whose commit got no answer.
     """
 
     def __init__(
@@ -61,6 +67,17 @@ class RepairInterrupted(DatabaseError):
 
 @dataclass(frozen=True)
 class Resent:
+    """What `resend` has put back in the outbox.
+
+    Attributes:
+        service: The producer.
+        subscription: Where the copies go.
+        messages: How many there are.
+        since: The start of the range that was asked for.
+        until: Its end.
+        first_fill: Whether copies older than the subscription's receipts are let through.
+    """
+
     service: str
     subscription: str
     messages: int
@@ -74,7 +91,14 @@ def replay(
 ) -> Repair[DeadLetter]:
     """Give dead letters a fresh set of attempts, each in its old place in its key. Twice is harmless.
 
-    `by` names who asked, for the log. Raises `RepairInterrupted` if the database fails midway.
+    Args:
+        service: The service.
+        which: A `Selection`, `ALL`, or dead letters that were listed before.
+        by: Who asked, for the log.
+
+    Raises:
+        OperationError: The selection names an id or a subscription that the service does not know.
+        RepairInterrupted: The database failed midway. It commits 100 at a time, and those stay done.
     """
     unreadable = []
 
@@ -97,7 +121,17 @@ def replay(
 def discard(
     service: Declaration, which: Selection | Sequence[DeadLetter], *, by: str = "the application"
 ) -> Repair[DeadLetter]:
-    """Delete dead letters for good, and let their keys go on. The arguments are as for `replay`."""
+    """Delete dead letters for good, and let their keys go on. Their receipts stay, so repeats do not return.
+
+    Args:
+        service: The service.
+        which: A `Selection`, `ALL`, or dead letters that were listed before.
+        by: Who asked, for the log.
+
+    Raises:
+        OperationError: The selection names an id or a subscription that the service does not know.
+        RepairInterrupted: The database failed midway. It commits 100 at a time, and those stay done.
+    """
 
     def remove(sql: Sql, queue_table: QueueTable, letter: DeadLetter) -> bool:
         if letter.subscription is None:
@@ -111,9 +145,18 @@ def discard(
 def retry_now(
     service: Declaration, which: Selection | Sequence[RetryingMessage], *, by: str = "the application"
 ) -> Repair[RetryingMessage]:
-    """Make the next attempt of retrying messages due at once. The arguments are as for `replay`.
+    """Make the next attempt of retrying messages due at once.
 
     That attempt counts like any other. A message that is due already is left as it is.
+
+    Args:
+        service: The service.
+        which: A `Selection`, `ALL`, or retrying messages that were listed before.
+        by: Who asked, for the log.
+
+    Raises:
+        OperationError: The selection names an id or a subscription that the service does not know.
+        RepairInterrupted: The database failed midway. It commits 100 at a time, and those stay done.
     """
 
     def make_due(sql: Sql, queue_table: QueueTable, message: RetryingMessage) -> bool:
@@ -128,9 +171,18 @@ def retry_now(
 def discard_retrying(
     service: Declaration, which: Selection | Sequence[RetryingMessage], *, by: str = "the application"
 ) -> Repair[RetryingMessage]:
-    """Delete retrying messages for good, and let their keys go on. The arguments are as for `replay`.
+    """Delete retrying messages for good, and let their keys go on.
 
     An attempt that is running meanwhile is rolled back, though its calls to other systems stay made.
+
+    Args:
+        service: The service.
+        which: A `Selection`, `ALL`, or retrying messages that were listed before.
+        by: Who asked, for the log.
+
+    Raises:
+        OperationError: The selection names an id or a subscription that the service does not know.
+        RepairInterrupted: The database failed midway. It commits 100 at a time, and those stay done.
     """
 
     def remove(sql: Sql, queue_table: QueueTable, message: RetryingMessage) -> bool:
@@ -228,12 +280,21 @@ def resend(
     progress: Progress | None = None,
     by: str = "the application",
 ) -> Resent:
-    """Send what the service wrote from `since` up to `until` again, to one subscription of its namespace.
+    """Send what a service wrote in a range of time again, to one subscription of its namespace.
 
     It needs only the producer's database. The copies keep their order, but follow the subscription's live
     messages unless it waits for history; `fill` puts them first. It commits in batches, and if it is interrupted
-    it can be repeated, since receipts absorb the repeats. `progress` is called after each batch, with the
-    number of messages done and the total.
+    it can be repeated, since receipts absorb the repeats.
+
+    Args:
+        service: The producer.
+        to: The subscription's name.
+        since: The start of the range, with a time zone; by default that of the history.
+        until: Its end, which is not included; by default now.
+        first_fill: The subscription is new. Otherwise a copy that is older than its receipts becomes a dead letter,
+            since it may have been handled before.
+        progress: Called after each batch, with the number of messages done and the total.
+        by: Who asked, for the log.
     """
     if any(bound is not None and bound.utcoffset() is None for bound in (since, until)):
         raise OperationError("since and until need a time zone, as in datetime.now(UTC)")
@@ -268,13 +329,28 @@ def _target(service: Declaration, to: str) -> str:
 
 
 def pause(service: Declaration, *subscriptions: str, by: str = "the application") -> list[str]:
-    """Stop handling in these subscriptions, or in all. Running handlers finish, and messages still arrive."""
+    """Stop handling in some subscriptions, in every process and across restarts. Returns their names.
+
+    Running handlers finish, and messages still arrive.
+
+    Args:
+        service: The service.
+        *subscriptions: Their names; by default all of them.
+        by: Who asked, for the log.
+    """
     return run(
         service, _set, service, subscriptions, lambda sql, q: registry.set_paused(sql, q, True), "paused", by
     )
 
 
 def resume(service: Declaration, *subscriptions: str, by: str = "the application") -> list[str]:
+    """Go on handling after a pause, and end any slow-down of a failing handler. Returns the subscriptions' names.
+
+    Args:
+        service: The service.
+        *subscriptions: Their names; by default all of them.
+        by: Who asked, for the log.
+    """
     return run(
         service,
         _set,
@@ -287,7 +363,13 @@ def resume(service: Declaration, *subscriptions: str, by: str = "the application
 
 
 def clear_gap(service: Declaration, *subscriptions: str, by: str = "the application") -> list[str]:
-    """Stop reporting a gap, once every producer has given its history. One that waited for that goes on."""
+    """Stop reporting a gap, once what was missed has been sent again. Returns the subscriptions' names.
+
+    Args:
+        service: The service.
+        *subscriptions: Their names; by default all of them.
+        by: Who asked, for the log.
+    """
     names = run(service, _set, service, subscriptions, registry.clear_gap, "cleared the gap of", by)
     waiting = run(service, fills.read_all)
     for one in service.handled:

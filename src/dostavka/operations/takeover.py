@@ -38,6 +38,7 @@ class Counter:
         self.add(0)
 
     def add(self, count: int) -> None:
+        """Count some more as done, and tell whoever shows the progress."""
         self.done += count
         if self._progress is not None:
             self._progress(min(self.done, self.total), self.total)
@@ -64,10 +65,12 @@ def running(sql: Sql, service: str, subscription: str | None = None) -> list[tup
 
 
 def describe(report: dict[str, Any]) -> str:
+    """A process in words, from its heartbeat's report."""
     return f"the process {report.get('pid')} on {report.get('host')}"
 
 
 def require_stopped(sql: Sql, service: str, subscription: str | None, what: str) -> None:
+    """Raise `OperationError` if a process still runs the service, or this subscription of it."""
     if found := running(sql, service, subscription):
         raise OperationError(f"{describe(found[0][1])} still runs {what}; stop it, or let the deploy finish")
 

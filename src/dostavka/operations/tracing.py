@@ -16,14 +16,13 @@ from dostavka.operations.common import (
     run,
     short_name,
     spellings,
-    split_key,
     subscription_name,
 )
 from dostavka.operations.journeys import Caused, Journey, Reception, Trace, timeline
 from dostavka.operations.letters import Entry, history
 from dostavka.operations.waits import Snapshot, Wait
 from dostavka.store import holds, inbox
-from dostavka.store.records import State, route_to, split_route
+from dostavka.store.records import State, route_to, split_key, split_route
 from dostavka.store.reports import letters, search
 from dostavka.store.reports.search import Match, Receipt, Unsent, Written
 from dostavka.store.sql import Sql
@@ -65,10 +64,16 @@ def trace(
     limit: int = 50,
     offset: int = 0,
 ) -> Trace:
-    """The messages whose id, key (in any key space) or correlation id is `term`.
+    """Follow messages from their producer's commit to each subscriber's, and say why they wait.
 
-    Those that still wait in an inbox or outbox are chosen first, from the oldest, and then the others from
-    the latest. `offset` skips that many, and `limit` takes the next ones.
+    Those that still wait in an inbox or outbox are chosen first, from the oldest, and then the others from the latest.
+
+    Args:
+        term: A message id, a key in any key space, or a correlation id.
+        *services: The producer and the subscribers. Each knows only its own part.
+        by: Which of the three `term` is; by default any.
+        limit: The most messages to return, up to 1,000.
+        offset: How many to skip first.
     """
     if not services:
         raise OperationError("name the services to look in, as in trace(message_id, shop, catalog)")
@@ -112,7 +117,16 @@ def trace_pasted(term: str, *services: Declaration, **options: Any) -> Trace:
 def has_handled(
     service: Declaration, message_id: str, *, subscription: str | None = None, source: str | None = None
 ) -> bool:
-    """Whether a subscription, by default the one named after the service, has committed a message's effect."""
+    """Whether a subscription has durably committed a message's effect.
+
+    It is false for a discarded message, and again once the receipt has expired.
+
+    Args:
+        service: The subscriber.
+        message_id: The message's id.
+        subscription: By default the one named after the service.
+        source: Who sent it, if several senders may use one id.
+    """
 
     def read(sql: Sql) -> bool:
         queue = queue_tables(sql, service)[subscription_name(sql, service, subscription or service.name)].name

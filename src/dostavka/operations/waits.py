@@ -5,7 +5,7 @@ from datetime import datetime
 
 from dostavka.declarations.declaration import Declaration
 from dostavka.gaps.reports import explanation
-from dostavka.operations.backlogs import processes, relay_problem
+from dostavka.operations.backlogs import processes, relay_problem, stalled_for
 from dostavka.operations.common import command, maybe_moment, queue_tables, replay_command, rfc3339, span
 from dostavka.operations.filling import waiting_advice
 from dostavka.store import fills, gaps, leases, slowdowns
@@ -17,17 +17,24 @@ from dostavka.store.sql import Sql
 
 @dataclass(frozen=True)
 class Wait:
+    """Why a message is not done yet.
+
+    Attributes:
+        state: dead, held, paused, no_worker, no_relay, unrouted, scheduled, retrying, tripped, stalled, blocked,
+            running, queued, in_transit or missed.
+        why: The same in words.
+        service: The service that APP stands for in `fix`.
+        fix: The command that sets it going. None if it will go on by itself.
+        due_at: When a delayed or retrying message is due.
+        behind: The id of the message that holds its key.
+    """
+
     state: str
-    """dead, held, paused, no_worker, no_relay, unrouted, scheduled, retrying, tripped, blocked, running,
-    queued, in_transit or missed."""
     why: str
     service: str
-    """The service that APP stands for in `fix`."""
     fix: str | None = None
-    """None if it will go on by itself."""
     due_at: datetime | None = None
     behind: str | None = None
-    """The id of the message that holds its key."""
 
 
 class Snapshot:
@@ -45,11 +52,13 @@ class Snapshot:
         self._paused = {row[0] for row in rows if row[2] is not None}
         self._waiting = fills.read_all(sql)
         self._slowed_types = {queue: slowdowns.current(sql, queue) for queue in self.queues}
+        self._stalled = {queue: stalled_for(sql, service, queue) for queue in self.queues}
 
     def _wait(self, state: str, why: str, fix: str | None = None) -> Wait:
         return Wait(state, why, self.service.name, fix)
 
     def scheduled(self, due_at: float) -> Wait:
+        """For a delayed message that has not reached the outbox yet."""
         if due_at > self.now:
             wait = self._wait("scheduled", f"it is scheduled, and due in {span(due_at - self.now)}")
         else:
@@ -106,6 +115,7 @@ class Snapshot:
         return self._wait("no_worker", f"no process is running {subscription}", command("run"))
 
     def committing(self) -> Wait:
+        """For a message whose handler's commit did not wait for the disk."""
         return self._wait(
             "running", "its handler has committed, and the database is about to make that durable"
         )
@@ -119,6 +129,9 @@ class Snapshot:
             left = span(max(0.0, row.due_at - self.now))
             wait = self._wait("retrying", f"attempt {row.attempts + 1} is due in {left}, after {row.error}")
             return replace(wait, due_at=maybe_moment(row.due_at))
+        if queue is not None and (seconds := self._stalled[queue]):
+            why = f"{subscription} is stalled: it has work, and has finished none for {span(seconds)}"
+            return self._wait("stalled", why, command("doctor"))
         if queue is not None and leases.is_claimed(sql, queue, row.seq):
             return self._wait("running", "a worker has taken it")
         return self._wait("queued", f"it is in line for {'a worker' if queue else 'the relay'}")

@@ -20,7 +20,7 @@ from pydantic_core import from_json, to_json
 from dostavka.contracts import Message
 from dostavka.processors.codec import StateError
 from dostavka.store.processors import NOTHING, SECOND, Stored
-from dostavka.store.records import SEPARATOR
+from dostavka.store.records import split_key
 
 Emit = Callable[[Any, int | None], None]
 """Takes a result and its event time."""
@@ -76,7 +76,7 @@ class KeyState:
     @property
     def key(self) -> str:
         """The key as the user wrote it, without its key space."""
-        return self.stored_key.partition(SEPARATOR)[0]
+        return split_key(self.stored_key)[0]
 
 
 class StatefulStep(ABC):

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from dostavka.store.holds import absent
-from dostavka.store.records import SEPARATOR, Arrival, State
+from dostavka.store.records import SEPARATOR, Arrival, State, split_key
 from dostavka.store.sql import Sql
 
 ERASED = "(erased)"
@@ -200,7 +200,7 @@ def id_reveals_key(message_id: str, stored_key: str | None) -> bool:
     """Whether an id is made from its own message's key, as in "welcome:ann@example.com"."""
     if stored_key is None:
         return False
-    key = stored_key.partition(SEPARATOR)[0]
+    key, _ = split_key(stored_key)
     return key in message_id and is_distinctive(key)
 
 

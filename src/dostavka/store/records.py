@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from enum import IntEnum, StrEnum
-from typing import Any
+from typing import Any, overload
 
 from pydantic_core import from_json
 
@@ -27,6 +27,18 @@ class State(IntEnum):
     DEAD = 2
     PARKED = 3  # behind an earlier message of its key
     UNROUTED = 4  # outbox only
+
+
+@overload
+def split_key(stored: str) -> tuple[str, str | None]: ...
+@overload
+def split_key(stored: str | None) -> tuple[str | None, str | None]: ...
+def split_key(stored: str | None) -> tuple[str | None, str | None]:
+    """A stored key's value and its key space."""
+    if stored is None or SEPARATOR not in stored:
+        return stored, None
+    value, _, space = stored.rpartition(SEPARATOR)
+    return value, space
 
 
 def route_to(exchange: str | None, routing_key: str) -> str:

@@ -7,8 +7,8 @@ from dostavka.contracts import Message, spec_of
 from dostavka.declarations.declaration import Declaration
 from dostavka.declarations.hooks import Publication
 from dostavka.errors import ContractError
-from dostavka.operations.common import short_name, split_key
-from dostavka.store.records import Delivery, Failure, Outgoing
+from dostavka.operations.common import short_name
+from dostavka.store.records import Delivery, Failure, Outgoing, split_key
 from dostavka.transports.port import Outcome
 
 
