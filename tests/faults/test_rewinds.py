@@ -6,7 +6,8 @@ import threading
 import pytest
 from sqlalchemy import create_engine, text
 
-from dostavka import Retention, operations
+from dostavka import Reject, Retention, operations
+from dostavka.contracts import encode
 from dostavka.gaps import rewinds
 from dostavka.runtime.retention import Cleaner
 from tests import servers
@@ -214,10 +215,9 @@ def test_a_failover_to_a_lagging_replica_loses_no_later_message_and_is_reported(
 
             later, expected = steps(keys=20, each=5)
             world.publish(shop, *later)
-            until(lambda: world.query(catalog, "SELECT count(*) FROM dostavka_receipts") == [(101,)])
-            release.set()
             expected["before"] = [0]
             world.expect(catalog, expected)
+            release.set()
             assert "gone back in time" in until(lambda: gap(operator))
 
             operations.resend(shop, "catalog")
@@ -228,3 +228,63 @@ def test_a_failover_to_a_lagging_replica_loses_no_later_message_and_is_reported(
 def count_effects(url):
     with admin(url) as connection:
         return connection.scalar(text("SELECT count(*) FROM effects"))
+
+
+def test_a_forgotten_messages_failure_is_not_pinned_on_the_one_that_got_its_number(new_world):
+    world = new_world(None)
+    catalog, entered, release = world.service("catalog"), threading.Event(), threading.Event()
+
+    @world.on(catalog, Step)
+    def handle(step, ctx, work):
+        if ctx.id != "newer":
+            entered.set()
+            work.wait(release)
+            raise Reject("forgotten")
+        record(step, ctx, work)
+
+    world.start(catalog)
+    world.cleanup.callback(release.set)
+    world.publish(catalog, Step(key="a", n=0))
+    until(entered.is_set)
+    world.query(catalog, "UPDATE dostavka_inbox SET id = 'newer', body = :body", body=newer_body(catalog))
+
+    release.set()
+
+    world.expect(catalog, {"a": [1]}, timeout=10)
+
+
+def newer_body(service):
+    return encode(Step(key="a", n=1), source=service.name, id="newer").body
+
+
+def test_a_key_does_not_go_on_past_a_commit_that_a_mysql_failover_forgot(new_world):
+    with servers.MariaDB() as server:
+        world = new_world(None, "mysql", lambda dialect: servers.create_database(server.url))
+        catalog, entered, release = world.service("catalog"), threading.Event(), threading.Event()
+
+        @world.on(catalog, Step)
+        def handle(step, ctx, work):
+            if step.n == 1:
+                entered.set()
+                work.wait(release)
+            record(step, ctx, work)
+
+        with world.cleanup:
+            catalog.setup()
+            operations.pause(catalog)
+            world.publish(catalog, *steps(keys=1, each=3)[0])
+            runtime = world.start(catalog)
+            world.cleanup.callback(release.set)
+            until(lambda: world.count(catalog, "inbox") == 3)
+            replica = Backup(world, catalog)
+            operations.resume(catalog)
+            until(entered.is_set)
+
+            # Another server, which lacks the first commit, takes over. Handlers' connections find out first.
+            replica.restore()
+            world.query(catalog, "SET GLOBAL server_id = 2")
+            runtime.engine.pool.replace_all()
+            release.set()
+            operations.resume(catalog)
+
+            world.expect(catalog, {"k0": [0, 1, 2]}, timeout=10)

@@ -12,6 +12,7 @@ from collections.abc import Callable
 
 from dostavka.declarations.declaration import Declaration
 from dostavka.declarations.subscription import Subscription
+from dostavka.errors import ConnectionLost
 from dostavka.handling import recovery
 from dostavka.handling.connections import ConnectionPool
 from dostavka.handling.partitions import Partitions
@@ -101,6 +102,15 @@ class Dispatcher:
 
     def step(self) -> float:
         """Read once. Return the seconds to wait before the next step."""
+        try:
+            return self._step()
+        except ConnectionLost:
+            # The next connection may reach a database that has gone back in time.
+            self.scheduler.reset(Claim(self.scheduler.claim.token, self.scheduler.claim.epoch))
+            self._chores_at = 0.0
+            raise
+
+    def _step(self) -> float:
         epoch = self.presence.epoch
         if not self.presence.holds(epoch):
             return 0.05
@@ -183,7 +193,7 @@ class Dispatcher:
         self._chores_at = min(self._chores_at, time.monotonic() + max(seconds, 0.01))
 
     def _check_claim(self, sql: Sql) -> None:
-        """A claim goes when the server crashes, and when the others take this process for dead."""
+        """A claim goes when the server crashes or is replaced, and when the others take this process for dead."""
         claim = self.scheduler.claim
         token, self._horizon = leases.claim_of(sql, self.name, self.presence.id)
         if token != claim.token:

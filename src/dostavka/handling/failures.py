@@ -107,6 +107,7 @@ class Failures:
     ) -> None:
         def write(sql: Sql) -> None:
             if failure is not None:
+                inbox.require_same(sql, self._name, failed[0])
                 inbox.fail(sql, self._name, failure)
                 if failure.releases_key and failure.key is not None:
                     holds.release(sql, holds.inbox_table(self._name), [failure.key])

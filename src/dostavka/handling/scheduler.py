@@ -95,7 +95,10 @@ class Scheduler:
         """The numbers and lanes of all that is here. What `add` is given next must be read after this call."""
         with self._lock:
             self._forgotten = set()
-            held = [*self._lanes.values(), *(job.deliveries for job in self.running)]
+            # After a failover the number of a job from an older claim may be another message's, which must
+            # not be passed over. If it is still the same message, the end of that job drops the second copy.
+            running = (job.deliveries for job in self.running if job.claim is self.claim)
+            held = [*self._lanes.values(), *running]
             return [delivery.seq for group in held for delivery in group], self._busy | self._lanes.keys()
 
     def add(self, deliveries: list[Delivery]) -> None:

@@ -158,6 +158,13 @@ def is_unflushed(sql: Sql, seq: int) -> bool:
     return bool(sql.rows("SELECT 1 FROM {unflushed} WHERE seq = :seq", seq=seq))
 
 
+def require_same(sql: Sql, subscription: str, delivery: Delivery) -> None:
+    """Raise `Superseded` unless a number is still this ready message's. A failover may have given it to another."""
+    same = f"{{inbox}} WHERE {READY} AND seq = :seq AND id = :id"
+    if not sql.exists(same, subscription=subscription, seq=delivery.seq, id=delivery.id):
+        raise Superseded
+
+
 def fail(sql: Sql, subscription: str, failure: Failure) -> None:
     """Record a failed attempt and hold the message's key, in the caller's transaction or a new one."""
     with sql.transaction():

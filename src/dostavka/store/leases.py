@@ -77,8 +77,9 @@ def release(sql: Sql, subscription: str, process: str, partitions: list[int]) ->
 def open_claim(sql: Sql, subscription: str, process: str, token: str) -> None:
     """Start afresh: only what is read from now on, under this token, can commit."""
     sql.run(
-        "INSERT INTO {claims} (subscription, process, token) VALUES (:subscription, :process, :token) "
-        + sql.dialect.upsert(["subscription", "process"], ["token"]),
+        "INSERT INTO {claims} (subscription, process, token, server)"
+        " VALUES (:subscription, :process, :token, {server}) "
+        + sql.dialect.upsert(["subscription", "process"], ["token", "server"]),
         subscription=subscription,
         process=process,
         token=token,
@@ -89,7 +90,8 @@ def move_horizon(sql: Sql, subscription: str, process: str, token: str, horizon:
     """Note how far a process has read, before it runs any of it. False if its claim is gone."""
     return bool(
         sql.run(
-            f"{{one_plan}} UPDATE {{claims}} SET horizon = :horizon WHERE {_OF_PROCESS} AND token = :token",
+            f"{{one_plan}} UPDATE {{claims}} SET horizon = :horizon"
+            f" WHERE {_OF_PROCESS} AND token = :token AND server = {{server}}",
             subscription=subscription,
             process=process,
             token=token,
@@ -101,7 +103,7 @@ def move_horizon(sql: Sql, subscription: str, process: str, token: str, horizon:
 def claim_of(sql: Sql, subscription: str, process: str) -> tuple[str | None, int]:
     """A process's token and horizon."""
     row = sql.row(
-        f"SELECT token, horizon FROM {{claims}} WHERE {_OF_PROCESS}",
+        f"SELECT token, horizon FROM {{claims}} WHERE {_OF_PROCESS} AND server = {{server}}",
         subscription=subscription,
         process=process,
     )

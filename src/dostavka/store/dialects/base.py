@@ -33,6 +33,7 @@ class Dialect(ABC):
         "body": "body",  # an outbox row's, as bytes
         "by_key": "",  # follows the queue table of an UPDATE, which must find its rows by the table's key
         "one_plan": "",  # starts a statement whose best plan does not depend on a table's size
+        "server": "0",  # a number that differs on each replica, if replicas get a copy of `claims`
         "lock": "FOR UPDATE",
         "skip_locked": "FOR UPDATE SKIP LOCKED",
     }
@@ -252,7 +253,7 @@ class Dialect(ABC):
         return []
 
     def require_claim(self, sql: Sql, receipt: Receipt) -> None:  # noqa: B027
-        """Raise `Superseded` if the server has crashed since the messages were read, and so may have lost commits."""
+        """Raise `Superseded` if the server has crashed or been replaced since the messages were read."""
 
     def flush(self, sql: Sql, process: str) -> None:  # noqa: B027
         """Wait until a process's lazy commits are durable, and record their messages as handled."""

@@ -8,9 +8,9 @@ from typing import Any
 
 import sqlalchemy
 
-from dostavka.errors import ConfigurationError
+from dostavka.errors import ConfigurationError, Superseded
 from dostavka.store.dialects.base import START, Dialect, causes
-from dostavka.store.records import PARTITIONS
+from dostavka.store.records import PARTITIONS, Receipt
 from dostavka.store.schema.table import Table
 from dostavka.store.sql import Row, Sql
 
@@ -42,6 +42,7 @@ class MySQL(Dialect):
     fragments = Dialect.fragments | {
         # Only on the primary key does an UPDATE pass over locked rows that it would not change.
         "by_key": "FORCE INDEX (PRIMARY)",
+        "server": "@@GLOBAL.server_id",
         "partition": f"(CRC32(coalesce(message_key, id)) & {PARTITIONS - 1})",
     }
 
@@ -159,6 +160,13 @@ class MySQL(Dialect):
         # go on to commit each further statement alone.
         level = [] if isolation == "READ COMMITTED" else [f"SET TRANSACTION ISOLATION LEVEL {isolation}"]
         return ["SET autocommit = 0", *level, f"SAVEPOINT {START}"]
+
+    def require_claim(self, sql: Sql, receipt: Receipt) -> None:
+        claim = "{claims} WHERE subscription = :subscription AND token = :token AND server = {server}"
+        if receipt.checks_claim and not sql.exists(
+            claim, subscription=receipt.subscription, token=receipt.token
+        ):
+            raise Superseded
 
     def connections(self, sql: Sql, tag: str) -> list[int]:
         return sql.column(

@@ -28,6 +28,7 @@ TABLES = (
     ),
     # `horizon` is the highest message number that a process has read, and so may be running. A crash
     # of the server empties this table, which is how a process learns that its memory is out of date.
+    # Where a replica gets a copy of it, a claim holds only on the `server` that took it.
     Table(
         "claims",
         """
@@ -35,6 +36,7 @@ TABLES = (
         process name NOT NULL
         token name NOT NULL
         horizon big NOT NULL DEFAULT 0
+        server big NOT NULL DEFAULT 0
         """,
         key="subscription, process",
         hot=True,
