@@ -60,6 +60,13 @@ class Reject(Exception):
     """Raised by a handler: keep this message as a dead letter at once, with no retries."""
 
 
+class StepError(DostavkaError, Reject):
+    """A step is misused, or its result cannot be stored or read. Catching it does not save the attempt.
+
+    A retry would only repeat outside calls, so the message becomes a dead letter at once.
+    """
+
+
 class Superseded(Exception):
     """Within the library: another process has dealt with a message, so this transaction must not commit."""
 

@@ -111,6 +111,7 @@ def test_nothing_of_the_person_is_left_in_any_table(everywhere, cli, caplog):
 
     @world.on(catalog, Step, retry=Retry(attempts=2, delay=0.01), revision="n")
     def handle(event, ctx, work):
+        ctx.step("look up", lambda key: event.note)
         if event.n == 3:
             raise Reject(f"{event.key} is not at {STREET}")
         if event.note and ctx.attempt == 1:
@@ -144,6 +145,7 @@ def test_nothing_of_the_person_is_left_in_any_table(everywhere, cli, caplog):
             [world.count(one, box) for one in services for box in ("outbox", "inbox")] == [1, 0, 0, 2, 0, 0]
         )
     )
+    until(lambda: len(world.query(catalog, "SELECT 1 FROM dostavka_steps")) == 4)
     before = columns_with(world, services, ANN, STREET)
     assert {column.partition(".")[0] for column in before} == {"holds", *(one.name for one in erasure.TABLES)}
 
@@ -158,6 +160,7 @@ def test_nothing_of_the_person_is_left_in_any_table(everywhere, cli, caplog):
         ("shop", "unsent messages"): 1,
         ("catalog", "unhandled messages"): 2,
         ("catalog", "revision numbers that unhandled messages need"): 1,
+        ("catalog", "results of steps that unhandled messages need"): 1,
     }
     assert STREET in operations.dead_letter_details(catalog)[0].history[0].error
 

@@ -58,10 +58,18 @@ def show(app: str, selection: Selection | None, as_json: bool, body: bool) -> No
 
 @dead.command()
 @selecting
-def replay(app: str, selection: Selection | None, as_json: bool) -> None:
-    """Give dead letters a fresh set of attempts."""
+@click.option(
+    "--fresh-steps", is_flag=True, help="Make the calls of all their steps again, with the same keys."
+)
+@click.option("--fresh-step", metavar="NAME", multiple=True, help="Make only this step's call again.")
+def replay(
+    app: str, selection: Selection | None, as_json: bool, fresh_steps: bool, fresh_step: tuple[str, ...]
+) -> None:
+    """Give dead letters a fresh set of attempts. Steps that have a stored result are not run again."""
     selection = required(selection, "dead letters to replay")
-    done = operations.replay(load_service(app), selection, by=render.operator())
+    done = operations.replay(
+        load_service(app), selection, fresh_steps=fresh_steps or fresh_step, by=render.operator()
+    )
     repairing.report(done, "Replayed", "dead letter", as_json)
     if done.unreadable:
         first = done.unreadable[0]

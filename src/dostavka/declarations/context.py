@@ -16,6 +16,7 @@ from typing_extensions import TypeVar
 from dostavka.contracts import Command, Event, Message
 
 SessionT = TypeVar("SessionT", default=Any, covariant=True)
+T = TypeVar("T")
 
 
 class AsyncSessionLike(Protocol):
@@ -146,6 +147,44 @@ class Context(ABC, Generic[SessionT]):
     @abstractmethod
     def idempotency_key(self) -> str:
         """The same on every attempt and different for every handler, for effects outside the database."""
+
+    @overload
+    def step(
+        self: Context[AsyncSessionLike],
+        name: str,
+        function: Callable[[str], Awaitable[T]],
+        *,
+        returns: Any = ...,
+    ) -> Coroutine[Any, Any, T]: ...
+    @overload
+    def step(
+        self: Context[AsyncSessionLike], name: str, function: Callable[[str], T], *, returns: Any = ...
+    ) -> Coroutine[Any, Any, T]: ...
+    @overload
+    def step(self, name: str, function: Callable[[str], T], *, returns: Any = ...) -> T: ...
+    @abstractmethod
+    def step(self, name: str, function: Callable[[str], Any], *, returns: Any = Any) -> Any:
+        """Make an outside call once for this message, and return its result. In an async handler, await it.
+
+            payment_id = ctx.step("charge", lambda key: provider.charge(total, idempotency_key=key).id)
+
+        The result is stored in a commit of its own, which no rollback undoes. After a failure, a crash or a
+        replay the handler starts again from its top, and this returns the stored result without calling.
+        If `function` raises, nothing is stored. If the process dies between the call and that commit, the
+        call is made again with the same key.
+
+        Args:
+            name: What the result is found by, so steps may be added and moved between attempts. It must be
+                unique among the message's steps in this subscription.
+            function: Makes the call. It gets the step's idempotency key, which never changes, and in an async
+                handler it may be async. Keep database writes out of it: a later attempt skips it.
+            returns: The result's type, if that is not plain JSON: a pydantic model, a dataclass, or a type
+                such as `list[datetime]`.
+
+        Raises:
+            StepError: The name has been used in this attempt, or the result would not be read back equal
+                or is over `max_size`. The message becomes a dead letter.
+        """
 
     @abstractmethod
     def on_commit(self, callback: Callable[[], object]) -> None:

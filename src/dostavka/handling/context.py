@@ -16,6 +16,7 @@ from dostavka.declarations.declaration import Declaration
 from dostavka.declarations.subscription import Subscription
 from dostavka.errors import ConfigurationError, ContractError
 from dostavka.handling.headers import BatchHeaders
+from dostavka.handling.steps import StepCall
 from dostavka.handling.transaction import HandlerTransaction
 from dostavka.publishing.drafts import Draft, draft, with_propagated
 from dostavka.store import outbox
@@ -163,10 +164,25 @@ class HandlerContext(Context):
     @property
     def idempotency_key(self) -> str:
         self._one_message("idempotency_key")
-        parts = [f"{self.subscription.namespace}.{self.subscription.first_name}", self.source, self.id]
-        if self.handler_number:
-            parts.append(str(self.handler_number))
+        return self._key_for(str(self.handler_number)) if self.handler_number else self._key_for()
+
+    def _key_for(self, *effect: str) -> str:
+        parts = [
+            f"{self.subscription.namespace}.{self.subscription.first_name}",
+            self.source,
+            self.id,
+            *effect,
+        ]
         return str(uuid.uuid5(_KEYS, SEPARATOR.join(parts)))
+
+    def step(self, name: str, function: Callable[[str], Any], *, returns: Any = Any) -> Any:
+        self._one_message("step")
+        steps = self.transaction.begin_steps(self.service.max_size)
+        with steps.own_errors():
+            call = StepCall(self.subscription.queue_name, self.delivery, name, function, returns)
+        # Not the handler's number, which changes when another handler is declared before it.
+        key = self._key_for("step", name)
+        return steps.run_async(call, key) if self.transaction.can_await else steps.run(call, key)
 
     def on_commit(self, callback: Callable[[], object]) -> None:
         if not callable(callback):

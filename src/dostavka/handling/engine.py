@@ -13,6 +13,7 @@ from dostavka.handling.executor import Executor
 from dostavka.handling.flusher import Flusher
 from dostavka.handling.presence import Presence
 from dostavka.handling.runner import Runner
+from dostavka.handling.step_store import DurableSteps, StepStore
 from dostavka.handling.transaction import HandlerTransaction, run_on_pool
 from dostavka.handling.watchdog import Watchdog
 from dostavka.handling.worker import Worker
@@ -40,6 +41,7 @@ class Engine:
         *,
         commits_lazily: bool = True,
         worker_class: Callable[..., Worker] = Worker,
+        step_store: StepStore | None = None,
     ) -> None:
         stack, dialect = cast(Stack, service.database), service.database.dialect
         has_async_handlers = any(one.is_async for each in service.handled for one in each.handlers)
@@ -52,12 +54,15 @@ class Engine:
         self.watchdog_connection = new_connection()
         is_lazy = commits_lazily and dialect.commits_lazily
         self.flusher = Flusher(presence.id, self.flusher_connection) if is_lazy else None
+        self.step_store = step_store or DurableSteps(dialect, new_connection)
         self.dispatchers = [
             Dispatcher(service, subscription, presence, self.pool, self.dispatchers_connection)
             for subscription in service.handled
         ]
         self.workers = [
-            worker_class(service, dispatcher, self.pool, stack.handler_transaction, self.flusher)
+            worker_class(
+                service, dispatcher, self.pool, stack.handler_transaction, self.flusher, self.step_store
+            )
             for dispatcher in self.dispatchers
         ]
         self.executor = Executor(service.name, self.workers, self.pool)
@@ -81,10 +86,12 @@ class Engine:
         if self.executor.read_answers():  # their thread may be busy with a slow handler by now
             self.executor.start_jobs()
         self._on_runner(self.pool.tidy)
+        self.step_store.tend()
         return 0.1 if self.executor.running or self.pool.has_early_transactions else 0.5
 
     def close_pool(self) -> None:
         self._on_runner(self.pool.close)
+        self.step_store.close()
 
     def _on_runner(self, work: Callable[[], object]) -> None:
         self.runner.run(work, contextvars.copy_context())

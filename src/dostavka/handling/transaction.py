@@ -12,6 +12,8 @@ from dostavka import tracebacks
 from dostavka.declarations.subscription import Handler
 from dostavka.errors import ConfigurationError, ConnectionLost, TransactionError, origin, summary
 from dostavka.handling.connections import ConnectionPool, HandlerConnection
+from dostavka.handling.step_store import StepStore
+from dostavka.handling.steps import AttemptSteps
 from dostavka.store.drivers.base import MUST_NOT_END, Driver
 from dostavka.store.sql import Sql
 
@@ -31,6 +33,11 @@ ROLLED_BACK = (
 
 class HandlerTransaction:
     """An integration's subclass adds the session. Only `abort` may be called from another thread."""
+
+    step_store: StepStore
+    """Set by the worker."""
+    steps: AttemptSteps | None = None
+    """None until the handler has a step."""
 
     def __init__(self, pool: ConnectionPool, not_before: float) -> None:
         self.connection: HandlerConnection | None = None
@@ -118,6 +125,21 @@ class HandlerTransaction:
     def on_commit(self, callback: Callable[[], object]) -> None:
         self.require_running()
         self._hooks.append(callback)
+
+    def begin_steps(self, max_size: int) -> AttemptSteps:
+        """The attempt's steps, for a handler that is about to run one."""
+        if self.has_sent_commit:
+            raise TransactionError(ENDED)
+        self.require_usable()
+        with self._lock:
+            if self.steps is None:
+                self.steps = AttemptSteps(self.step_store, self.require_usable, max_size)
+        return self.steps
+
+    @property
+    def can_await(self) -> bool:
+        """Whether the caller is an async handler's own code."""
+        return False
 
     # What the worker does.
 

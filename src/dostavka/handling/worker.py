@@ -23,6 +23,7 @@ from dostavka.handling.flusher import Flusher
 from dostavka.handling.middleware import run_within
 from dostavka.handling.policy import Outcome
 from dostavka.handling.scheduler import Job
+from dostavka.handling.step_store import StepStore
 from dostavka.handling.transaction import ENDED, HandlerTransaction, log_hook_error, run_on_pool
 from dostavka.publishing.drafts import current_cause, current_headers, current_service
 from dostavka.store import dropped, inbox, revisions
@@ -43,6 +44,7 @@ class Worker:
         pool: ConnectionPool,
         new_transaction: NewTransaction,
         flusher: Flusher | None,
+        step_store: StepStore,
     ) -> None:
         self.dispatcher = dispatcher
         self.scheduler = dispatcher.scheduler
@@ -57,6 +59,7 @@ class Worker:
         self._run_sql = partial(run_on_pool, pool)
         self._new_transaction = new_transaction
         self._flusher = flusher
+        self._step_store = step_store
         self._process = dispatcher.presence.id
         self._pid = os.getpid()
 
@@ -186,6 +189,7 @@ class Worker:
 
     def _transaction_for(self, job: Job) -> HandlerTransaction:
         transaction = job.transaction = self._new_transaction(self._pool, job.ready_at)
+        transaction.step_store = self._step_store
         if job.ended_at is not None:  # the watchdog came before there was a transaction to abort
             transaction.refusal = ENDED
         return transaction
@@ -213,6 +217,8 @@ class Worker:
             finally:
                 if os.getpid() != self._pid:
                     os._exit(0)  # the handler forked, and its child must not go on as a second worker
+                if transaction.steps is not None:
+                    transaction.steps.require_sound()
 
     def _wanted(
         self, handler: Handler, transaction: HandlerTransaction, contexts: list[HandlerContext]

@@ -10,7 +10,7 @@ from dostavka.operations.common import OperationError
 from dostavka.operations.contents import Content, content
 from dostavka.operations.filling import Filled, end_fill, fill
 from dostavka.operations.forgetting import ErasedRows, Erasure, KeptRows, forget
-from dostavka.operations.journeys import Caused, Journey, Reception, Step, Trace
+from dostavka.operations.journeys import Caused, Journey, Reception, Step, StoredStep, Trace
 from dostavka.operations.letters import (
     ALL,
     DeadGroup,
@@ -102,6 +102,7 @@ __all__ = [
     "ServiceMap",
     "Status",
     "Step",
+    "StoredStep",
     "SubscriptionStatus",
     "Trace",
     "Wait",

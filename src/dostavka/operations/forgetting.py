@@ -11,7 +11,7 @@ from dostavka.declarations.declaration import Declaration
 from dostavka.errors import DatabaseError, summary
 from dostavka.operations.common import OperationError, queue_tables, run
 from dostavka.operations.persons import Match, Person
-from dostavka.store import erasure, holds, inbox
+from dostavka.store import erasure, holds, inbox, steps
 from dostavka.store.erasure import ERASED, FoundRow, PersonalTable
 from dostavka.store.records import split_key
 from dostavka.store.sql import Sql
@@ -122,6 +122,8 @@ def forget(
         raise OperationError("the key has a NUL or is no valid Unicode; give it as `dostavka trace` shows it")
     if isinstance(key_spaces, str):
         key_spaces = [key_spaces]
+    for service in services:
+        run(service, steps.collect)  # so that every result is in the table, where the search looks
     person = Person(text, services, key_spaces, key_only)
     plan = _Plan(person, services, drop_unhandled)
     seen = sorted(person.key_spaces_seen, key=lambda space: space or "")
@@ -252,6 +254,8 @@ class _Plan:
         by_id = erasure.receipts_of(sql, queue, sorted({message_id for _, message_id in self._written}))
         seqs = {row["seq"] for row in by_id if (row["source"], row["id"]) in self._written}
         seqs |= {match.row["seq"] for match in (*receipts, *unhandled)}
+        dropped = {one.row["seq"] for one in unhandled if one.mentions != {"error"}} - staying
+        self._search_steps(sql, service, queue, seqs, dropped)
 
         errors = erasure.errors_of(sql, queue, sorted(seqs))
         errors += [match.row for match in self.person.find(sql, erasure.JOURNAL, queue)]
@@ -269,6 +273,23 @@ class _Plan:
             if any(map(self.person.is_mentioned_in, names)):
                 fix = "they turn repeats away, and expire with Retention(receipts=)"
                 self._keep(service, "receipts of other keys whose ids mention it", 1, fix)
+
+    def _search_steps(
+        self, sql: Sql, service: Declaration, queue: str, seqs: set[int], dropped: set[int]
+    ) -> None:
+        """Plans for the steps of the messages with these numbers, and for any others that mention the key."""
+        found = erasure.steps_of(sql, queue, sorted(seqs))
+        found += [
+            one.row for one in self.person.find(sql, erasure.STEPS, queue) if one.row["seq"] not in seqs
+        ]
+        # Without its results, a message that has yet to be handled would make its calls again.
+        staying = {
+            seq for seq in {row["seq"] for row in found} - dropped if erasure.is_unhandled(sql, queue, seq)
+        }
+        done = [Match(row, is_own=True) for row in found if row["seq"] not in staying]
+        self._delete(service, "results of steps", erasure.STEPS, done)
+        fix = "run it again once they are handled or discarded"
+        self._keep(service, "results of steps that unhandled messages need", len(found) - len(done), fix)
 
     def _receipt_changes(self, match: Match) -> dict[str, str | None]:
         columns = {"message_key", "correlation_id"}

@@ -8,6 +8,23 @@ from dostavka.operations.waits import Wait
 
 
 @dataclass(frozen=True)
+class StoredStep:
+    """An outside call that a handler has made through `ctx.step`.
+
+    Attributes:
+        name: The step's name.
+        at: When its result was stored.
+        attempt: The attempt that made the call. Later ones got its result.
+        result: As JSON, cut to 8,000 characters, with passwords in URLs hidden.
+    """
+
+    name: str
+    at: datetime
+    attempt: int
+    result: str
+
+
+@dataclass(frozen=True)
 class Reception:
     """A message's fate in one subscription.
 
@@ -19,6 +36,7 @@ class Reception:
         handled_at: When its handler's commit was known to be durable.
         history: Its failed attempts and repairs, oldest first.
         wait: Why it is not done. None if it is, or if it has yet to leave its producer.
+        steps: Its handlers' steps that have a stored result, in order.
     """
 
     service: str
@@ -28,6 +46,7 @@ class Reception:
     handled_at: datetime | None = None
     history: tuple[Entry, ...] = ()
     wait: Wait | None = None
+    steps: tuple[StoredStep, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -53,10 +72,11 @@ class Step:
 
     Attributes:
         at: When it happened, by the clock of that place's database.
-        event: committed, confirmed, received, attempt, replayed, released, retried, discarded, handled or caused.
+        event: committed, confirmed, received, step, attempt, replayed, released, retried, discarded, handled or caused.
         place: A service's name for what its outbox did; otherwise a subscription's.
         text: The event in words.
         traceback: That of a failed attempt.
+        result: What a handler's step has stored.
     """
 
     at: datetime
@@ -64,6 +84,7 @@ class Step:
     place: str
     text: str
     traceback: str | None = None
+    result: str | None = None
 
 
 @dataclass(frozen=True)
@@ -139,15 +160,31 @@ def timeline(journey: Journey, brokered: bool) -> tuple[Step, ...]:
     for one in journey.receptions:
         if one.received_at:
             steps.append(Step(one.received_at, "received", one.subscription, "received"))
-        for entry in one.history:
-            event = entry.event if entry.error is None else "attempt"
-            steps.append(Step(entry.at, event, one.subscription, str(entry), entry.traceback))
+        steps += _handling(one)
         if one.handled_at:
             steps.append(Step(one.handled_at, "handled", one.subscription, "handled"))
         if one is last.get(one.service):
             steps += [_caused(each) for each in journey.caused if each.service == one.service]
     steps += [_caused(each) for each in journey.caused if each.service not in last]
     return tuple(steps)
+
+
+def _handling(reception: Reception) -> list[Step]:
+    """The journal's entries, and among them the handler's steps, each before the failure of its attempt."""
+    place, stored, steps = reception.subscription, list(reception.steps), []
+    for entry in reception.history:
+        # Under the test harness the clock stands still, so times may be equal.
+        while stored and (stored[0].at, stored[0].attempt) <= (entry.at, entry.attempt):
+            steps.append(_stored(stored.pop(0), place))
+        event = entry.event if entry.error is None else "attempt"
+        steps.append(Step(entry.at, event, place, str(entry), entry.traceback))
+    return steps + [_stored(one, place) for one in stored]
+
+
+def _stored(step: StoredStep, place: str) -> Step:
+    return Step(
+        step.at, "step", place, f'step "{step.name}" done in attempt {step.attempt}', result=step.result
+    )
 
 
 def _caused(message: Caused) -> Step:

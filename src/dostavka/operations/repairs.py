@@ -1,7 +1,7 @@
 """Everything by which an operator changes something. Each change is logged, with who asked for it."""
 
 import logging
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from datetime import datetime
@@ -22,7 +22,7 @@ from dostavka.operations.letters import (
     select_retrying,
 )
 from dostavka.operations.takeover import Counter, Progress
-from dostavka.store import fills, holds, inbox, migrations, registry, written
+from dostavka.store import fills, holds, inbox, migrations, registry, steps, written
 from dostavka.store.fills import Purpose
 from dostavka.store.holds import QueueTable
 from dostavka.store.records import Reason
@@ -87,26 +87,38 @@ class Resent:
 
 
 def replay(
-    service: Declaration, which: Selection | Sequence[DeadLetter], *, by: str = "the application"
+    service: Declaration,
+    which: Selection | Sequence[DeadLetter],
+    *,
+    fresh_steps: bool | Collection[str] = False,
+    by: str = "the application",
 ) -> Repair[DeadLetter]:
     """Give dead letters a fresh set of attempts, each in its old place in its key. Twice is harmless.
 
     Args:
         service: The service.
         which: A `Selection`, `ALL`, or dead letters that were listed before.
+        fresh_steps: True deletes the stored results of their steps, so that the calls are made again, with
+            the same idempotency keys. Some names delete only those steps' results.
         by: Who asked, for the log.
 
     Raises:
-        OperationError: The selection names an id or a subscription that the service does not know.
+        OperationError: The selection names an id or a subscription, or `fresh_steps` a step, that the service does not know.
         RepairInterrupted: The database failed midway. It commits 100 at a time, and those stay done.
     """
     unreadable = []
+    step_names = [fresh_steps] if isinstance(fresh_steps, str) else fresh_steps
+
+    def revive_received(sql: Sql, subscription: str, seq: int) -> bool:
+        if (revived := inbox.revive(sql, subscription, seq, "replayed")) and fresh_steps:
+            steps.remove(sql, seq, None if isinstance(step_names, bool) else step_names)
+        return revived
 
     def revive(sql: Sql, queue_table: QueueTable, letter: DeadLetter) -> bool:
         if letter.subscription is None:
             return letters.revive_outgoing(sql, queue_table.name, letter.seq)
         if letter.reason != Reason.UNREADABLE:
-            return inbox.revive(sql, queue_table.name, letter.seq, "replayed")
+            return revive_received(sql, queue_table.name, letter.seq)
         subscription = service.subscriptions.get(letter.subscription)
         if subscription is not None and recovery.readmit(sql, subscription, letter.seq, "replayed"):
             return True
@@ -115,7 +127,23 @@ def replay(
         return False
 
     chosen = _choose(service, which, select_dead, "dead")
-    return Repair(_repair(service, chosen, revive, "replayed", "dead letter", by), tuple(unreadable))
+    if fresh_steps:
+        run(service, steps.collect)
+    if step_names and not isinstance(step_names, bool):
+        run(service, _require_steps, chosen, step_names)
+    verb = "replayed with fresh steps" if fresh_steps else "replayed"
+    return Repair(_repair(service, chosen, revive, verb, "dead letter", by), tuple(unreadable))
+
+
+def _require_steps(sql: Sql, chosen: list[DeadLetter], names: Collection[str]) -> None:
+    """With a misspelt name, the replay would go on with the very result that the operator wants to be rid of."""
+    received = [letter for letter in chosen if letter.subscription is not None]
+    known = {row.name for letter in received for row in steps.of_message(sql, letter.seq)}
+    if chosen and (unknown := sorted(set(names) - known)):
+        raise OperationError(
+            f"none of these dead letters has a stored step {unknown[0]!r}, so nothing is replayed;"
+            f" their steps are: {', '.join(map(repr, sorted(known)[:20])) or 'none'}"
+        )
 
 
 def discard(

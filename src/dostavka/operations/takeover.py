@@ -14,7 +14,7 @@ from dostavka.handling.presence import SILENT, tag_of
 from dostavka.intake import storing
 from dostavka.intake.arrivals import unpack
 from dostavka.operations.common import OperationError, run, subscription_name
-from dostavka.store import fills, registry
+from dostavka.store import fills, registry, steps
 from dostavka.store.fills import Purpose
 from dostavka.store.sql import Sql
 from dostavka.transports.port import Broker, Consumer, Queue
@@ -93,6 +93,7 @@ def wait_for_handlers(service: Declaration, subscription: Subscription, timeout:
             if silence >= waited or name not in report.get("stopped", ())
         ]
         if not busy:
+            run(service, steps.collect)  # so that steps' results follow their messages to new numbers
             return
         if waited > timeout:
             raise OperationError(

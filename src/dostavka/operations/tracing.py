@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from dostavka.contracts import stored_key
 from dostavka.declarations.declaration import Declaration
+from dostavka.errors import clean
 from dostavka.operations.common import (
     OperationError,
     command,
@@ -18,10 +19,10 @@ from dostavka.operations.common import (
     spellings,
     subscription_name,
 )
-from dostavka.operations.journeys import Caused, Journey, Reception, Trace, timeline
+from dostavka.operations.journeys import Caused, Journey, Reception, StoredStep, Trace, timeline
 from dostavka.operations.letters import Entry, history
 from dostavka.operations.waits import Snapshot, Wait
-from dostavka.store import holds, inbox
+from dostavka.store import holds, inbox, steps
 from dostavka.store.records import State, route_to, split_key, split_route
 from dostavka.store.reports import letters, search
 from dostavka.store.reports.search import Match, Receipt, Unsent, Written
@@ -215,8 +216,20 @@ def _read_received(sql: Sql, snapshot: Snapshot, ids: list[str], found: _Found) 
         facts = found[receipt.source, receipt.id]
         facts.receipts.append(receipt)
         facts.receptions[receipt.subscription] = Reception(
-            snapshot.service.name, name, state, moment(receipt.at), maybe_moment(handled_at), entries, wait
+            snapshot.service.name,
+            name,
+            state,
+            moment(receipt.at),
+            maybe_moment(handled_at),
+            entries,
+            wait,
+            _steps(sql, receipt),
         )
+
+
+def _steps(sql: Sql, receipt: Receipt) -> tuple[StoredStep, ...]:
+    rows = steps.of_message(sql, receipt.seq)
+    return tuple(StoredStep(row.name, moment(row.at), row.attempt, clean(row.text)) for row in rows)
 
 
 def _end(sql: Sql, receipt: Receipt, entries: tuple[Entry, ...]) -> tuple[str, float | None]:

@@ -1,13 +1,13 @@
-"""Typed values as JSON that reads back the same, or a clear error."""
+"""How processors store their state, and the values that they forward."""
 
 from collections.abc import Callable, Iterable
-from typing import Any, Generic, TypeVar
+from typing import Any, TypeVar
 
-from pydantic import BaseModel, PydanticUserError, TypeAdapter, ValidationError
-from pydantic_core import PydanticSerializationError, from_json, to_json
+from pydantic import ValidationError
+from pydantic_core import from_json, to_json
 
 from dostavka.contracts import Message, spec_of
-from dostavka.contracts.writer import is_same
+from dostavka.contracts.codec import ExactCodec, causes
 from dostavka.errors import ConfigurationError, DostavkaError
 
 S = TypeVar("S")
@@ -21,77 +21,32 @@ class StateError(DostavkaError):
     """
 
 
-class Codec(Generic[S]):
-    """Writes values of one type as JSON, and reads them back."""
+class Codec(ExactCodec[S]):
+    """Writes a processor's state, and reads it back in a later version of the code too."""
+
+    error = StateError
+    extra = "forbid"  # ignoring a field that the model has lost would erase it at the next save
 
     def __init__(self, model: type[S], upgrade: Callable[[Any], object] | None = None) -> None:
-        self.model = model
-        self.name = getattr(model, "__name__", str(model))
+        super().__init__(model)
         self._upgrade = upgrade
-        try:
-            adapter = TypeAdapter(model)
-        except PydanticUserError:
-            raise ConfigurationError(
-                f"{self.name} cannot be stored as JSON; use a pydantic model, a dataclass or a type such as int"
-            ) from None
-        self._validator, self._serializer = adapter.validator, adapter.serializer
-
-    def dump(self, value: S) -> str:
-        """The value as JSON.
-
-        It is read back and compared at once. So a value that JSON would change or spoil fails the message
-        that made it, and the key's next message never sees it.
-        """
-        try:
-            text = self._write(value)
-            copy = self._read(text)
-        except ValidationError as error:
-            raise StateError(
-                f"this {self.name} could not be read back ({_causes(error)}); correct it"
-            ) from None
-        except PydanticSerializationError:
-            raise StateError(
-                f"a {type(value).__name__} cannot be stored as {self.name}; give it values of the declared types"
-            ) from None
-        if not is_same(value, copy):
-            raise StateError(
-                f"{self._changed_part(value, copy)} would be read back as a different value; declare the types"
-                " inside it, as in dict[int, datetime], and store no infinity, NaN, secret or subclass"
-            )
-        return text
-
-    def _changed_part(self, value: object, copy: object) -> str:
-        """Names a model's field. A dict's keys are the user's data, so they stay out of the error."""
-        if isinstance(copy, BaseModel) and type(value) is type(copy):
-            for field in type(copy).model_fields:
-                if not is_same(getattr(value, field), getattr(copy, field)):
-                    return f"{self.name}.{field}"
-        return f"this {self.name}"
 
     def load(self, text: str) -> S:
         """The value that `dump` wrote. If the model has changed since, the upgrade function converts it."""
         try:
-            return self._read(text)
+            return self.read(text)
         except ValidationError as error:
             if self._upgrade is None:
                 raise StateError(
-                    f"what is stored no longer fits {self.name} ({_causes(error)});"
+                    f"what is stored no longer fits {self.name} ({causes(error)});"
                     " give the step an upgrade= function, then replay the dead letters"
                 ) from None
         try:
-            return self._read(to_json(self._upgrade(from_json(text)), round_trip=True).decode())
+            return self.read(to_json(self._upgrade(from_json(text)), round_trip=True).decode())
         except ValidationError as error:
             raise StateError(
-                f"what upgrade= returned does not fit {self.name} ({_causes(error)}); correct the function"
+                f"what upgrade= returned does not fit {self.name} ({causes(error)}); correct the function"
             ) from None
-
-    def _write(self, value: S) -> str:
-        return self._serializer.to_json(value, by_alias=True, round_trip=True, warnings="error").decode()
-
-    def _read(self, text: str) -> S:
-        # A field that the model has lost is an error too: ignoring it would erase it at the next save.
-        value: S = self._validator.validate_json(text, extra="forbid", by_name=True)
-        return value
 
 
 class ForwardCodec:
@@ -126,9 +81,3 @@ def _name(kind: type) -> str:
     """A contract goes by its type and version, so that renaming its class strands nothing on the way."""
     is_contract = issubclass(kind, Message) and kind.__dostavka_spec__ is not None
     return str(spec_of(kind)) if is_contract else kind.__name__
-
-
-def _causes(error: ValidationError) -> str:
-    """Names fields and quotes no values."""
-    found = error.errors(include_input=False, include_url=False)[:5]
-    return "; ".join(f"{'.'.join(map(str, one['loc'])) or 'the value'}: {one['type']}" for one in found)

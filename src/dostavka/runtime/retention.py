@@ -10,7 +10,7 @@ from dostavka import bindings
 from dostavka.declarations.declaration import Declaration
 from dostavka.errors import BrokerUnavailable
 from dostavka.handling.presence import FROZEN
-from dostavka.store import history, registry, renames
+from dostavka.store import history, registry, renames, steps
 from dostavka.store.database import LibraryConnection
 from dostavka.store.sql import Sql
 
@@ -49,6 +49,8 @@ class Cleaner:
 
     def trim(self) -> bool:
         """Delete one batch of each kind. True if more may have expired."""
+        if self._service.database.dialect.single_writer:
+            self._connection.run(steps.collect)  # what a process that died has left in SQLite's side file
         more = False
         for rows, owner, seconds in self._connection.run(_expiring, self._service):
             deleted = self._connection.run(history.trim, rows, owner, seconds)
@@ -80,5 +82,5 @@ def _expiring(sql: Sql, service: Declaration) -> list[tuple[history.Kept, str, f
         (rows, name, receipts_kept[subscription.service])
         for name, subscription in renames.subscriptions(sql).items()
         if subscription.service in receipts_kept
-        for rows in (history.RECEIPTS, history.HANDLED, history.JOURNAL)
+        for rows in (history.STEPS, history.RECEIPTS, history.HANDLED, history.JOURNAL)
     ]

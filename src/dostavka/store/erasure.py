@@ -81,8 +81,9 @@ STATES = PersonalTable(
     "states", "subscription", ("message_key", "stage"), (), ("message_key", "state", "pending")
 )
 LATE = PersonalTable("late", "subscription", ("entry",), (), ("record",))
+STEPS = PersonalTable("steps", "subscription", ("received_at", "seq", "name"), (), ("name", "result"))
 
-TABLES = (SCHEDULED, OUTBOX, SENT, INBOX, RECEIPTS, JOURNAL, REVISIONS, STATES, LATE)
+TABLES = (SCHEDULED, OUTBOX, SENT, INBOX, RECEIPTS, JOURNAL, REVISIONS, STATES, LATE, STEPS)
 
 
 def is_distinctive(key: str) -> bool:
@@ -166,6 +167,19 @@ def errors_of(sql: Sql, subscription: str, seqs: list[int]) -> list[FoundRow]:
         for start in range(0, len(seqs), _PAGE)
         for row in _select(sql, JOURNAL, condition, owner=subscription, seqs=seqs[start : start + _PAGE])
     ]
+
+
+def steps_of(sql: Sql, subscription: str, seqs: list[int]) -> list[FoundRow]:
+    """The stored steps of these messages."""
+    return [
+        row
+        for start in range(0, len(seqs), _PAGE)
+        for row in _select(sql, STEPS, "seq IN :seqs", owner=subscription, seqs=seqs[start : start + _PAGE])
+    ]
+
+
+def is_unhandled(sql: Sql, subscription: str, seq: int) -> bool:
+    return sql.exists(f"{{inbox}} WHERE {INBOX.one_row}", subscription=subscription, seq=seq)
 
 
 def orphaned_errors(sql: Sql, subscription: str, receipts_kept: float) -> list[FoundRow]:

@@ -319,6 +319,7 @@ def reset(sql: Sql, subscription: str, own_types: list[str]) -> Iterator[int]:
     yield from owned.delete(
         sql, tables["journal"], subscription, f"{_is_settled('{journal}')} AND event <> 'discarded'"
     )
+    yield from owned.delete(sql, tables["steps"], subscription, _is_settled("{steps}"))
     for name in _LEARNT:
         yield from owned.delete(sql, tables[name], subscription)
 

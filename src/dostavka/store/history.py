@@ -34,6 +34,7 @@ UNROUTED = Kept(
 RECEIPTS = Kept("{receipts}", "subscription = :owner", only=_SETTLED)
 HANDLED = Kept("{handled}", "subscription = :owner")
 JOURNAL = Kept("{journal}", "subscription = :owner", number="entry", only=_SETTLED)
+STEPS = Kept("{steps}", "subscription = :owner", "received_at", "received_at", only=_SETTLED)
 
 
 def trim(sql: Sql, kept: Kept, owner: str, seconds: float) -> int:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from enum import IntEnum, StrEnum
-from typing import Any, overload
+from typing import Any, NamedTuple, overload
 
 from pydantic_core import from_json
 
@@ -181,3 +181,24 @@ class Receipt:
     """Of the claim under which the messages were read."""
     waits_for_disk: bool
     checks_claim: bool = True
+
+
+class StepAddress(NamedTuple):
+    """Which step of which inbox row."""
+
+    id: str
+    source: str
+    seq: int
+    name: str
+
+
+@dataclass(frozen=True, slots=True)
+class StepResult:
+    """What a step's call has returned, on its way to the database."""
+
+    step: StepAddress
+    attempt: int
+    ordinal: int
+    """Its place among its attempt's steps."""
+    text: str
+    """JSON."""

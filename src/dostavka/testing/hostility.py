@@ -1,6 +1,7 @@
 """What a bad day does to handlers, decided by a seed."""
 
 import random
+from collections import Counter
 from typing import Any
 
 from dostavka.errors import ConnectionLost
@@ -8,6 +9,10 @@ from dostavka.handling.context import HandlerContext
 from dostavka.handling.scheduler import Job
 from dostavka.handling.transaction import HandlerTransaction
 from dostavka.handling.worker import Worker
+from dostavka.store.records import Delivery, StepAddress
+
+_MOST_CRASHES_AFTER_STEPS = 50
+"""For one message. A handler whose steps have new names on each run would otherwise never finish."""
 
 
 class Crash(ConnectionLost):
@@ -18,6 +23,7 @@ class Hostility:
     def __init__(self, seed: int) -> None:
         self.random = random.Random(seed)
         self._crashes: dict[tuple[str, str, str], int] = {}
+        self._crashes_after_steps: Counter[tuple[int, str]] = Counter()
 
     def arrived(self, queue: str, source: str, id: str) -> None:
         # Drawn on arrival, whose order does not depend on how fast the machine is, as that of batches does.
@@ -29,6 +35,11 @@ class Hostility:
         self._crashes[queue, source, id] = max(0, left - 1)
         return left > 0
 
+    def crashes_after_step(self, step: StepAddress) -> bool:
+        """Whether a run is lost as soon as a step has stored its result, so that each gap between steps is tried."""
+        self._crashes_after_steps[step.seq, step.id] += 1
+        return self._crashes_after_steps[step.seq, step.id] <= _MOST_CRASHES_AFTER_STEPS
+
 
 class CrashingWorker(Worker):
     """Loses transactions after their handlers have run."""
@@ -36,6 +47,11 @@ class CrashingWorker(Worker):
     def __init__(self, hostility: Hostility, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._hostility = hostility
+
+    def _failed(self, job: Job, failed: list[Delivery], error: BaseException) -> None:
+        if isinstance(error, Crash):  # a handler may have more steps than free interruptions
+            self.failures.interruptions.pop(failed[0].seq, None)
+        super()._failed(job, failed, error)
 
     def _commit(
         self, job: Job, transaction: HandlerTransaction, contexts: list[HandlerContext], has_hooks: bool

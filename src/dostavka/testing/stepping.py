@@ -13,6 +13,7 @@ from dostavka.service import Service
 from dostavka.store import holds, sandbox
 from dostavka.store.database import LibraryConnection
 from dostavka.testing.hostility import CrashingWorker, Hostility
+from dostavka.testing.steps import HarnessSteps
 from dostavka.testing.witness import Witness
 from dostavka.transports.port import Publisher
 
@@ -37,8 +38,14 @@ class Stepper:
         self.presence = _Alone(service.full_name, [one.queue_name for one in service.handled])
         self.connection = self._connection()
         worker_class = Worker if hostility is None else partial(CrashingWorker, hostility)
+        self.steps = HarnessSteps(self.connection, hostility)
         self.engine = Engine(
-            service, self.presence, lambda: self.connection, commits_lazily=False, worker_class=worker_class
+            service,
+            self.presence,
+            lambda: self.connection,
+            commits_lazily=False,
+            worker_class=worker_class,
+            step_store=self.steps,
         )
         self.inboxes = [Inbox(self, worker) for worker in self.engine.workers]
         self._relay = Relay(service, self.presence.id, self.connection, lambda: publisher(self))
@@ -74,6 +81,7 @@ class Inbox:
         self.connection = owner.connection
         self._queue_table = holds.inbox_table(self.subscription.queue_name)
         self._engine = owner.engine
+        self._steps = owner.steps
         self._worker = worker
 
     def run_tasks(self) -> None:
@@ -91,7 +99,9 @@ class Inbox:
             dispatcher.step()
             ran = False
             while job := worker.scheduler.take():
+                self._steps.load(job.deliveries)
                 self._engine.runner.run(partial(worker.run, job), contextvars.copy_context())
+                self._steps.save()
                 ran = True
             if problem := self._engine.pool.problem:
                 self._engine.pool.problem = None

@@ -84,7 +84,17 @@ class AsyncTransaction(SQLAlchemyTransaction):
         if not handler.is_async:
             super().call(handler, *arguments)
             return
-        self._await_user_code(lambda: handler.function(*arguments))
+        has_failed = True
+        try:
+            self._await_user_code(lambda: handler.function(*arguments))
+            has_failed = False
+        finally:
+            if self.steps is not None and self.refusal != ENDED:
+                await_(self._cancellable(self.steps.handler_ended(has_failed)))
+
+    @property
+    def can_await(self) -> bool:
+        return self._is_awaiting and running_loop() is not None
 
     def as_plain_manager(self, manager: Any) -> contextlib.AbstractContextManager[object]:
         if hasattr(manager, "__aenter__"):

@@ -115,6 +115,10 @@ class Dialect(ABC):
         """Whether one transaction keeps every other from writing anything just now. It does not wait."""
         return False
 
+    def file(self, sql: Sql) -> str | None:
+        """The path of the database, if it is one file on this host."""
+        return None
+
     def limit(self, count: int) -> str:
         """What follows a query's ORDER BY to keep its first rows."""
         return f"LIMIT {count:d}"

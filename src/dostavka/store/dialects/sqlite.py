@@ -108,6 +108,9 @@ class SQLite(Dialect):
             sql.rows(f"PRAGMA busy_timeout = {patience:d}")
         return False
 
+    def file(self, sql: Sql) -> str | None:
+        return sql.value("SELECT file FROM pragma_database_list WHERE name = 'main'") or None
+
     def begin(self, sql: Sql) -> list[str]:
         # A transaction that reads before it writes cannot wait for the write lock, so take it first.
         return ["BEGIN IMMEDIATE"]

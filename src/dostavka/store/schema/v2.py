@@ -4,7 +4,7 @@ It changes nothing that version 1 writes, so plain SQL and older releases can go
 columns `claims`, `revision` and `tripped_at` of `subscriptions` stay, and are no longer read.
 """
 
-from dostavka.store.schema.table import Table
+from dostavka.store.schema.table import Index, Table
 
 # Columns that tables of version 1 gain. Each may be NULL, so no row is rewritten to add it.
 COLUMNS = (
@@ -86,6 +86,22 @@ TABLES = (
         found_at time NOT NULL
         """,
         key="subscription, at, seq",
+    ),
+    # What the outside calls of `ctx.step` have returned. `received_at` and `seq` are the message's.
+    Table(
+        "steps",
+        """
+        subscription name NOT NULL
+        received_at time NOT NULL
+        seq big NOT NULL
+        name name NOT NULL
+        at time NOT NULL
+        attempt int NOT NULL
+        ordinal int NOT NULL
+        result text NOT NULL
+        """,
+        key="subscription, received_at, seq, name",
+        indexes=(Index("by_message", "seq, name", unique=True),),
     ),
     # How many deliveries a subscription has dropped on purpose: other types, heartbeats and the like.
     Table("dropped", "subscription name NOT NULL\nmessages big NOT NULL", key="subscription", hot=True),
