@@ -1,9 +1,7 @@
-import threading
-
 from sqlalchemy import create_engine, text
 from sqlalchemy.orm import Session
 
-from dostavka import Context, Event, Service
+from dostavka import Context, Event, Service, operations
 
 
 class OrderPlaced(Event, type="order.placed", key="order_id"):
@@ -13,14 +11,12 @@ class OrderPlaced(Event, type="order.placed", key="order_id"):
 engine = create_engine("sqlite:///quickstart.db")
 shop = Service("shop", database=engine)  # with broker="amqp://...", each can have its own database
 warehouse = Service("warehouse", database=engine)
-packed = threading.Event()
 
 
 @warehouse.on(OrderPlaced)
 def pack(event: OrderPlaced, ctx: Context) -> None:
     # Commits together with the message's receipt, so a repeat packs no second parcel.
     ctx.session.execute(text("INSERT INTO parcels VALUES (:id)"), {"id": event.order_id})
-    ctx.on_commit(packed.set)
 
 
 shop.setup()
@@ -29,8 +25,8 @@ with Session(engine) as session, session.begin():
     session.execute(text("CREATE TABLE IF NOT EXISTS orders (id INTEGER PRIMARY KEY)"))
     session.execute(text("CREATE TABLE IF NOT EXISTS parcels (order_id INTEGER)"))
     order_id = session.scalar(text("INSERT INTO orders DEFAULT VALUES RETURNING id"))
-    shop.publish(session, OrderPlaced(order_id=order_id))  # exists only if the order commits
+    event_id = shop.publish(session, OrderPlaced(order_id=order_id))  # exists only if the order commits
 
 with shop.start(), warehouse.start():  # in production: dostavka run
-    packed.wait()
+    operations.settled(event_id, shop, warehouse, timeout=30)
 print(f"Order {order_id} is packed.")

@@ -5,9 +5,9 @@ from sqlalchemy.orm import Session
 from . import shop, worker
 from .settings import engine
 
-for app in (shop, worker):
-    app.Base.metadata.create_all(engine)
-    app.service.setup()
+worker.Base.metadata.create_all(engine)
+worker.service.setup()
+shop.service.setup()
 
 with Session(engine) as session, session.begin():
     session.merge(worker.Parcel(id="P17", address="12 Quince Lane, Exampleton", grams=1200))

@@ -2,9 +2,9 @@
 
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 
-from dostavka import Context, Service
+from dostavka import Context, Raw, Service
 
-from .contracts import Material, MaterialPublished, MaterialWithdrawn
+from .contracts import EDITORIAL
 from .settings import BROKER_URL, NAMESPACE, engine_of
 
 engine = engine_of("audit")
@@ -23,7 +23,8 @@ class Record(Base):
     envelope: Mapped[bytes]
 
 
+# It needs no contracts, so it also keeps types and versions that are added later, in order for each article.
 # No check for repeats: the row commits together with the message's receipt.
-@service.on(MaterialPublished, MaterialWithdrawn)
-def keep(event: Material, ctx: Context) -> None:
-    ctx.session.add(Record(event_id=ctx.id, envelope=ctx.body))
+@service.on_any("material.*", envelope=EDITORIAL, key="articleId")
+def keep(message: Raw, ctx: Context) -> None:
+    ctx.session.add(Record(event_id=ctx.id, envelope=message.body))

@@ -6,7 +6,6 @@ import shlex
 import signal
 import sys
 import time
-from collections.abc import Callable
 
 import httpx
 from rich import box
@@ -16,9 +15,9 @@ from sqlalchemy import select
 from sqlalchemy.exc import OperationalError
 from sqlalchemy.orm import Session
 
-from dostavka import DostavkaError
+from dostavka import DostavkaError, Service, operations
 
-from . import audit, catalog
+from . import audit, catalog, editorial
 from .prepare import prepare
 from .processes import Processes
 from .settings import BROKER_URL, DATABASE_URL, FOLDER
@@ -62,11 +61,10 @@ class Editor:
         self.revisions[article] = answer["revision"]
         console.print(f"{answer['status']}, revision {answer['revision']}", style="green")
 
-    def in_catalog(self) -> bool:
-        return self.revisions.items() <= {(entry.article_id, entry.revision) for entry in entries()}
-
-    def in_audit(self) -> bool:
-        return set(self.events) <= {record.event_id for record in records()}
+    def wait_for(self, *subscribers: Service) -> None:
+        """Return once these services have handled the event of every accepted request."""
+        for event_id in self.events:
+            operations.settled(event_id, editorial.service, *subscribers, timeout=120)
 
 
 def entries() -> list[catalog.Entry]:
@@ -91,28 +89,30 @@ def table(title: str, columns: str, rows: list[tuple[object, ...]]) -> None:
     console.print(grid, soft_wrap=False)
 
 
-def play(processes: Processes) -> Editor:
-    def wait(what: str, condition: Callable[[], bool]) -> None:
-        deadline = time.monotonic() + 120
-        while not condition():
-            for name, process in processes.running.items():
-                if process.poll() is not None:
-                    sys.exit(f"{name} has stopped; see {FOLDER / name}.log")
-            if time.monotonic() > deadline:
-                sys.exit(f"Gave up waiting until {what}; see the logs in {FOLDER}")
-            time.sleep(0.1)
-        console.print(f"   {what}")
+def wait_for_api(editor: Editor, processes: Processes) -> None:
+    deadline = time.monotonic() + 120
+    while not editor.is_connected():
+        for name, process in processes.running.items():
+            if process.poll() is not None:
+                sys.exit(f"{name} has stopped; see {FOLDER / name}.log")
+        if time.monotonic() > deadline:
+            sys.exit(f"The API has not started; see the logs in {FOLDER}")
+        time.sleep(0.1)
 
+
+def play(processes: Processes) -> Editor:
     step("1. Start three processes")
     for name in SERVICES:
         console.print(f"   {name:9} pid {processes.start(name)}, log in {FOLDER / name}.log")
     editor = Editor(processes.url)
-    wait(f"the API answers at {processes.url}", editor.is_connected)
+    wait_for_api(editor, processes)
+    console.print(f"   the API answers at {processes.url}")
 
     step("2. Publish: an article and its event commit together")
     editor.ask("publish", "article-107")
     editor.ask("publish", "article-108")
-    wait("catalog and audit have both", lambda: editor.in_catalog() and editor.in_audit())
+    editor.wait_for(catalog.service, audit.service)
+    console.print("   catalog and audit have both")
 
     step("3. A refused request emits nothing")
     editor.ask("publish", "article-107", revision=0)
@@ -123,13 +123,15 @@ def play(processes: Processes) -> Editor:
     editor.ask("withdraw", "article-107")
     editor.ask("publish", "article-109")
     editor.ask("publish", "article-108", title="Queues, revised")
-    wait("audit has them all", editor.in_audit)
+    editor.wait_for(audit.service)
+    console.print("   audit has them all")
     behind = editor.revisions.items() - {(entry.article_id, entry.revision) for entry in entries()}
     console.print(f"   the catalog is behind on {len(behind)} articles")
 
     step("5. Restart the catalog")
     console.print(f"   catalog   pid {processes.start('catalog')}")
-    wait("the catalog has caught up", editor.in_catalog)
+    editor.wait_for(catalog.service)
+    console.print("   the catalog has caught up")
     return editor
 
 
@@ -176,6 +178,8 @@ def main() -> None:
     earlier, processes = len(records()), Processes(FOLDER)
     try:
         editor = play(processes)
+    except operations.Unsettled as error:
+        sys.exit(f"Gave up waiting: {error}. See the logs in {FOLDER}")
     finally:
         processes.stop()
     report(editor, earlier)

@@ -52,6 +52,10 @@ class BrokerUnavailable(DostavkaError):
     """The broker cannot be reached, or the connection to it was lost."""
 
 
+class NoAnswer(DostavkaError, TimeoutError):
+    """`Service.answer` has run out of time. The command may still be carried out, so ask again later."""
+
+
 class MissingExtra(DostavkaError):
     """An optional dependency is not installed."""
 

@@ -131,6 +131,7 @@ class Declarer(ABC):
         *patterns: str,
         exchange: str | None = None,
         envelope: Envelope | None = None,
+        key: str | None = None,
         subscription: str | None = None,
         retry: Retry = Retry(),  # noqa: B008
         timeout: float = TIMEOUT,
@@ -142,13 +143,17 @@ class Declarer(ABC):
             patterns: The types, as in "order.*". `*` is any one word, and `#` any number of words.
             exchange: Another system's exchange to bind the patterns to, in place of the namespace's.
             envelope: The shape of the messages, if they are no CloudEvents.
+            key: A dotted path in the JSON body, such as "data.order_id". It orders the messages of another
+                system, which states no key of its own.
             subscription: As for `on`, like `retry`, `timeout` and `hold_key`.
         """
         if not patterns or inspect.isfunction(patterns[0]):
             raise ConfigurationError(
                 'name the types that the handler takes, as in @service.on_any("order.*")'
             )
-        contracts = [Raw.matching(pattern, exchange=exchange, envelope=envelope) for pattern in patterns]
+        contracts = [
+            Raw.matching(pattern, exchange=exchange, envelope=envelope, key=key) for pattern in patterns
+        ]
         return self.on(*contracts, subscription=subscription, retry=retry, timeout=timeout, hold_key=hold_key)
 
     def _declare_handler(

@@ -3,10 +3,11 @@
 import logging
 from collections.abc import AsyncIterator, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
-from typing import Literal, TypeVar
+from typing import Literal, TypeVar, overload
+from uuid import UUID
 
 from dostavka import topology
-from dostavka.contracts import Message, spec_of
+from dostavka.contracts import Event, Message, Refusal, spec_of
 from dostavka.contracts.headers import check_header_name
 from dostavka.declarations.declaration import Retention, check_name
 from dostavka.declarations.hooks import Middleware, PublishHook
@@ -15,6 +16,7 @@ from dostavka.declarations.signatures import is_async, name_of, require_argument
 from dostavka.declarations.subscription import Subscription
 from dostavka.errors import ConfigurationError, require
 from dostavka.integrations.databases import database_for
+from dostavka.operations import answers
 from dostavka.publishing.publisher import PublishingService
 from dostavka.publishing.recording import SERVICES
 from dostavka.router import Addition, Declarer
@@ -24,6 +26,7 @@ from dostavka.runtime.runtime import Only, Runtime
 from dostavka.transports.port import Broker
 
 P = TypeVar("P", bound=PublishHook)
+Reply = TypeVar("Reply", bound=Event)
 
 
 class Service(PublishingService, Declarer):
@@ -191,6 +194,48 @@ class Service(PublishingService, Declarer):
             require_number("stalled_after=", stalled_after, 0.1)
             found.stalled_after = stalled_after
         return found
+
+    @overload
+    def answer(self, command_id: str | UUID, /, *, timeout: float = 5) -> Event: ...
+    @overload
+    def answer(
+        self, command_id: str | UUID, /, *replies: type[Reply], timeout: float = 5
+    ) -> Reply | Refusal: ...
+    def answer(self, command_id: str | UUID, *replies: type[Event], timeout: float = 5) -> Message:
+        """Wait for the reply to a command that this service has sent, or for its `Refusal`.
+
+            with Session.begin() as session:
+                command_id = shop.send(session, ReserveStock(sku="A-1"))
+            answer = shop.answer(command_id, timeout=5)
+
+        It works in any process that has the service's database, with or without a handler for the reply,
+        provided that the service's relay runs somewhere. An answer comes only after the owner's commit is
+        durable. It is kept, so it can be asked for again, also after a crash. Of several, the first counts.
+
+        Args:
+            command_id: What `send` returned, outside a handler. Commit that transaction first.
+            *replies: The classes that the reply may have, which a type checker then knows. By default it is
+                the imported class that declares the reply's type.
+            timeout: The most seconds to wait. With 0 it looks once.
+
+        Raises:
+            NoAnswer: The time is up. It is a `TimeoutError`. The command may still be carried out.
+            ContractError: The reply does not fit its class.
+            ConfigurationError: It was called in a handler, or on a running event loop.
+        """
+        return answers.answer(self, command_id, replies, timeout)
+
+    @overload
+    async def answer_async(self, command_id: str | UUID, /, *, timeout: float = 5) -> Event: ...
+    @overload
+    async def answer_async(
+        self, command_id: str | UUID, /, *replies: type[Reply], timeout: float = 5
+    ) -> Reply | Refusal: ...
+    async def answer_async(
+        self, command_id: str | UUID, *replies: type[Event], timeout: float = 5
+    ) -> Message:
+        """As `answer`, on an event loop. It takes no thread or connection of its own, and may be cancelled."""
+        return await answers.answer_async(self, command_id, replies, timeout)
 
     def setup(self, *, take_over: bool = False) -> None:
         """Create or upgrade the tables and declare the topology, as `dostavka setup` does.

@@ -1,10 +1,14 @@
-"""Tells a sleeping relay or dispatcher that there is work. Only a hint: they all poll as well."""
+"""Tells a sleeping relay or dispatcher that there is work. Only a hint: they all poll as well.
+
+A *signal* is just a name. An *announcement*, for callers that wait, is a topic with a detail on a second line.
+"""
 
 import logging
 import os
 import secrets
 import threading
 import time
+from collections.abc import Callable
 from typing import Protocol
 
 from dostavka.errors import summary
@@ -34,6 +38,7 @@ class Wakeups:
         self._token = secrets.token_hex(4)
         self._lock = threading.Lock()
         self._wake_events: dict[str, tuple[WakeEvent, ...]] = {}
+        self._followers: dict[str, tuple[Callable[[str], None], ...]] = {}
         self._pending: set[str] = set()
         self._arrived = threading.Event()
         self._sending = False
@@ -75,7 +80,33 @@ class Wakeups:
         if token != self._token:
             self._ring(name)
 
+    def follow(self, topic: str, heard: Callable[[str], None]) -> None:
+        """Have `heard` called, from any thread, with the detail of each announcement of a topic."""
+        self._after_fork()
+        with self._lock:
+            self._followers[topic] = (*self._followers.get(topic, ()), heard)
+
+    def unfollow(self, topic: str, heard: Callable[[str], None]) -> None:
+        with self._lock:
+            self._followers[topic] = tuple(
+                other for other in self._followers.get(topic, ()) if other != heard
+            )
+
+    def announce(self, database: Database, topic: str, detail: str = "") -> None:
+        """Tell a topic's followers in every process. Call it after the commit, as for `signal`."""
+        self.signal(database, f"{topic}\n{detail}")
+
+    def heard_announcement(self, payload: str) -> None:
+        """As `heard`, for a listener that serves no relay or dispatcher."""
+        if "\n" in payload:
+            self.heard(payload)
+
     def _ring(self, name: str) -> None:
+        if "\n" in name:
+            topic, _, detail = name.partition("\n")
+            for heard in self._followers.get(topic, ()):
+                heard(detail)
+            return
         self.rung_at[name] = time.monotonic()
         for wake_event in self._wake_events.get(name, ()):
             wake_event.set()

@@ -16,6 +16,22 @@ def pair(number, stack, transport):
 
 PAIRS = [pair(number, stack, transport) for number, stack in enumerate(STACKS) for transport in TRANSPORTS]
 
+_FEW = ("postgresql", "rabbitmq"), ("asyncpg", "database"), ("django_sqlite", "database")
+mostly_in_chaos = pytest.mark.parametrize(
+    "world",
+    [
+        pytest.param(
+            (stack, transport),
+            id=f"{stack.name}-{transport}",
+            marks=() if (stack.name, transport) in _FEW else pytest.mark.chaos,
+        )
+        for stack in STACKS
+        for transport in TRANSPORTS
+    ],
+    indirect=True,
+)
+"""For a long test: `make test` runs it on one stack of each integration, and `make chaos` on all other pairs."""
+
 
 @pytest.fixture(params=PAIRS, ids=lambda pair: f"{pair[0].name}-{pair[1]}")
 def world(request, namespace, new_database):

@@ -27,7 +27,7 @@ class Site(contextlib.ExitStack):
         self.namespace, self.folder = f"test{secrets.token_hex(6)}", folder
         url = servers.create_database(postgres)
         self.callback(servers.drop_database, url)
-        queues = [f"{self.namespace}.{name}" for name in ("labels", "shop")]
+        queues = [f"{self.namespace}.{name}" for name in ("labels", "shop.dostavka-answers")]
         self.callback(servers.forget_namespace, rabbitmq, self.namespace, queues)
         self.engine = create_engine(url)
         self.callback(self.engine.dispose)
@@ -88,10 +88,8 @@ def site(postgres, rabbitmq, tmp_path_factory):
 
 def test_one_message_id_is_one_calculation_on_any_channel_and_a_new_id_is_another(site):
     site.parcel("K42")
+    assert site.run("examples.labels.shop", "K42", "K42") == "label-K42-v1: 500 cents\n" * 2
     site.send(CALCULATE_LABEL, CALCULATE_LABEL)
-    site.wait_for("K42", 1)
-    site.send(CALCULATE_LABEL)
-    assert site.run("examples.labels.shop", "K42") == "label-K42-v1: 500 cents\n"
     site.send(command("K42", 2))  # the same key, so it runs after every repeat
     site.wait_for("K42", 2)
     assert site.labels("K42") == ["label-K42-v1", "label-K42-v2"]

@@ -120,11 +120,13 @@ def test_another_producers_envelopes(publishing, sample):
     bad = {like(sample, **{"articleId": f"bad-{n}"} | fault): name for n, (name, fault) in enumerate(faults)}
     good = like(sample, articleId="good")
     publishing.send(*bad, good)
-    for service in ("catalog", "audit"):
-        expect(lambda service=service: publishing.dead(service).keys(), bad.keys())
+    # The audit has no contracts, so it turns away only what does not fit the envelope.
+    no_envelope = [body for body, name in bad.items() if name in ("eventId", "occurredAt")]
+    for service, refused in (("catalog", bad), ("audit", no_envelope)):
+        expect(lambda service=service: publishing.dead(service).keys(), set(refused))
         for body, error in publishing.dead(service).items():
             assert bad[body] in error
-    expect(publishing.audit, [sample, withdrawal, late, last, good])
+    expect(lambda: set(publishing.audit()), {sample, withdrawal, late, last, good, *bad} - {*no_envelope})
     expect(lambda: catalog_changes(publishing), {"article-58": [1, 2, 3], "good": [1]})
 
 

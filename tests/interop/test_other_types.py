@@ -4,11 +4,11 @@ import json
 
 import pytest
 
-from dostavka import Event, Raw, envelopes, operations
+from dostavka import Envelope, Event, Raw, Retry, envelopes, operations
 from dostavka.errors import ConfigurationError, ContractError
 from dostavka.operations import ALL
 from dostavka.testing import Harness
-from tests.stacks import Blocking
+from tests.stacks import Blocking, Work
 from tests.waiting import until
 from tests.world import Other, Step, World, record
 
@@ -70,6 +70,58 @@ def test_a_pattern_gets_the_other_types_in_their_keys_order(anywhere):
     anywhere.start(shop, audit)
     anywhere.publish(shop, *((Step, Other)[n % 2](key="a", n=n) for n in range(6)))
     anywhere.expect(audit, {"a": list(range(6))})
+
+
+def record_after_a_failure(message, ctx):
+    """Each key's first message fails once. Only its key keeps the later ones from overtaking the retry."""
+    if message.data["n"] == 0 and ctx.attempt == 1:
+        raise ConnectionError
+    record(Other(key=message.data["key"], n=message.data["n"]), ctx, Work(ctx.service, ctx.session))
+
+
+ERP = Envelope(source="erp", id="id", type="type", data="data")
+
+
+class Moved(Event, type="test.moved", key="key", envelope=ERP):
+    key: str
+    n: int
+
+
+def of_three_types():
+    return [(Step, Other, Moved)[n % 3](key=key, n=n) for n in range(6) for key in "ab"]
+
+
+def test_on_any_keeps_each_keys_order_through_a_retry(anywhere):
+    shop, audit = anywhere.service("shop"), anywhere.service("audit")
+    audit.on_any("test.moved", envelope=ERP, retry=Retry(delay=0.2))(record_after_a_failure)
+    audit.on_any("test.*", retry=Retry(delay=0.2))(record_after_a_failure)
+    anywhere.start(shop, audit)
+    anywhere.publish(shop, *of_three_types())
+    anywhere.expect(audit, {key: list(range(6)) for key in "ab"})
+
+
+def test_on_any_keeps_that_order_in_the_harness(new_database):
+    world = World(Blocking("sqlite"), None, "shop", new_database)
+    with world.cleanup:
+        shop, audit = world.service("shop"), world.service("audit")
+        audit.on_any("test.moved", envelope=ERP)(record_after_a_failure)
+        audit.on_any("test.*")(record_after_a_failure)
+        with Harness(shop, audit) as harness:
+            world.publish(shop, *of_three_types())
+            harness.advance(60, raising=False)
+        assert world.effects(audit) == {key: list(range(6)) for key in "ab"}
+
+
+@pytest.mark.parametrize("envelope", [None, ERP], ids=["cloudevents", "envelope"])
+def test_on_any_orders_another_systems_messages_by_a_place_in_their_body(world, peer, envelope):
+    audit = world.service("audit")
+    audit.on_any("test.*", envelope=envelope, key="data.key", retry=Retry(delay=0.2))(record_after_a_failure)
+    world.start(audit)
+    attributes = {} if envelope else {"specversion": "1.0", "source": "erp"}
+    for n in range(4):
+        body = {**attributes, "id": str(n), "type": f"test.kind{n}", "data": {"key": "a", "n": n}}
+        peer.send(world.namespace, body["type"], body)
+    world.expect(audit, {"a": [0, 1, 2, 3]})
 
 
 @pytest.mark.parametrize("pattern", ["#", "#.paid", "*.*.*", "to.#"])

@@ -248,6 +248,8 @@ def test_nothing_acts_on_a_commit_until_the_synchronous_standby_has_it(world, st
             if step.n == 5:
                 answer = asking.submit(operations.has_handled, catalog.service, message_id)
                 assert answer.result(timeout=10) is False, "has_handled was true"
+                with pytest.raises(operations.Unsettled):
+                    operations.settled(message_id, catalog.service, timeout=0)
         return True
 
     with ThreadPoolExecutor(1) as asking:

@@ -41,6 +41,7 @@ IMPERSONAL = {
     "slowdowns": set(),
     "dropped": set(),
     "rewinds": set(),
+    "answer_queues": set(),
     # A hold is lifted, key and all, once its message has gone.
     "holds": {"owner", "message_key"},
 }

@@ -18,7 +18,7 @@ def forget_namespace(url, namespace, queues=(), exchanges=()):
     registered = {queue for broker, queue in _queues if broker == url}
     _queues.clear()
     usual = [f"{namespace}.{subscription}" for subscription in COMMON_SUBSCRIPTIONS]
-    usual += [f"{queue}.dostavka-checkpoint" for queue in usual]
+    usual += [f"{queue}.dostavka-checkpoint" for queue in usual] + [f"{namespace}.shop.dostavka-answers"]
     with pika.BlockingConnection(pika.URLParameters(url)) as connection:
         channel = connection.channel()
         for queue in {*usual, *queues, *registered}:

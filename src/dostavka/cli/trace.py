@@ -62,7 +62,9 @@ def _show(journey: Journey, references: dict[str, str]) -> None:
         if one.wait:
             _explain(f"subscription {one.subscription}", one.wait, references)
         else:
-            render.line(f"subscription {one.subscription}: {_ENDS[one.state]}", "  ")
+            render.line(
+                f"subscription {one.subscription}: {'refused' if one.was_refused else _ENDS[one.state]}", "  "
+            )
     if journey.confirmed_at and not journey.receptions:
         render.line(
             "none of these services subscribes to it; name its subscribers to follow it further", "  "

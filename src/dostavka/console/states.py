@@ -46,6 +46,8 @@ def of_wait(wait: Wait) -> Badge:
 
 def of_reception(reception: Reception) -> Badge:
     """A message's state in one subscription."""
+    if reception.was_refused:
+        return Badge("Refused", "idle")
     return of_wait(reception.wait) if reception.wait else _STATES[reception.state]
 
 

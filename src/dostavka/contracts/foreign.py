@@ -240,6 +240,9 @@ class Shape:
 
     def _key_of(self, type: str, received: Received) -> str | None:
         versions = self.types.get(type, {})
+        pattern = None if versions else first_matching(self.patterns, type)
+        if pattern is not None and (text := pattern.key_in(received.document)) is not None:
+            return stored_key(text)
         exact = versions.get(self.version_of(type, received) or 0)
         # An unknown version or type most likely keeps its key where the known ones do.
         for route in (exact,) if exact else versions.values() or self._routes:

@@ -39,6 +39,8 @@ class Spec:
     layout: Layout | None = field(compare=False, repr=False)
     is_pattern: bool = False
     """True for `Raw.matching`, whose `type` is a pattern of types."""
+    key_place: str | None = None
+    """For a pattern, where in the body its key is, if the sender states none."""
 
     def __str__(self) -> str:
         return f"{self.type} version {self.version}"

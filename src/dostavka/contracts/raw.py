@@ -31,7 +31,7 @@ class Raw(Event):
 
     @staticmethod
     def matching(
-        pattern: str, *, exchange: str | None = None, envelope: Envelope | None = None
+        pattern: str, *, exchange: str | None = None, envelope: Envelope | None = None, key: str | None = None
     ) -> "RawContract":
         """A contract that stands for every type that fits a pattern, as in `source("feed", Raw.matching("#"))`.
 
@@ -39,19 +39,25 @@ class Raw(Event):
             pattern: Words joined by dots, where `*` is any one word and `#` any number of words.
             exchange: Another system's exchange to bind the pattern to, in place of the namespace's.
             envelope: The shape of the messages, if they are no CloudEvents.
+            key: A dotted path in the JSON body, such as "data.order_id". It orders the messages of another
+                system, which states no key of its own.
         """
         if not isinstance(pattern, str) or not _PATTERN.fullmatch(pattern) or len(pattern.encode()) > 200:
             raise ContractError(f'{pattern!r} is no pattern of types; write one such as "order.*" or "#"')
         if not isinstance(envelope, Envelope | None):
             raise ContractError("envelope= must be a dostavka.Envelope")
-        return _contract_for(pattern, exchange, envelope)
+        if key is not None and not (isinstance(key, str) and all(key.split("."))):
+            raise ContractError(f'key={key!r} is no place in a body; write a path such as "data.order_id"')
+        return _contract_for(pattern, exchange, envelope, key)
 
 
 RawContract = type[Raw]
 
 
 @cache
-def _contract_for(pattern: str, exchange: str | None, envelope: Envelope | None) -> RawContract:
+def _contract_for(
+    pattern: str, exchange: str | None, envelope: Envelope | None, key: str | None
+) -> RawContract:
     """One class for equal arguments, since a subscription finds its handlers by the message's class."""
     contract: RawContract = type("Raw", (Raw,), {"__module__": __name__})
     contract.__dostavka_spec__ = Spec(
@@ -68,5 +74,6 @@ def _contract_for(pattern: str, exchange: str | None, envelope: Envelope | None)
         unknown_fields="refuse",
         layout=None,
         is_pattern=True,
+        key_place=key,
     )
     return contract

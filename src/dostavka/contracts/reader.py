@@ -13,6 +13,7 @@ from dostavka.contracts.arrival import Decoded, Identity, label
 from dostavka.contracts.compression import decompressed
 from dostavka.contracts.envelope import HEADER, Envelope
 from dostavka.contracts.foreign import Received, Shape, Way
+from dostavka.contracts.keys import stored_key
 from dostavka.contracts.message import Message, Spec
 from dostavka.contracts.times import parse_time
 from dostavka.contracts.validation import BOM, parse, quoted, validate
@@ -109,10 +110,17 @@ class Reader:
                     return identity
                 raise
         if event is not None:
-            return cloudevents.identify(event | {"data": document}, properties, self._events)
+            return self._identify_event(event | {"data": document}, properties)
         if _is_cloudevent(document, headers):
-            return cloudevents.identify(document, properties, self._events)
+            return self._identify_event(document, properties)
         return self._identify_foreign(Received(document, properties, headers))[0]
+
+    def _identify_event(self, event: dict[str, Any], properties: Properties) -> Identity:
+        identity = cloudevents.identify(event, properties, self._events)
+        if identity.key is None and self._patterns and (pattern := self._pattern_for(identity.type)):
+            text = pattern.key_in(event)
+            identity.key = None if text is None else stored_key(text)
+        return identity
 
     def decode(self, body: bytes, properties: Properties) -> Decoded:
         if len(body) > self.max_size:
@@ -138,7 +146,7 @@ class Reader:
         return self._decode_event(event | {"data": data}, body, properties)
 
     def _decode_event(self, event: dict[str, Any], body: bytes, properties: Properties) -> Decoded:
-        identity = cloudevents.identify(event, properties, self._events)
+        identity = self._identify_event(event, properties)
         cloudevents.check(event)
         version = cloudevents.version_of(event.get("schemaversion"))
         time, cause = event.get("time"), event.get("causationid")

@@ -9,7 +9,7 @@ from pydantic import TypeAdapter
 from pydantic_core import to_json
 
 from dostavka.contracts.keys import key_text
-from dostavka.contracts.layout import Path, pick
+from dostavka.contracts.layout import Path, path_of, pick
 from dostavka.contracts.message import Message, json_names, spec_of
 from dostavka.contracts.routing import binds
 from dostavka.contracts.validation import describe
@@ -54,14 +54,16 @@ class Route:
         self.contract = contract
         self.spec = spec = spec_of(contract)
         self.steps = steps
-        self._key_path: Path | None = None
+        self._key_path: Path | None = None if spec.key_place is None else path_of(spec.key_place)
         if spec.key is not None:
             name = json_names(contract)[spec.key]
             self._key_path = spec.layout.fields[name] if spec.layout else (name,)
 
     @cached_property
     def _key_type(self) -> TypeAdapter[Any] | None:
-        annotation: Any = self.contract.model_fields[self.spec.key or ""].annotation
+        if self.spec.key is None:
+            return None
+        annotation: Any = self.contract.model_fields[self.spec.key].annotation
         return None if annotation in (str, int) else TypeAdapter(annotation)
 
     def key_in(self, document: Any) -> str | None:

@@ -12,6 +12,7 @@ from dostavka.declarations.subscription import Subscription
 from dostavka.errors import ConfigurationError
 from dostavka.store.database import Database
 from dostavka.transports.port import Broker
+from dostavka.waiting.waiters import Parts, Waiters
 from dostavka.wakeups import Wakeups
 
 DAY = 86_400.0
@@ -19,14 +20,22 @@ DAY = 86_400.0
 
 @dataclass(frozen=True)
 class Retention:
-    """How long history is kept, in seconds. Pending messages and dead letters are kept for ever."""
+    """How long history is kept, in seconds. Pending messages and dead letters are kept for ever.
+
+    Args:
+        sent: Messages that the service has sent, for `resend` and `trace`.
+        unrouted: Events that no subscription has taken yet.
+        receipts: The record of what it has received, which turns repeats away.
+        answers: The answers to its commands, for `Service.answer`. With 0 it asks for none, which saves that work.
+    """
 
     sent: float = 7 * DAY
     unrouted: float = 7 * DAY
     receipts: float = 30 * DAY
+    answers: float = 7 * DAY
 
     def __post_init__(self) -> None:
-        for name in ("sent", "unrouted", "receipts"):
+        for name in ("sent", "unrouted", "receipts", "answers"):
             require_number(f"Retention({name}=), in seconds,", getattr(self, name), 0)
 
 
@@ -48,6 +57,7 @@ class Declaration:
     subscriptions: dict[str, Subscription] = field(default_factory=dict)
     upcasters: list[Upcaster] = field(default_factory=list)
     wakeups: Wakeups = field(default_factory=Wakeups)
+    waiters: Waiters = field(default_factory=Waiters)
     renamed_from: str | None = None
     other_names: set[str] = field(default_factory=set)
     """The names that it has had, as far as it knows. A reply to any of them is a reply to it."""
@@ -69,6 +79,11 @@ class Declaration:
     def relay_signal(self) -> str:
         """The wake-up of its relay. A subscription's wake-up is its queue's name."""
         return f">{self.full_name}"
+
+    @property
+    def waiting(self) -> Parts:
+        """What serves the callers that wait for an answer or a chain in this process."""
+        return self.waiters.parts(self.full_name, self.database, self.wakeups)
 
     def wake_relay(self) -> None:
         self.wakeups.signal(self.database, self.relay_signal)

@@ -18,6 +18,7 @@ from dostavka.errors import ConfigurationError, ContractError
 from dostavka.handling.headers import BatchHeaders
 from dostavka.handling.steps import StepCall
 from dostavka.handling.transaction import HandlerTransaction
+from dostavka.publishing import answers
 from dostavka.publishing.drafts import Draft, draft, with_propagated
 from dostavka.store import outbox
 from dostavka.store.records import SEPARATOR, Delivery, route_to, split_key
@@ -247,6 +248,7 @@ class HandlerContext(Context):
             # An AMQP caller waits in a queue of its own, and knows its answer by the correlation id it chose.
             correlation_id = label(self.properties.get("correlation_id")) or self.id
             answer.rows[0] |= {"route": route_to("", queue), "correlation_id": correlation_id}
+        answers.address(answer, self.delivery, self.properties.get("headers") or {}, self.service.namespace)
         return answer
 
     def refuse(self, reason: str) -> NoReturn:

@@ -18,6 +18,7 @@ from dostavka.handling.transaction import HandlerTransaction, run_on_pool
 from dostavka.handling.watchdog import Watchdog
 from dostavka.handling.worker import Worker
 from dostavka.store.database import LibraryConnection
+from dostavka.waiting.chains import ChainReporter
 
 
 class Stack(Protocol):
@@ -59,9 +60,16 @@ class Engine:
             Dispatcher(service, subscription, presence, self.pool, self.dispatchers_connection)
             for subscription in service.handled
         ]
+        self.chain_reporter = reporter = ChainReporter(service.full_name, service.database, service.wakeups)
         self.workers = [
             worker_class(
-                service, dispatcher, self.pool, stack.handler_transaction, self.flusher, self.step_store
+                service,
+                dispatcher,
+                self.pool,
+                stack.handler_transaction,
+                self.flusher,
+                self.step_store,
+                reporter,
             )
             for dispatcher in self.dispatchers
         ]

@@ -27,7 +27,8 @@ from dostavka.handling.step_store import StepStore
 from dostavka.handling.transaction import ENDED, HandlerTransaction, log_hook_error, run_on_pool
 from dostavka.publishing.drafts import current_cause, current_headers, current_service
 from dostavka.store import dropped, inbox, revisions
-from dostavka.store.records import Delivery, Receipt, Suspicion
+from dostavka.store.records import REFUSED_BY_HANDLER, Delivery, Receipt, Suspicion
+from dostavka.waiting.chains import ChainReporter
 
 NewTransaction = Callable[[ConnectionPool, float], HandlerTransaction]
 
@@ -45,6 +46,7 @@ class Worker:
         new_transaction: NewTransaction,
         flusher: Flusher | None,
         step_store: StepStore,
+        chain_reporter: ChainReporter,
     ) -> None:
         self.dispatcher = dispatcher
         self.scheduler = dispatcher.scheduler
@@ -60,6 +62,7 @@ class Worker:
         self._new_transaction = new_transaction
         self._flusher = flusher
         self._step_store = step_store
+        self._chain_reporter = chain_reporter
         self._process = dispatcher.presence.id
         self._pid = os.getpid()
 
@@ -108,6 +111,8 @@ class Worker:
             if error is not None and error not in transaction.hook_errors:
                 log_hook_error(error, "a middleware or listener")
             self._succeeded(job, deliveries)
+        if self._chain_reporter.watched:
+            self._chain_reporter.finished(context.correlation_id for context in contexts)
         if isinstance(error, KeyboardInterrupt):
             raise error
 
@@ -241,6 +246,8 @@ class Worker:
         transaction = refused.context.transaction = self._transaction_for(job)
         with transaction:
             transaction.write(refused.answer.write)
+            command = refused.context.delivery
+            transaction.write(lambda sql: inbox.note(sql, self._name, command.seq, 0, REFUSED_BY_HANDLER))
             transaction.commit(partial(self._commit, job, transaction, [refused.context]))
 
     def _succeeded(self, job: Job, handled: list[Delivery]) -> None:

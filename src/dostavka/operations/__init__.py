@@ -27,6 +27,7 @@ from dostavka.operations.letters import (
     retrying,
 )
 from dostavka.operations.orphans import Leftover, leftovers
+from dostavka.operations.outcomes import has_handled, outcome
 from dostavka.operations.overview import (
     Flow,
     HeldKey,
@@ -61,8 +62,9 @@ from dostavka.operations.repairs import (
     resume,
     retry_now,
 )
+from dostavka.operations.settling import Settlement, Unsettled, settled
 from dostavka.operations.takeover import Progress
-from dostavka.operations.tracing import has_handled, trace
+from dostavka.operations.tracing import trace
 from dostavka.operations.waits import Wait
 
 __all__ = [
@@ -100,11 +102,13 @@ __all__ = [
     "RetryingMessage",
     "Selection",
     "ServiceMap",
+    "Settlement",
     "Status",
     "Step",
     "StoredStep",
     "SubscriptionStatus",
     "Trace",
+    "Unsettled",
     "Wait",
     "Wording",
     "clear_gap",
@@ -121,6 +125,7 @@ __all__ = [
     "has_handled",
     "held_keys",
     "leftovers",
+    "outcome",
     "pause",
     "plan_rename",
     "plan_rename_service",
@@ -135,6 +140,7 @@ __all__ = [
     "retrying",
     "series",
     "service_map",
+    "settled",
     "status",
     "trace",
 ]

@@ -195,6 +195,8 @@ class _Plan:
         for table, what in ((erasure.SCHEDULED, "delayed messages"), (erasure.OUTBOX, "unsent messages")):
             unsent = self._search_queue(sql, service, table, service.full_name, what)
             self._written |= {_identity(service, match) for match in unsent}
+        answers = self.person.find(sql, erasure.ANSWERS, service.full_name)
+        self._delete(service, "answers to its commands", erasure.ANSWERS, answers)
         sent = self.person.find(sql, erasure.SENT, service.full_name)
         self._written |= {_identity(service, match) for match in sent}
         return sent

@@ -5,6 +5,7 @@ from datetime import datetime
 
 from dostavka.operations.letters import Entry
 from dostavka.operations.waits import Wait
+from dostavka.store.records import REFUSED_BY_HANDLER
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,11 @@ class Reception:
     wait: Wait | None = None
     steps: tuple[StoredStep, ...] = ()
 
+    @property
+    def was_refused(self) -> bool:
+        """Whether it is a command whose handler called `ctx.refuse`. Its state is then "handled" too."""
+        return any(entry.event == REFUSED_BY_HANDLER and entry.error is None for entry in self.history)
+
 
 @dataclass(frozen=True)
 class Caused:
@@ -72,7 +78,8 @@ class Step:
 
     Attributes:
         at: When it happened, by the clock of that place's database.
-        event: committed, confirmed, received, step, attempt, replayed, released, retried, discarded, handled or caused.
+        event: committed, confirmed, received, step, attempt, replayed, released, retried, discarded, refused,
+            handled or caused.
         place: A service's name for what its outbox did; otherwise a subscription's.
         text: The event in words.
         traceback: That of a failed attempt.
@@ -161,7 +168,7 @@ def timeline(journey: Journey, brokered: bool) -> tuple[Step, ...]:
         if one.received_at:
             steps.append(Step(one.received_at, "received", one.subscription, "received"))
         steps += _handling(one)
-        if one.handled_at:
+        if one.handled_at and not one.was_refused:
             steps.append(Step(one.handled_at, "handled", one.subscription, "handled"))
         if one is last.get(one.service):
             steps += [_caused(each) for each in journey.caused if each.service == one.service]

@@ -13,22 +13,24 @@ from dostavka.operations.common import (
     command,
     maybe_moment,
     moment,
-    queue_tables,
     run,
     short_name,
     spellings,
-    subscription_name,
 )
 from dostavka.operations.journeys import Caused, Journey, Reception, StoredStep, Trace, timeline
-from dostavka.operations.letters import Entry, history
+from dostavka.operations.letters import history
+from dostavka.operations.outcomes import ending_of
 from dostavka.operations.waits import Snapshot, Wait
-from dostavka.store import holds, inbox, steps
-from dostavka.store.records import State, route_to, split_key, split_route
+from dostavka.store import inbox, steps
+from dostavka.store.records import State, split_key, split_route
 from dostavka.store.reports import letters, search
 from dostavka.store.reports.search import Match, Receipt, Unsent, Written
 from dostavka.store.sql import Sql
+from dostavka.transports.resent import matches
 
 MAX_LIMIT = 1000
+# A refusal is a handler's normal outcome. The reception's history tells it apart.
+_STATES = {"handled": "handled", "refused": "handled", "discarded": "discarded", "unknown": "forgotten"}
 _MOST_CAUSES = 5000
 
 
@@ -115,33 +117,6 @@ def trace_pasted(term: str, *services: Declaration, **options: Any) -> Trace:
     return Trace(stored_key(term), (), False)
 
 
-def has_handled(
-    service: Declaration, message_id: str, *, subscription: str | None = None, source: str | None = None
-) -> bool:
-    """Whether a subscription has durably committed a message's effect.
-
-    It is false for a discarded message, and again once the receipt has expired.
-
-    Args:
-        service: The subscriber.
-        message_id: The message's id.
-        subscription: By default the one named after the service.
-        source: Who sent it, if several senders may use one id.
-    """
-
-    def read(sql: Sql) -> bool:
-        queue = queue_tables(sql, service)[subscription_name(sql, service, subscription or service.name)].name
-        receipts = search.receipts(sql, [queue], [stored_key(message_id)])
-        return any(
-            not letters.pending(sql, holds.inbox_table(queue), [receipt.seq])
-            and _end(sql, receipt, history(sql, receipt.seq))[0] == "handled"
-            for receipt in receipts
-            if source in (None, receipt.source)
-        )
-
-    return run(service, read)
-
-
 def _find(
     snapshots: list[Snapshot], text: str, kinds: Collection[str], limit: int
 ) -> tuple[list[str], dict[Declaration, Unsent]]:
@@ -210,7 +185,8 @@ def _read_received(sql: Sql, snapshot: Snapshot, ids: list[str], found: _Found) 
         if row is None and inbox.is_unflushed(sql, receipt.seq):
             state, wait = "waiting", snapshot.committing()
         elif row is None:
-            state, handled_at = _end(sql, receipt, entries)
+            ending, handled_at = ending_of(sql, receipt)
+            state = _STATES[ending]
         else:
             state, wait = "dead" if row.state == State.DEAD else "waiting", snapshot.pending(sql, name, row)
         facts = found[receipt.source, receipt.id]
@@ -232,24 +208,18 @@ def _steps(sql: Sql, receipt: Receipt) -> tuple[StoredStep, ...]:
     return tuple(StoredStep(row.name, moment(row.at), row.attempt, clean(row.text)) for row in rows)
 
 
-def _end(sql: Sql, receipt: Receipt, entries: tuple[Entry, ...]) -> tuple[str, float | None]:
-    """How a message left the inbox. Only the record that its handler's transaction wrote proves it handled."""
-    if entries and entries[-1].event == "discarded":
-        return "discarded", None
-    at = search.handled_at(sql, receipt)
-    return "forgotten" if at is None else "handled", at
-
-
 def _journey(source: str, facts: _Facts, snapshots: list[Snapshot], caused: list[Caused]) -> Journey:
     first, producer, wait = facts.first, facts.producer, facts.wait
     written = first if isinstance(first, Written) else None
     receptions = dict(facts.receptions)
     if written and producer:
         exchange, routing_key = split_route(written.route)
-        route = route_to(producer.namespace if exchange is None else exchange, routing_key)
+        exchange = producer.namespace if exchange is None else exchange
         for snapshot in snapshots:
             for one in snapshot.service.handled:
-                if route not in one.routes or one.queue_name in receptions:
+                if one.queue_name in receptions or not any(
+                    matches(bound, exchange, routing_key) for bound in one.routes
+                ):
                     continue
                 late = None
                 if facts.sent_at is not None and wait is None:

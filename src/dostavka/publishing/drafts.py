@@ -20,6 +20,7 @@ from dostavka.errors import ConfigurationError, ContractError, MessageTooLarge
 from dostavka.store import outbox
 from dostavka.store.records import route_to
 from dostavka.store.sql import Sql
+from dostavka.transports.answers import COPY_TO
 
 _TRACE_HEADERS = {"traceparent", "tracestate", "baggage"}
 """Telemetry writes these as an envelope's headers, and its values are the newer ones."""
@@ -120,6 +121,9 @@ def draft(
             result = encoded(message, None)
             if headers:
                 _add_headers(result, headers)
+        # A handler cannot wait for an answer, so its commands ask for no copy of one.
+        if spec.is_command and service.retention.answers and current_service.get() is None:
+            result.headers = {**(result.headers or {}), COPY_TO: service.full_name}
         route = route_to(spec.exchange, spec.routing_key)
         rows.append(
             {

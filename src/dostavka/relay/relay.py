@@ -50,6 +50,8 @@ class Relay:
         self.publisher: Publisher | None = None
         self.moved = 0
         """How many messages it has sent."""
+        self.notice: Callable[[list[Outgoing]], None] = lambda messages: None
+        """Is shown each round's messages before they are sent."""
         self._service = service
         self._name = service.full_name
         self._queue_table = holds.outbox_table(self._name)
@@ -98,6 +100,7 @@ class Relay:
             # 2. Set aside the rows that are malformed, and those that queue behind unrouted ones.
             messages = screen(claim.messages, this_round)
             messages = self._unrouted.screen(messages, this_round)
+            self.notice(messages)
             # 3. Send the rest, and wait for the confirms.
             self._send(messages, this_round, claim.is_full)
         finally:
@@ -179,9 +182,9 @@ class Relay:
 
     def _record(self, sql: Sql, this_round: Round) -> None:
         """Write down what became of a round."""
-        if originals := [message for message in this_round.confirmed if not message.is_resent]:
+        if originals := [message for message in this_round.confirmed if not message.is_copy]:
             outbox.archive(sql, self._name, originals)
-        if copies := [message for message in this_round.confirmed if message.is_resent]:
+        if copies := [message for message in this_round.confirmed if message.is_copy]:
             outbox.forget(sql, self._name, copies)
         self.moved += len(this_round.confirmed)
         self._unrouted.learn(this_round)

@@ -12,6 +12,6 @@ def relay(service: Declaration, process: str, connection: LibraryConnection) -> 
     if service.broker is not None:
         return Relay(service, process, connection, service.broker.publisher)
     stored = partial(service.wakeups.signal, service.database)
-    return Relay(
-        service, process, connection, partial(DatabasePublisher, connection, service.namespace, stored)
-    )
+    announce = partial(service.wakeups.announce, service.database)
+    publisher = partial(DatabasePublisher, connection, service.namespace, stored, announce)
+    return Relay(service, process, connection, publisher)

@@ -69,6 +69,7 @@ def _expiring(sql: Sql, service: Declaration) -> list[tuple[history.Kept, str, f
     kept = service.retention
     found = [
         (history.SENT, service.full_name, kept.sent),
+        (history.ANSWERS, service.full_name, kept.answers),
         (history.UNROUTED, service.full_name, kept.unrouted),
     ]
     receipts_kept = {service.full_name: kept.receipts}

@@ -15,6 +15,7 @@ from dostavka.errors import BrokerUnavailable, ConfigurationError, summary
 from dostavka.gaps.rewinds import RewindWatch
 from dostavka.handling.engine import Engine
 from dostavka.handling.presence import Presence
+from dostavka.intake.answers import AnswerIntake
 from dostavka.intake.connector import Connector
 from dostavka.intake.intake import Intake
 from dostavka.relay.relay import Relay
@@ -149,6 +150,11 @@ class Runtime:
         self.relay = relay = parts.relay(self.service, self.presence.id, connection)
         self._feeding.append(loop := self._loop("relay", relay.step, relay.close, connection.close))
         self._signals.append((self.service.relay_signal, loop.steps[0]))
+        if self.service.broker is not None:
+            connection = self._connection()
+            answers = AnswerIntake(self.service, self.service.broker, connection, lambda: relay.leading)
+            self._feeding.append(loop := self._loop("answers", answers.step, answers.close, connection.close))
+            relay.notice, answers.wake = answers.notice, loop.steps[0].set
 
     def _add_intake(self, outage: str | None) -> None:
         if self.service.broker is not None and (watch := self.rewind_watch) is not None:
@@ -174,6 +180,7 @@ class Runtime:
         name = self.service.name
         self.engine = engine = Engine(self.service, self.presence, self._connection)
         engine.watchdog.got_stuck = self.stuck
+        engine.chain_reporter.start()
         steps = []
         for dispatcher in engine.dispatchers:
             subscription = dispatcher.subscription
@@ -284,6 +291,7 @@ class Runtime:
             self.relay.disconnect()  # a blocked broker would keep it waiting; what is unconfirmed stays
         if self.engine is not None:
             self.engine.finish_jobs(deadline)
+            self.engine.chain_reporter.stop()
         for loops in (self._handling, self._upkeep):
             for loop in loops:
                 loop.stop()

@@ -65,6 +65,14 @@ OUTBOX = PersonalTable(
     "outbox", "service", ("seq",), _IDENTITY, (*_WRITTEN, "error"), ("body",), any_state=True
 )
 SENT = PersonalTable("sent", "service", ("at", "seq"), _IDENTITY, _WRITTEN, ("body",))
+ANSWERS = PersonalTable(
+    "answers",
+    "service",
+    ("at", "seq"),
+    ("message_key",),
+    ("command_id", "message_key"),
+    ("body", "properties"),
+)
 INBOX = PersonalTable(
     "inbox",
     "subscription",
@@ -83,7 +91,7 @@ STATES = PersonalTable(
 LATE = PersonalTable("late", "subscription", ("entry",), (), ("record",))
 STEPS = PersonalTable("steps", "subscription", ("received_at", "seq", "name"), (), ("name", "result"))
 
-TABLES = (SCHEDULED, OUTBOX, SENT, INBOX, RECEIPTS, JOURNAL, REVISIONS, STATES, LATE, STEPS)
+TABLES = (SCHEDULED, OUTBOX, SENT, ANSWERS, INBOX, RECEIPTS, JOURNAL, REVISIONS, STATES, LATE, STEPS)
 
 
 def is_distinctive(key: str) -> bool:

@@ -24,6 +24,7 @@ class Kept:
 
 
 SENT = Kept("{sent}", "service = :owner")
+ANSWERS = Kept("{answers}", "service = :owner")
 UNROUTED = Kept(
     "{outbox}",
     f"service = :owner AND state = {State.UNROUTED:d}",

@@ -18,6 +18,11 @@ PARTITIONS = 128
 RESENT = "x-dostavka-resent"
 FIRST_FILL = "x-dostavka-first-fill"
 
+ANSWER_COPY = "dostavka.answer"
+"""The type of the outbox row that takes a copy of an answer to the command's sender."""
+REFUSED_BY_HANDLER = "refused"
+"""The journal's event for a command whose handler called `ctx.refuse`."""
+
 
 class State(IntEnum):
     """Where a row of the outbox or the inbox stands. The numbers are stored."""
@@ -74,6 +79,11 @@ class Outgoing:
     @property
     def is_resent(self) -> bool:
         return self.headers_json is not None and RESENT in (self.headers or ())
+
+    @property
+    def is_copy(self) -> bool:
+        """Whether another row stands for the same message, so that this one belongs in no history."""
+        return self.type == ANSWER_COPY or self.is_resent
 
     @property
     def headers(self) -> dict[str, Any] | None:

@@ -5,12 +5,13 @@ from typing import Any
 
 from dostavka.errors import ContractError
 from dostavka.intake.arrivals import unpack
-from dostavka.store import dropped, inbox
-from dostavka.store.records import Arrival, Outgoing, split_route
+from dostavka.store import answers, dropped, inbox
+from dostavka.store.records import ANSWER_COPY, Arrival, Outgoing, split_route
 from dostavka.testing.hostility import Hostility
 from dostavka.testing.sandbox import MARK
 from dostavka.testing.stepping import Inbox, Stepper
 from dostavka.testing.witness import Failed
+from dostavka.transports.answers import to_keep_of_row
 from dostavka.transports.port import CONFIRMED, Outcome
 from dostavka.transports.resent import admit_resent, matches
 
@@ -39,6 +40,7 @@ def properties_of(message: Outgoing, namespace: str) -> Properties:
 class Exchange:
     def __init__(self, failures: list[Failed], hostility: Hostility | None) -> None:
         self.inboxes: list[Inbox] = []
+        self.steppers: list[Stepper] = []
         self.carried: list[tuple[Stepper, Outgoing]] = []
         self._failures = failures
         self._hostility = hostility
@@ -56,6 +58,13 @@ class Exchange:
             else:
                 self._repeats.append((target, body, properties))
         return message_id
+
+    def keep_answer(self, copy: Outgoing, namespace: str) -> None:
+        """Give the copy of an answer to the service that sent the command."""
+        answer = to_keep_of_row(copy, namespace)
+        for stepper in self.steppers:
+            if answer is not None and stepper.service.full_name == answer.service:
+                stepper.connection.run(answers.keep, [answer])
 
     def repeat(self) -> bool:
         """Deliver the duplicates that were kept until their originals had been handled. True if there were any."""
@@ -116,6 +125,9 @@ class Outlet:
 
     def send(self, messages: Sequence[Outgoing]) -> list[Outcome]:
         for message in messages:
+            if message.type == ANSWER_COPY:
+                self._exchange.keep_answer(message, self._sender.service.namespace)
+                continue
             properties = properties_of(message, self._sender.service.namespace)
             for target in self._exchange.route(properties):
                 self._exchange.put(target, message.body, properties)

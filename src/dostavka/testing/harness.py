@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import secrets
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from datetime import UTC, datetime, timedelta
@@ -24,6 +25,7 @@ from dostavka.testing.stepping import Stepper
 from dostavka.testing.witness import Failed, Witness
 
 M = TypeVar("M", bound=Message)
+T = TypeVar("T")
 
 ROUNDS = 1000
 """The longest chain of messages that cause each other at one instant."""
@@ -33,7 +35,7 @@ _SLACK = 1e-3
 
 
 class Harness:
-    """Use it in a `with` block. Handlers run only within `drain` and `advance`."""
+    """Use it in a `with` block. Handlers run only within `drain` and `advance`, or a wait for an outcome."""
 
     def __init__(self, *services: Service, hostile: bool = False, seed: int | None = None) -> None:
         if not services or not all(isinstance(one, Service) for one in services):
@@ -48,6 +50,7 @@ class Harness:
         self._services = services
         self._steppers: list[Stepper] = []
         self._stack = contextlib.ExitStack()
+        self._running_for_waiter = threading.Lock()
 
     def __enter__(self) -> Self:
         token, start = secrets.token_hex(6), time.time()
@@ -60,6 +63,8 @@ class Harness:
                 sandbox.borrow(stack, service, token, start, witness)
                 steppers.append(Stepper(service, witness, partial(Outlet, exchange), hostility))
                 exchange.inboxes += steppers[-1].inboxes
+                exchange.steppers.append(steppers[-1])
+                sandbox.swap(stack, service.waiters, test_driver=self)
             self._stack = stack.pop_all()
         self._steppers, self._exchange, self._hostility = steppers, exchange, hostility
         self._start, self._moved, self._reported = start, 0.0, 0
@@ -119,7 +124,7 @@ class Harness:
         found = [
             readers[one].decode(message.body, properties_of(message, one.service.namespace)).message
             for one, message in messages
-            if by in (None, one.service) and message.type not in internal and not message.is_resent
+            if by in (None, one.service) and message.type not in internal and not message.is_copy
         ]
         return [message for message in found if isinstance(message, contract)]
 
@@ -182,11 +187,40 @@ class Harness:
     async def advance_async(self, seconds: float | timedelta, *, raising: bool = True) -> None:
         await self._beside_loop(partial(self.advance, seconds, raising=raising))
 
-    async def _beside_loop(self, work: Callable[[], None]) -> None:
+    def run_until(self, look: Callable[[], T | None], timeout: float) -> T | None:
+        """Drain, and if `look` then finds nothing, advance by `timeout`. Return what it finds in the end.
+
+        `Service.answer` and `operations.settled` wait in this way while the harness is open. A failure is
+        left for the next `drain` to raise, since the caller is usually the application, and not the test.
+        """
+        with self._running_for_waiter:
+            return self._run_until(look, timeout)
+
+    async def run_until_async(self, look: Callable[[], T | None], timeout: float) -> T | None:
+        """As `run_until`, with async handlers on the caller's event loop."""
+        while not self._running_for_waiter.acquire(blocking=False):  # its holder may need this loop
+            await asyncio.sleep(0.005)
+        try:
+            return await self._beside_loop(partial(self._run_until, look, timeout))
+        finally:
+            self._running_for_waiter.release()
+
+    def _run_until(self, look: Callable[[], T | None], timeout: float) -> T | None:
+        reported = self._reported
+        try:
+            self.drain(raising=False)
+            if (found := look()) is None and timeout:
+                self.advance(timeout, raising=False)
+                found = look()
+            return found
+        finally:
+            self._reported = reported
+
+    async def _beside_loop(self, work: Callable[[], T]) -> T:
         with contextlib.ExitStack() as stack:
             for service in self._services:
                 sandbox.lend_loop(stack, service)
-            await asyncio.to_thread(work)
+            return await asyncio.to_thread(work)
 
     def dead_letters(self) -> list[Failed]:
         """The last failure of each message that is a dead letter now."""

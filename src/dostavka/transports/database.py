@@ -6,10 +6,12 @@ from typing import Any, NamedTuple
 
 from pydantic_core import to_json
 
+from dostavka.store import answers as kept_answers
 from dostavka.store import inbox, registry
 from dostavka.store.database import LibraryConnection
-from dostavka.store.records import Arrival, Outgoing, split_route
+from dostavka.store.records import ANSWER_COPY, Arrival, Outgoing, split_route
 from dostavka.store.sql import Row, Sql
+from dostavka.transports import answers
 from dostavka.transports.port import CONFIRMED, UNROUTED, Outcome
 from dostavka.transports.resent import admit_resent, matches
 
@@ -27,13 +29,33 @@ class DatabasePublisher:
     is_lost = False
     problem = None
 
-    def __init__(self, connection: LibraryConnection, namespace: str, stored: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        connection: LibraryConnection,
+        namespace: str,
+        stored: Callable[[str], None],
+        announce: Callable[[str], None] = lambda topic: None,
+    ) -> None:
+        """`stored` is told of each subscription that has new messages, and `announce` of new answers."""
+        self._announce = announce
         self._connection = connection
         self._namespace = namespace
         self._stored = stored
 
     def send(self, messages: Sequence[Outgoing]) -> list[Outcome]:
-        return self._connection.run(self._send, messages)
+        copies = [message for message in messages if message.type == ANSWER_COPY]
+        if not copies:
+            return self._connection.run(self._send, messages)
+        self._keep_answers(copies)
+        others = [message for message in messages if message.type != ANSWER_COPY]
+        outcomes = iter(self._connection.run(self._send, others) if others else ())
+        return [CONFIRMED if message.type == ANSWER_COPY else next(outcomes) for message in messages]
+
+    def _keep_answers(self, copies: list[Outgoing]) -> None:
+        found = [answer for copy in copies if (answer := answers.to_keep_of_row(copy, self._namespace))]
+        self._connection.run(kept_answers.keep, found)
+        for sender in {answer.service for answer in found}:
+            self._announce(answers.signal(sender))
 
     def _send(self, sql: Sql, messages: Sequence[Outgoing]) -> list[Outcome]:
         bindings = registry.subscribers(sql)

@@ -18,7 +18,7 @@ _MATCHES = {
 KINDS = tuple(_MATCHES)
 MOST_CAUSED = 1000
 
-_WRITTEN = (
+WRITTEN_COLUMNS = (
     "seq, id, source, type, message_key, coalesce(route, type), correlation_id, causation_id, created_at"
 )
 
@@ -84,7 +84,7 @@ def find_unsent(
 
     def read(place: str, condition: str) -> list[Row]:
         return sql.rows(
-            f"SELECT CASE WHEN {is_caused} THEN 1 ELSE 0 END, CASE WHEN {is_match} THEN 1 ELSE 0 END, {_WRITTEN},"
+            f"SELECT CASE WHEN {is_caused} THEN 1 ELSE 0 END, CASE WHEN {is_match} THEN 1 ELSE 0 END, {WRITTEN_COLUMNS},"
             f" {place} WHERE service = :service AND ({condition})"
             f" ORDER BY 1 DESC, created_at, seq {sql.dialect.limit(limit + MOST_CAUSED)}",
             **values,
@@ -175,7 +175,7 @@ def sent_because_of(sql: Sql, service: str, ids: list[str], chains: list[str]) -
 
 def _sent(sql: Sql, service: str, condition: str, limit: int, **values: Any) -> list[Written]:
     rows = sql.rows(
-        f"SELECT {_WRITTEN}, NULL, at FROM {{sent}} WHERE {_SERVICE} AND {condition}"
+        f"SELECT {WRITTEN_COLUMNS}, NULL, at FROM {{sent}} WHERE {_SERVICE} AND {condition}"
         f" ORDER BY seq + 0 {sql.dialect.limit(limit)}",
         service=service,
         **values,

@@ -103,6 +103,24 @@ TABLES = (
         key="subscription, received_at, seq, name",
         indexes=(Index("by_message", "seq, name", unique=True),),
     ),
+    # The replies and refusals that a service's commands have had, for callers that wait for them.
+    Table(
+        "answers",
+        """
+        seq identity
+        service name NOT NULL
+        at time NOT NULL
+        command_id name NOT NULL
+        type name NOT NULL
+        message_key name
+        body bytes NOT NULL
+        properties bytes NOT NULL
+        """,
+        key="service, at, seq",
+        indexes=(Index("by_command", "command_id"),),
+    ),
+    # The services that have a queue for answers at the broker, which their relays must go on reading.
+    Table("answer_queues", "service name NOT NULL", key="service"),
     # How many deliveries a subscription has dropped on purpose: other types, heartbeats and the like.
     Table("dropped", "subscription name NOT NULL\nmessages big NOT NULL", key="subscription", hot=True),
     # Subscriptions that handle nothing until they have their history, or the rows of their former name.

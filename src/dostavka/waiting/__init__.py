@@ -1,0 +1,1 @@
+"""Lets a caller sleep until something has happened in another process, in place of polling for it."""
