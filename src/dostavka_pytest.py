@@ -23,17 +23,24 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 @pytest.fixture
 def dostavka_harness(request: pytest.FixtureRequest) -> Iterator[Callable[..., Harness]]:
-    """`dostavka_harness(*services, hostile=, seed=)` gives a `Harness` that is open until the test ends."""
+    """`dostavka_harness(*services, ...)` gives a `Harness` with those arguments, open until the test ends."""
     from dostavka.testing import Harness
 
     option = request.config.getoption
 
-    def start(*services: Service, hostile: bool | None = None, seed: int | None = None) -> Harness:
+    def start(
+        *services: Service,
+        hostile: bool | None = None,
+        seed: int | None = None,
+        startup_hooks: bool = True,
+    ) -> Harness:
         if hostile is None:
             hostile = seed is not None or option("dostavka_hostile")
         if hostile and seed is None:
             seed = option("dostavka_seed")
-        harness = stack.enter_context(Harness(*services, hostile=hostile, seed=seed))
+        harness = stack.enter_context(
+            Harness(*services, hostile=hostile, seed=seed, startup_hooks=startup_hooks)
+        )
         if harness.seed is not None:
             request.node.user_properties.append((_SEED, harness.seed))
         return harness

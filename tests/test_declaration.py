@@ -61,7 +61,7 @@ print(seen, threading.active_count())
         ({"name": None}, "service's name"),
         ({"namespace": "amq"}, "namespace="),
         ({"namespace": "a*"}, "namespace="),
-        ({"database": None}, "Engine"),
+        ({"database": 42}, "Engine"),
         ({"database": f"user:{SECRET}@host/shop"}, "postgresql://"),
         ({"database": f"oracle://user:{SECRET}@127.0.0.1/shop"}, "oracle"),
         ({"database": f"postgresql+pg8000://user:{SECRET}@127.0.0.1/shop"}, r"postgresql\+psycopg"),

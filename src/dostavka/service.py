@@ -10,12 +10,13 @@ from dostavka import topology
 from dostavka.contracts import Event, Message, Refusal, spec_of
 from dostavka.contracts.headers import check_header_name
 from dostavka.declarations.declaration import Retention, check_name
-from dostavka.declarations.hooks import Middleware, PublishHook
+from dostavka.declarations.hooks import Middleware
 from dostavka.declarations.retry import require_number
-from dostavka.declarations.signatures import is_async, name_of, require_arguments, require_manager_factory
 from dostavka.declarations.subscription import Subscription
 from dostavka.errors import ConfigurationError, require
-from dostavka.integrations.databases import database_for
+from dostavka.hooking import HookedService
+from dostavka.integrations.databases import DatabaseArgument, database_for
+from dostavka.integrations.no_database import NoDatabase
 from dostavka.operations import answers
 from dostavka.publishing.publisher import PublishingService
 from dostavka.publishing.recording import SERVICES
@@ -25,11 +26,10 @@ from dostavka.runtime.process import run_until_signal
 from dostavka.runtime.runtime import Only, Runtime
 from dostavka.transports.port import Broker
 
-P = TypeVar("P", bound=PublishHook)
 Reply = TypeVar("Reply", bound=Event)
 
 
-class Service(PublishingService, Declarer):
+class Service(PublishingService, HookedService, Declarer):
     """One application's end of the messaging: what it publishes, and the handlers for what it receives.
 
         service = Service("billing", database=Session, broker="amqp://...")
@@ -37,13 +37,24 @@ class Service(PublishingService, Declarer):
         @service.on(OrderPlaced)
         def charge(event: OrderPlaced, ctx: Context[Session]) -> None: ...
 
-    Creating one does no I/O, so it is safe at import time.
+        with Session.begin() as session:
+            service.publish(session, OrderPlaced(order_id=42))
+
+    Creating one does no I/O, so it is safe at import time. `setup` makes its tables and queues. Messages are
+    sent and handled while some process runs it, through `run`, `start`, `lifespan` or `dostavka run`.
+
+    A message exists only if the transaction that writes it commits. A handler's effect commits once, with the
+    message's receipt, and in order for each key; after a rollback or a crash the handler runs again.
+
+    Handlers can also be declared on a `Router`, and taken on with `include`. `use` adds middleware, and
+    `on_publish`, `on_dead_letter`, `on_startup` and `on_shutdown` add hooks.
 
     Args:
         name: The source of its messages, and the name of its default subscription.
         database: A `sessionmaker` or `async_sessionmaker`, whose sessions its handlers get, or a Django
             connection. Given only an engine or a URL, handlers get a plain session with
-            `expire_on_commit=False`, which has none of your own factory's listeners or filters.
+            `expire_on_commit=False`, which has none of your own factory's listeners or filters. With None it
+            can be declared and its contracts checked, but it can neither publish nor run.
         broker: A RabbitMQ URL, or one for each node. With None, services share one database as their transport.
         namespace: Names the exchange, and starts each queue's name.
         publishes: The contracts that it sends, for contract checks and the console's map.
@@ -63,7 +74,7 @@ class Service(PublishingService, Declarer):
         self,
         name: str,
         *,
-        database: object,
+        database: DatabaseArgument,
         broker: str | Sequence[str] | None = None,
         namespace: str = "dostavka",
         publishes: Iterable[type[Message]] = (),
@@ -105,7 +116,8 @@ class Service(PublishingService, Declarer):
             _check_former_name(name, renamed_from)
             self.renamed_from = renamed_from
             self.other_names.add(renamed_from)
-        SERVICES.add(self)
+        if database is not None:
+            SERVICES.add(self)
 
     def _add(self, addition: Addition) -> None:
         addition(self, ())
@@ -113,28 +125,6 @@ class Service(PublishingService, Declarer):
     @property
     def _own_middleware(self) -> list[Middleware]:
         return self.hooks.middleware
-
-    def on_publish(self, hook: P) -> P:
-        """Declare `hook(publication)`, called for each event and command that this service writes.
-
-            @service.on_publish
-            def add_tenant(publication: Publication) -> None:
-                publication.headers.setdefault("tenant", current_tenant.get())
-
-        It runs in the writer's thread and context, before the message is encoded, and its error reaches the
-        writer. The transaction may still roll back, so the message may never exist.
-
-        Args:
-            hook: A plain function. If it returns a context manager, that is held around the encoding.
-        """
-        require_arguments(hook, "publication")
-        require_manager_factory(hook)
-        if is_async(hook):
-            raise ConfigurationError(
-                f"{name_of(hook)} is async, and a message is encoded with no await; declare it with plain def"
-            )
-        self.hooks.publish.append(hook)
-        return hook
 
     def subscription(
         self,
@@ -176,7 +166,7 @@ class Service(PublishingService, Declarer):
             require_number("concurrency=", concurrency, 1, whole=True)
             found.concurrency = concurrency
         if queue is not None:
-            if self.broker is None:
+            if self.broker is None and not isinstance(self.database, NoDatabase):
                 raise ConfigurationError(
                     f"queue={queue!r} is read from a broker; give the service a broker= URL"
                 )
@@ -262,7 +252,7 @@ class Service(PublishingService, Declarer):
 
     def run(self, only: Only = None) -> None:
         """Run until SIGTERM or SIGINT, as `dostavka run` does."""
-        run_until_signal(Runtime(self, only))
+        run_until_signal([Runtime(self, only)])
 
 
 def _header_names(given: Iterable[str]) -> tuple[str, ...]:

@@ -14,26 +14,24 @@ from tests.waiting import until
 TENANTS = ["acme", "globex", "initech"]
 ORDERS = [(tenant, f"{tenant}/{number}") for number in range(40) for tenant in TENANTS]
 
-# Publishes as a web request would, and adds a handler that forgets to set its tenant.
+# Publishes as a web request would, and now and then with no tenant.
 PROGRAM = f"""
 from contextvars import copy_context
 from sqlalchemy import text
 from billing import OrderPlaced, Session, current_tenant, service
-from dostavka import Event, Retry
 
-class Forgotten(Event, type="forgotten"):
-    pass
-
-@service.on(Forgotten, retry=Retry(attempts=1))
-def forget(event, ctx):
-    ctx.session.execute(text("INSERT INTO invoices (order_ref, total) VALUES ('forgotten', 0)"))
+@service.on_batch(OrderPlaced, subscription="batches")
+def invoice_again(events, ctx):
+    insert = text("INSERT INTO invoices (order_ref, total) VALUES (:order_ref, :total)")
+    ctx.session.execute(insert, [event.model_dump() for event in events])
 
 def request(tenant, order_ref):
+    if order_ref.endswith("/20"):
+        with Session.begin() as session:
+            service.publish(session, OrderPlaced(order_ref=f"nobody/{{tenant}}", total=1))
     current_tenant.set(tenant)
     with Session.begin() as session:
-        service.publish(session, OrderPlaced(tenant=tenant, order_ref=order_ref, total=1))
-        if order_ref.endswith("/20"):
-            service.publish(session, Forgotten())
+        service.publish(session, OrderPlaced(order_ref=order_ref, total=1))
 
 service.setup()
 for order in {ORDERS}:
@@ -58,7 +56,7 @@ def database(new_database):
 
 
 @pytest.mark.parametrize("kept_apart_by", ["policy", "schema"])
-def test_every_row_is_its_own_tenants_and_a_forgetful_handler_fails(tmp_path, database, kept_apart_by):
+def test_every_row_is_its_own_tenants_and_a_message_with_none_is_rejected(tmp_path, database, kept_apart_by):
     admin, url = database
     how_to = page("how-to/tenants.md", {})
     if kept_apart_by == "policy":
@@ -87,8 +85,10 @@ def test_every_row_is_its_own_tenants_and_a_forgetful_handler_fails(tmp_path, da
         ) as service,
     ):
         try:
-            until(lambda: len(rows()) >= len(ORDERS), message=log.read_text)
-            until(lambda: log.read_text().count("is a dead letter") == len(TENANTS), message=log.read_text)
+            until(lambda: len(rows()) >= 2 * len(ORDERS), message=log.read_text)
+            until(
+                lambda: log.read_text().count("is a dead letter") == 2 * len(TENANTS), message=log.read_text
+            )
         finally:
             service.terminate()
-    assert rows() == sorted(ORDERS)
+    assert rows() == sorted(2 * ORDERS)

@@ -52,4 +52,7 @@ class Commands(click.Group):
 @click.group(cls=Commands)
 @click.version_option(package_name="dostavka")
 def main() -> None:
-    """Reliable messaging between Python services. APP is module:attribute, found from the current directory."""
+    """Reliable messaging between Python services.
+
+    APP is module:attribute, found from the current directory: a service, or a function that returns one.
+    """

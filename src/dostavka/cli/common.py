@@ -1,16 +1,20 @@
 """What every command needs: finding the application, and printing safely."""
 
+import functools
 import importlib
+import inspect
 import json
 import os
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import click
 from pydantic_core import to_jsonable_python
 
 from dostavka import tracebacks
-from dostavka.errors import ConfigurationError, DostavkaError, printable, summary
+from dostavka.declarations.signatures import require_arguments
+from dostavka.errors import ConfigurationError, DostavkaError, origin, printable, summary
 from dostavka.service import Service
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
@@ -42,10 +46,30 @@ def load(reference: str, example: str = "shop.app:service") -> Any:
 
 
 def load_service(app: str) -> Service:
-    service = load(app)
-    if not isinstance(service, Service):
-        raise ConfigurationError(f"{app} is a {type(service).__name__}; name a dostavka.Service")
-    return service
+    """The service that `module:attribute` names, or that it returns if it is a factory."""
+    found = load(app.removesuffix("()"))
+    if inspect.isroutine(inspect.unwrap(found)) or isinstance(found, functools.partial):
+        found, verb = _call_factory(app, found), "returns"
+    else:
+        verb = "is"
+    if not isinstance(found, Service):
+        raise ConfigurationError(
+            f"{app} {verb} a {type(found).__name__}; name a dostavka.Service, or a function that returns one"
+        )
+    return found
+
+
+def _call_factory(app: str, factory: Callable[..., object]) -> object:
+    require_arguments(factory)
+    if inspect.iscoroutinefunction(factory):
+        raise ConfigurationError(f"{app} is async; declare it with plain def, and await things in on_startup")
+    try:
+        return factory()
+    except DostavkaError:
+        raise
+    except Exception as error:
+        tracebacks.show(error)
+        raise ConfigurationError(f"{app} raised {summary(error)} ({origin(error)})") from error
 
 
 def say(text: str, err: bool = False) -> None:

@@ -17,7 +17,7 @@ log = logging.getLogger("dostavka")
 
 
 @click.command()
-@click.argument("app")
+@click.argument("apps", metavar="APP...", nargs=-1, required=True)
 @click.option("--only", type=click.Choice(["relay", "handlers"]), help="Run one half of the service.")
 @click.option(
     "--http-port", type=click.IntRange(0, 65535), help="Serve /live, /ready and /metrics on this port."
@@ -29,7 +29,7 @@ log = logging.getLogger("dostavka")
 )
 @click.option("--reload", is_flag=True, help="Restart when a Python file changes. Implies --tracebacks.")
 def run(
-    app: str,
+    apps: tuple[str, ...],
     only: Only,
     http_port: int | None,
     http_host: str | None,
@@ -37,7 +37,7 @@ def run(
     shows_tracebacks: bool,
     reload: bool,
 ) -> None:
-    """Relay and handle messages until SIGTERM."""
+    """Relay and handle messages until SIGTERM. Several services share one process, and stop together."""
     if http_host is not None and http_port is None:
         raise ConfigurationError("--http-host serves nothing alone; add --http-port")
     if reload:
@@ -46,14 +46,19 @@ def run(
         return
     if shows_tracebacks:
         tracebacks.turn_on()
-    service = load_service(app)
+    services = [load_service(app) for app in apps]
+    names = [service.full_name for service in services]
+    for app, name in zip(apps, names, strict=True):
+        if names.count(name) > 1:
+            raise ConfigurationError(f"{app} and another APP are both the service {name}; give each one once")
     _log_as(log_format)
     with ExitStack() as stack:
         if http_port is not None:
             host = http_host or "127.0.0.1"
-            port = stack.enter_context(Endpoints(service).serving(http_port, host))
-            log.info("%s serves /live, /ready and /metrics on %s port %d", service.name, host, port)
-        run_until_signal(Runtime(service, only))
+            port = stack.enter_context(Endpoints(*services).serving(http_port, host))
+            for service in services:
+                log.info("%s serves /live, /ready and /metrics on %s port %d", service.name, host, port)
+        run_until_signal([Runtime(service, only) for service in services])
 
 
 def _log_as(log_format: str) -> None:

@@ -9,7 +9,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterable, Mapping, Sequence
 from datetime import datetime, timedelta
-from typing import Any, Generic, NoReturn, Protocol, Self, overload
+from typing import Any, Generic, Never, NoReturn, Protocol, Self, overload
 
 from typing_extensions import TypeVar
 
@@ -243,6 +243,8 @@ class Context(ABC, Generic[SessionT]):
     ) -> MessageId:
         """As `publish`, for a command."""
 
+    @overload
+    def cancel(self: Context[Never], message_id: str) -> Any: ...  # a bare `Context` may be of either kind
     @overload
     def cancel(self: Context[AsyncSessionLike], message_id: str) -> Coroutine[Any, Any, bool]: ...
     @overload

@@ -93,6 +93,10 @@ class Declaration:
         """The subscriptions that have handlers."""
         return [subscription for subscription in self.subscriptions.values() if subscription.handlers]
 
+    @property
+    def has_async_handlers(self) -> bool:
+        return any(handler.is_async for one in self.handled for handler in one.handlers)
+
     def subscription_named(self, name: str | None) -> Subscription:
         """Made on first use. With None, the one named after the service."""
         name = self.name if name is None else name

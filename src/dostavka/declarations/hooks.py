@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from dostavka.contracts import Message
 from dostavka.declarations.context import Context
@@ -34,6 +34,11 @@ class Publication:
 PublishHook = Callable[[Publication], object]
 
 
+class LifespanHook(NamedTuple):
+    function: Callable[[], object]
+    is_for_shutdown: bool
+
+
 class HasMiddleware(Protocol):
     """A router, as the engine sees it."""
 
@@ -42,7 +47,9 @@ class HasMiddleware(Protocol):
 
 @dataclass(slots=True)
 class Hooks:
-    """One service's, each kind in the order in which they run."""
+    """One service's, each kind in the order of declaration."""
 
     middleware: list[Middleware] = field(default_factory=list)
     publish: list[PublishHook] = field(default_factory=list)
+    dead_letter: list[Callable[[Any], object]] = field(default_factory=list)
+    lifespan: list[LifespanHook] = field(default_factory=list)

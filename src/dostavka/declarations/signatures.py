@@ -48,7 +48,10 @@ def require_arguments(function: Callable[..., Any], *names: str) -> None:
     """Refuse a function that cannot be called with just these arguments, or that expects more to be filled in."""
     if not callable(function):
         raise ConfigurationError(f"expected a function, not {type(function).__name__}")
-    signature = _signature_of(function)
+    try:
+        signature = _signature_of(function)
+    except ValueError:  # a function written in C need not have one
+        return
     example = f"as in def {getattr(function, '__name__', 'handle').replace('<lambda>', 'handle')}({', '.join(names)})"
     for parameter in signature.parameters.values():
         if marker := _injection_marker(function, parameter):

@@ -45,8 +45,7 @@ class Engine:
         step_store: StepStore | None = None,
     ) -> None:
         stack, dialect = cast(Stack, service.database), service.database.dialect
-        has_async_handlers = any(one.is_async for each in service.handled for one in each.handlers)
-        self.runner = stack.runner(has_async_handlers)
+        self.runner = stack.runner(service.has_async_handlers)
         size = 1 if dialect.single_writer else service.connections
         self.pool = ConnectionPool(size, self.runner, lambda: stack.handler_connection(presence.new_tag()))
 

@@ -2,11 +2,13 @@
 
 import importlib
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 from sqlalchemy import URL, Engine
+from sqlalchemy.orm import sessionmaker
 
 from dostavka.errors import ConfigurationError
+from dostavka.integrations.no_database import NoDatabase
 from dostavka.integrations.sqlalchemy.database import EngineDatabase
 from dostavka.integrations.sqlalchemy.engines import engine_for
 from dostavka.store.database import Database
@@ -14,8 +16,25 @@ from dostavka.store.database import Database
 if "alembic.autogenerate" in sys.modules:  # env.py is importing the application
     importlib.import_module("dostavka.integrations.alembic")
 
+if TYPE_CHECKING:  # importing them needs greenlet, which is in an extra
+    from sqlalchemy.ext.asyncio import AsyncEngine, async_sessionmaker
+
+
+class DjangoConnectionLike(Protocol):
+    """`django.db.connection`, or one of `django.db.connections`."""
+
+    @property
+    def alias(self) -> str: ...
+
+
+DatabaseArgument: TypeAlias = """
+    sessionmaker[Any] | async_sessionmaker[Any] | Engine | AsyncEngine | URL | str | DjangoConnectionLike | None
+"""
+
 
 def database_for(given: Any, schema: str | None) -> Database:
+    if given is None:
+        return NoDatabase()
     factory = None
     if isinstance(given, str | URL):
         given = engine_for(given)

@@ -14,6 +14,7 @@ from dostavka.declarations.declaration import Declaration
 from dostavka.declarations.subscription import Subscription
 from dostavka.errors import BrokerUnavailable
 from dostavka.handling.presence import SILENT
+from dostavka.integrations.no_database import NoDatabase
 from dostavka.processors import internal
 from dostavka.processors.internal import Wake
 from dostavka.processors.key_state import stored_headers
@@ -48,7 +49,9 @@ class Clock:
         self._plan = plan
         self._service = service
         self._subscription = subscription
-        self._offsets = {self._name: service.database.dialect.offset}
+        self._offsets: dict[str, float] = {}
+        if not isinstance(service.database, NoDatabase):
+            self._offsets[self._name] = service.database.dialect.offset
 
     @property
     def _name(self) -> str:

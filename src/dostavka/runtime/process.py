@@ -5,17 +5,18 @@ import logging
 import os
 import signal
 import sys
-from collections.abc import Callable
+import time
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 from dostavka import forks
-from dostavka.runtime.runtime import Runtime
+from dostavka.runtime.runtime import STOP_SECONDS, Runtime
 
 log = logging.getLogger("dostavka")
 
 
-def run_until_signal(runtime: Runtime, started: Callable[[Runtime], object] = id) -> None:
+def run_until_signal(runtimes: Sequence[Runtime]) -> None:
     """Stop cleanly on SIGTERM or SIGINT. After a handler overruns its time limit, start afresh in place."""
     signals: list[int] = []
 
@@ -27,16 +28,27 @@ def run_until_signal(runtime: Runtime, started: Callable[[Runtime], object] = id
     forks.in_child(partial(_restore, before))
     gc.freeze()  # the modules live for ever, so the collector need not walk them again
     try:
-        with runtime.start():
-            started(runtime)
-            while not signals and not runtime.stuck.wait(0.2):
-                pass
+        for runtime in runtimes:
+            runtime.start()
+        while not signals and not any(runtime.stuck.is_set() for runtime in runtimes):
+            time.sleep(0.1)
     finally:
+        _stop_together(runtimes)
         _restore(before)
     if not signals:
         log.warning("restarting the process, to end the thread of a handler that overran its time limit")
         sys.stdout.flush()
         os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
+
+
+def _stop_together(runtimes: Sequence[Runtime]) -> None:
+    """Within the time that one may take, since that is what a supervisor allows the process."""
+    deadline = time.monotonic() + STOP_SECONDS
+    for runtime in runtimes:
+        if runtime.engine is not None:
+            runtime.engine.stop_starting_jobs()
+    for runtime in reversed(runtimes):
+        runtime.stop(max(0.0, deadline - time.monotonic()))
 
 
 def _restore(handlers: dict[signal.Signals, Any]) -> None:

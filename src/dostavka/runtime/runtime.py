@@ -4,6 +4,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from types import SimpleNamespace
@@ -20,6 +21,8 @@ from dostavka.intake.connector import Connector
 from dostavka.intake.intake import Intake
 from dostavka.relay.relay import Relay
 from dostavka.runtime import parts
+from dostavka.runtime.announcer import Announcer
+from dostavka.runtime.hooks import start_up
 from dostavka.runtime.loop import Loop, Step
 from dostavka.runtime.retention import Cleaner
 from dostavka.runtime.stalls import StallWatch
@@ -30,6 +33,8 @@ from dostavka.wakeups import WakeEvent
 log = logging.getLogger("dostavka")
 
 Only = Literal["relay", "handlers"] | None
+
+STOP_SECONDS = 20.0
 
 RUNNING: "set[Runtime]" = set()
 """Where the health endpoints find this process's runtimes."""
@@ -74,6 +79,7 @@ class Runtime:
         self._handling: list[Loop] = []
         self._upkeep: list[Loop] = []
         self._listening: list[Loop] = []
+        self._resources = ExitStack()
         self._running = False
 
     def __enter__(self) -> Self:
@@ -83,7 +89,7 @@ class Runtime:
         self.stop()
 
     def start(self) -> Self:
-        """Check the tables and the topology, then start the threads. A broker that is down is waited for."""
+        """Check the tables and topology, run the start-up hooks, and start. A broker that is down is waited for."""
         service, borrowed, connection = self.service, self.service.database.connection(), self._connection()
         borrowed.run(migrations.check)
         borrowed.run(topology.register, service, self._subscriptions)
@@ -93,12 +99,25 @@ class Runtime:
                 topology.declare(service.broker, borrowed, self._subscriptions)
             except BrokerUnavailable as error:
                 outage = summary(error)
-        self.presence.beat(borrowed)
+        with start_up(service) as resources:
+            self.presence.beat(borrowed)
+            self._start_threads(connection, outage)
+            self._resources = resources.pop_all()
+        return self
+
+    def _start_threads(self, connection: LibraryConnection, outage: str | None) -> None:
+        """`connection` is for the heartbeat, and `outage` says why the broker is away, if it is."""
+        service = self.service
         leave = partial(connection.run, registry.remove_process, self.presence.id)
         self._upkeep.append(
             self._loop("heartbeat", partial(self.presence.beat, connection), leave, connection.close)
         )
         self._add_housekeeping()
+        if service.hooks.dead_letter:
+            connection = self._connection()
+            self._upkeep.append(
+                self._loop("dead-letter hooks", Announcer(service, connection).step, connection.close)
+            )
         if service.database.dialect.notifies:
             connection = self._connection()
             self._listening.append(
@@ -128,7 +147,6 @@ class Runtime:
             service.database,
             service.broker or "none",
         )
-        return self
 
     def _add_housekeeping(self) -> None:
         """Trimming history, checking that the database still has the rest, and looking for stalls."""
@@ -275,7 +293,7 @@ class Runtime:
             "routes": self._routes,
         }
 
-    def stop(self, timeout: float = 20.0) -> None:
+    def stop(self, timeout: float = STOP_SECONDS) -> None:
         """Let running handlers and their commit hooks finish, for up to `timeout` seconds. Hand the rest back."""
         if not self._running or self not in RUNNING:  # a forked child has none of the threads
             return
@@ -298,6 +316,7 @@ class Runtime:
             _join([*self._feeding, *loops], time.monotonic() + 2)
         for signal, wake_event in self._signals:
             self.service.wakeups.detach(signal, wake_event)
+        self._resources.close()
         log.info("%s has stopped", self.service.name)
 
 

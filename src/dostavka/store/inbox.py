@@ -170,7 +170,7 @@ def fail(sql: Sql, subscription: str, failure: Failure) -> None:
     with sql.transaction():
         if not sql.run(
             "UPDATE {inbox} {by_key} SET state = :state, attempts = :attempts, due_at = {now} + :delay, failed_at = {now},"
-            " reason = :reason, error = :error, passed = :passed,"
+            " reason = :reason, error = :error, passed = :passed, announce_at = NULL,"
             f" suspicion = :suspicion WHERE {READY} AND seq = :seq",
             state=int(State.DEAD if failure.delay is None else State.WAITING),
             attempts=failure.attempts,

@@ -245,7 +245,7 @@ def _fail(
     )
     sql.run(
         "UPDATE {outbox} {by_key} SET state = :state, attempts = :attempt, due_at = {now} + :delay, failed_at = {now},"
-        f" reason = :reason, error = :error WHERE {_READY} AND {these}",
+        f" reason = :reason, error = :error, announce_at = NULL WHERE {_READY} AND {these}",
         state=int(State.DEAD if delay is None else State.WAITING),
         attempt=attempt,
         delay=delay,

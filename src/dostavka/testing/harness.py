@@ -15,6 +15,7 @@ from dostavka.contracts import Message, Reader
 from dostavka.contracts.headers import checked_own_headers
 from dostavka.declarations.retry import require_number
 from dostavka.errors import ConfigurationError
+from dostavka.runtime.hooks import start_up
 from dostavka.service import Service
 from dostavka.store.records import Outgoing
 from dostavka.store.sandbox import unsent
@@ -35,9 +36,18 @@ _SLACK = 1e-3
 
 
 class Harness:
-    """Use it in a `with` block. Handlers run only within `drain` and `advance`, or a wait for an outcome."""
+    """Use it in a `with` block. Handlers run only within `drain` and `advance`, or a wait for an outcome.
 
-    def __init__(self, *services: Service, hostile: bool = False, seed: int | None = None) -> None:
+    Each such call runs the services' start-up and shutdown hooks, unless `startup_hooks` is false.
+    """
+
+    def __init__(
+        self,
+        *services: Service,
+        hostile: bool = False,
+        seed: int | None = None,
+        startup_hooks: bool = True,
+    ) -> None:
         if not services or not all(isinstance(one, Service) for one in services):
             raise ConfigurationError("name the services under test, as in Harness(shop, billing)")
         if len({one.full_name for one in services}) < len(services):
@@ -48,6 +58,7 @@ class Harness:
         self.failures: list[Failed] = []
         """Every failed attempt so far, in order."""
         self._services = services
+        self._runs_startup_hooks = startup_hooks
         self._steppers: list[Stepper] = []
         self._stack = contextlib.ExitStack()
         self._running_for_waiter = threading.Lock()
@@ -160,7 +171,10 @@ class Harness:
         seconds = seconds.total_seconds() if isinstance(seconds, timedelta) else seconds
         require_number("the time to advance, in seconds,", seconds, 0)
         self._require_free_loop()
-        with self._connected():
+        with self._connected(), contextlib.ExitStack() as resources:
+            # For this call only, since the next one may run its async handlers on another event loop.
+            for service in self._services if self._runs_startup_hooks else ():
+                resources.enter_context(start_up(service))
             self._settle()
             end = self._moved + seconds + _SLACK if seconds else self._moved
             while self._moved < end:
@@ -237,6 +251,7 @@ class Harness:
             for one in inboxes:
                 one.run_tasks()  # first, while everything is caught up, so that skipped time counts as idle
             moved = [one.relay() for one in self._steppers] + [one.work() for one in inboxes]
+            moved += [one.announce() for one in self._steppers]
             if not any(moved) and not self._exchange.repeat():
                 return
         kinds = sorted({message.type for _, message in self._exchange.carried[-10:]})

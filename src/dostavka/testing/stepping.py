@@ -9,6 +9,7 @@ from dostavka.handling.engine import Engine
 from dostavka.handling.presence import Presence
 from dostavka.handling.worker import Worker
 from dostavka.relay.relay import Relay
+from dostavka.runtime.announcer import Announcer
 from dostavka.service import Service
 from dostavka.store import holds, sandbox
 from dostavka.store.database import LibraryConnection
@@ -48,6 +49,7 @@ class Stepper:
             step_store=self.steps,
         )
         self.inboxes = [Inbox(self, worker) for worker in self.engine.workers]
+        self._announcer = Announcer(service, self.connection, raising=True)
         self._relay = Relay(service, self.presence.id, self.connection, lambda: publisher(self))
 
     def _connection(self) -> LibraryConnection:
@@ -64,6 +66,13 @@ class Stepper:
             self._relay.step()
             if not self.connection.run(sandbox.has_ready, queue_table):
                 return self._relay.moved > before
+
+    def announce(self) -> bool:
+        """Call the dead-letter hooks. True if there was a letter for them."""
+        has_announced = False
+        while self.service.hooks.dead_letter and self._announcer.step() == 0:
+            has_announced = True
+        return has_announced
 
     def next_due(self) -> float | None:
         names = [one.subscription.queue_name for one in self.inboxes]

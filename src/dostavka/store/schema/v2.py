@@ -11,6 +11,9 @@ COLUMNS = (
     # When the producer wrote a message, if that is known. Ages and lag count from it.
     ("inbox", "written_at", "time"),
     ("receipts", "written_at", "time"),
+    # When the dead-letter hooks are next due for a dead letter. See `store/announcements.py`.
+    ("inbox", "announce_at", "time"),
+    ("outbox", "announce_at", "time"),
 )
 
 TABLES = (
