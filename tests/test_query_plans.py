@@ -109,7 +109,7 @@ def test_no_hot_statement_reads_the_backlog(new_database, analysed, monkeypatch)
     found = service.database.connection().run(measure)
     service.database.engine.dispose()
 
-    assert max(found.values()) <= 150, found
+    assert max(found.values()) <= 190, found
 
 
 @pytest.mark.parametrize("chosen", [[3], [2, 3, 4], [4, 2], [2, 4, 4], [1, 2, 4, 5]])

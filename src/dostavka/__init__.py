@@ -4,8 +4,9 @@ from dostavka.contracts import Command, Envelope, Event, Raw, Refusal
 from dostavka.declarations.context import Context
 from dostavka.declarations.declaration import Retention
 from dostavka.declarations.hooks import Publication
+from dostavka.declarations.limit import Limit
 from dostavka.declarations.retry import Retry
-from dostavka.errors import DostavkaError, Reject
+from dostavka.errors import DostavkaError, Reject, RetryAfter
 from dostavka.integrations.sqlalchemy.hook import RecordsEvents
 from dostavka.router import Router
 from dostavka.runtime.runtime import Health, Runtime
@@ -18,6 +19,7 @@ __all__ = [
     "Envelope",
     "Event",
     "Health",
+    "Limit",
     "Publication",
     "Raw",
     "RecordsEvents",
@@ -25,6 +27,7 @@ __all__ = [
     "Reject",
     "Retention",
     "Retry",
+    "RetryAfter",
     "Router",
     "Runtime",
     "Service",

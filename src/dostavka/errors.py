@@ -5,6 +5,7 @@ import os
 import re
 import traceback
 import unicodedata
+from datetime import timedelta
 from types import ModuleType
 
 
@@ -69,6 +70,37 @@ class StepError(DostavkaError, Reject):
 
     A retry would only repeat outside calls, so the message becomes a dead letter at once.
     """
+
+
+class RetryAfter(Exception):
+    """Raised by a handler: undo this run, and run the message again later with no attempt spent.
+
+        if response.status_code == 429:
+            raise RetryAfter(float(response.headers["Retry-After"]), pause_limit=True)
+
+    The message's key waits with it, and in a batch every message does. It never becomes a dead letter this
+    way, but its age goes on counting in `status` and in alerts. After a crash it may run again sooner.
+
+    Args:
+        seconds: How long to wait, as a number or a `timedelta`. Less than a tenth of a second counts as that.
+        pause_limit: Also start nothing else under the handler's `Limit` for that long, in any process.
+            With `per=` that is this tenant's limit. A handler without a limit has nothing to pause.
+    """
+
+    def __init__(self, seconds: float | timedelta, *, pause_limit: bool = False) -> None:
+        given = seconds.total_seconds() if isinstance(seconds, timedelta) else seconds
+        if isinstance(given, bool) or not isinstance(given, int | float) or not abs(given) <= _LONGEST_WAIT:
+            raise ConfigurationError(
+                f"RetryAfter takes a number of seconds or a timedelta, of up to a year, not {seconds!r};"
+                " convert a header's text with float()"
+            )
+        super().__init__(seconds)
+        self.seconds = max(_SHORTEST_WAIT, float(given))
+        self.pause_limit = pause_limit
+
+
+_SHORTEST_WAIT = 0.1
+_LONGEST_WAIT = 366 * 86_400
 
 
 class Superseded(Exception):

@@ -14,6 +14,7 @@ from dostavka.contracts import Envelope, Message, Raw, Upcaster, spec_of
 from dostavka.declarations.declaration import Declaration, check_name
 from dostavka.declarations.decorators import HandlerDecorator, HandlerOptions
 from dostavka.declarations.hooks import Middleware
+from dostavka.declarations.limit import Limit, check_agrees
 from dostavka.declarations.retry import Retry
 from dostavka.declarations.signatures import name_of, require_arguments, require_manager_factory
 from dostavka.declarations.subscription import BATCH, GROUP, TIMEOUT, Handler
@@ -62,6 +63,7 @@ class Declarer(ABC):
         timeout: float = TIMEOUT,
         hold_key: bool = True,
         revision: str | None = None,
+        limit: Limit | None = None,
     ) -> HandlerDecorator[Any]:
         """Declare `handler(message, ctx)`, called for each message in a transaction of its own.
 
@@ -75,6 +77,7 @@ class Declarer(ABC):
             timeout: The seconds for one call, with its decoding, commit and commit hooks.
             hold_key: Whether a dead letter holds back its key until it is replayed or discarded.
             revision: An integer field. An event whose value is not above its key's highest so far is skipped.
+            limit: How often it may start and how many calls may run at once, across all processes.
         """
         return self._declare_handler(
             subscription,
@@ -84,6 +87,7 @@ class Declarer(ABC):
             timeout=timeout,
             hold_key=hold_key,
             revision=revision,
+            limit=limit,
         )
 
     @overload
@@ -109,6 +113,7 @@ class Declarer(ABC):
         timeout: float = TIMEOUT,
         hold_key: bool = True,
         revision: str | None = None,
+        limit: Limit | None = None,
     ) -> HandlerDecorator[Any]:
         """Declare `handler(messages, ctx)`, called with up to `group` messages, in order per key.
 
@@ -124,6 +129,7 @@ class Declarer(ABC):
             timeout=timeout,
             hold_key=hold_key,
             revision=revision,
+            limit=limit,
         )
 
     def on_any(
@@ -136,6 +142,7 @@ class Declarer(ABC):
         retry: Retry = Retry(),  # noqa: B008
         timeout: float = TIMEOUT,
         hold_key: bool = True,
+        limit: Limit | None = None,
     ) -> HandlerDecorator[Raw]:
         """Declare `handler(message, ctx)` for types that have no contract here. The message is a `Raw`.
 
@@ -145,7 +152,7 @@ class Declarer(ABC):
             envelope: The shape of the messages, if they are no CloudEvents.
             key: A dotted path in the JSON body, such as "data.order_id". It orders the messages of another
                 system, which states no key of its own.
-            subscription: As for `on`, like `retry`, `timeout` and `hold_key`.
+            subscription: As for `on`, like `retry`, `timeout`, `hold_key` and `limit`.
         """
         if not patterns or inspect.isfunction(patterns[0]):
             raise ConfigurationError(
@@ -154,7 +161,14 @@ class Declarer(ABC):
         contracts = [
             Raw.matching(pattern, exchange=exchange, envelope=envelope, key=key) for pattern in patterns
         ]
-        return self.on(*contracts, subscription=subscription, retry=retry, timeout=timeout, hold_key=hold_key)
+        return self.on(
+            *contracts,
+            subscription=subscription,
+            retry=retry,
+            timeout=timeout,
+            hold_key=hold_key,
+            limit=limit,
+        )
 
     def _declare_handler(
         self, subscription: str | None, contracts: tuple[type[Message], ...], **options: Any
@@ -286,6 +300,9 @@ def _add_handler(
                 raise ConfigurationError(
                     f"the command {spec.type} is handled in {other.name} already; a command has one subscription"
                 )
+    if handler.limit is not None and handler.limit.name is not None:
+        for other in service.handled:
+            check_agrees(handler.limit, other.limits.get(handler.limit.name, handler.limit))
     target.add(replace(handler, routers=routers), service.upcasters)
     target.apply_middleware(service.hooks.middleware)
 

@@ -42,6 +42,10 @@ IMPERSONAL = {
     "dropped": set(),
     "rewinds": set(),
     "answer_queues": set(),
+    # A bucket has only a digest of its tenant, and goes soon after the tenant's last message.
+    "limits": {"bucket"},
+    "places": {"bucket"},
+    "throttled": {"bucket"},
     # A hold is lifted, key and all, once its message has gone.
     "holds": {"owner", "message_key"},
 }

@@ -82,6 +82,9 @@ def _show(app: str, report: Status) -> None:
         if process.busy:
             silent = f"; busy for {span(process.silence)}, while a transaction has the write lock"
         render.line(f"process {process.pid} on {process.host}: {', '.join(roles)}{silent}", "  ")
+    for one in report.subscriptions:
+        if one.throttled:
+            render.line(f"{one.name} has {render.plural(one.throttled, 'message')} waiting for a limit", "  ")
     for note in _notes(report):
         render.line(f"! {render.for_app(note, app)}", "  ")
     click.echo()

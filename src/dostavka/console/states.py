@@ -32,6 +32,8 @@ _STATES = {
     "held": Badge("Held", "warn"),
     "paused": Badge("Paused", "warn"),
     "retrying": Badge("Retrying", "warn"),
+    "throttled": Badge("Throttled", "busy"),
+    "deferred": Badge("Asked to wait", "busy"),
     "tripped": Badge("Dependency down", "warn"),
     "unrouted": Badge("Unrouted", "warn"),
     "no_worker": Badge("No worker", "warn"),
@@ -97,6 +99,8 @@ def of_load(load: Load) -> list[Badge]:
         badges.append(Badge("Not running", "warn" if figures.waiting([load]).value else "idle"))
     if load.busy:
         badges.append(Badge("Busy", "busy"))
+    if isinstance(load, SubscriptionStatus) and load.throttled:
+        badges.append(_STATES["throttled"])
     if load.retrying:
         badges.append(_STATES["retrying"])
     return badges or [Badge("Running", "good")]

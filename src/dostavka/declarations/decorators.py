@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Protocol, TypedDict, TypeVar
 
 from dostavka.declarations.context import Context
+from dostavka.declarations.limit import Limit
 from dostavka.declarations.retry import Retry
 
 Argument = TypeVar("Argument", covariant=True)
@@ -25,3 +26,4 @@ class HandlerOptions(TypedDict, total=False):
     timeout: float
     hold_key: bool
     revision: str | None
+    limit: Limit | None

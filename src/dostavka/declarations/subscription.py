@@ -12,6 +12,7 @@ from typing import Any
 from dostavka.contracts import Message, Reader, Spec, Upcaster, spec_of
 from dostavka.contracts.routing import binds, command_key, could_bind_commands
 from dostavka.declarations.hooks import HasMiddleware, Middleware
+from dostavka.declarations.limit import Limit, check_fits
 from dostavka.declarations.retry import Retry, require_number
 from dostavka.declarations.signatures import is_async, name_of, require_arguments
 from dostavka.errors import ConfigurationError
@@ -36,6 +37,7 @@ class Handler:
     timeout: float = TIMEOUT
     hold_key: bool = True
     revision: str | None = None
+    limit: Limit | None = None
     routers: tuple[HasMiddleware, ...] = ()
     """The routers through which it came to its service, outermost first."""
     middleware: list[Middleware] = field(default_factory=list, init=False)
@@ -51,6 +53,8 @@ class Handler:
         require_number("timeout=", self.timeout, 0.001)
         if not isinstance(self.retry, Retry):
             raise ConfigurationError(f"retry= takes a policy such as Retry(attempts=5), not {self.retry!r}")
+        if self.limit is not None:
+            check_fits(self.limit, self.contracts)
         for contract in self.contracts if self.revision else ():
             declared = contract.model_fields.get(self.revision or "")
             if declared is None or declared.annotation is not int or spec_of(contract).key is None:
@@ -113,6 +117,12 @@ class Subscription:
         self.graces: dict[int, int] = {}
         """For each stage of a processor, the microseconds that its timers wait for late events."""
         self.by_contract: dict[type[Message], tuple[Handler, ...]] = {}
+        self.limits: dict[str, Limit] = {}
+        """By name. One that was declared without a name has its subscription's and its handler's."""
+        self.limited: dict[type[Message], tuple[str, Limit]] = {}
+        """For each contract whose handler has a limit, that and its name."""
+        self.batch_sizes: dict[str, int] = {}
+        """By a limit's name, the most messages that one start can take."""
         self.reader = Reader([], (), max_size, namespace)
         self._by_type: dict[str, Handler] = {}
 
@@ -138,7 +148,8 @@ class Subscription:
         for contract in handler.contracts:
             self._check_spares_commands(spec_of(contract))
             for other in self.by_contract.get(contract, ()):
-                if handler.batch or other.batch or handler.revision != other.revision:
+                are_both_limited = handler.limit is not None and other.limit is not None
+                if handler.batch or other.batch or handler.revision != other.revision or are_both_limited:
                     raise ConfigurationError(
                         f"{other.name} and {handler.name} both handle {spec_of(contract)} in the subscription"
                         f" {self.name}, and cannot run as one; give one of them another subscription="
@@ -151,10 +162,26 @@ class Subscription:
                     )
         self.reader = self._reader_of([*self.by_contract, *handler.contracts], upcasters)
         self.handlers.append(handler)
+        if handler.limit is not None:
+            self._add_limit(handler, handler.limit)
         for contract in handler.contracts:
             self.by_contract[contract] = (*self.by_contract.get(contract, ()), handler)
             name = spec_of(contract).type
             self._by_type[name] = min(handler, self._by_type.get(name, handler), key=lambda one: one.group)
+
+    def _add_limit(self, handler: Handler, limit: Limit) -> None:
+        name = limit.name or self._name_for_limit_of(handler)
+        self.limits[name] = limit
+        self.limited |= dict.fromkeys(handler.contracts, (name, limit))
+        self.batch_sizes[name] = max(self.batch_sizes.get(name, 1), handler.group if handler.batch else 1)
+
+    def _name_for_limit_of(self, handler: Handler) -> str:
+        """The same in every process. Handlers that one factory has made have one name, and so are numbered."""
+        # A callable without a name of its own is shown with its address, which differs in each process.
+        own = getattr(handler.function, "__name__", type(handler.function).__name__)
+        name = f"{self.name}/{own.encode()[:100].decode(errors='ignore')}"
+        namesakes = sum(other.partition("#")[0] == name for other in self.limits)
+        return f"{name}#{namesakes + 1}" if namesakes else name
 
     def apply_middleware(self, of_service: Sequence[Middleware]) -> None:
         """Work out each handler's middleware. Call it when a handler or a middleware has been added."""

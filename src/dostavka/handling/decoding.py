@@ -86,6 +86,17 @@ class Decoder:
                 delivery.decoded = self._decode(delivery.body, delivery.properties)
         job.is_excused = False
 
+    def preview(self, delivery: Delivery, transaction: HandlerTransaction) -> HandlerContext:
+        """The context of a small message that has yet to run. Its own job need not decode it again."""
+        assert delivery.body is not None and delivery.properties is not None
+        if (ahead := delivery.decoded) is None:
+            ahead = delivery.decoded = self._decode(delivery.body, delivery.properties)
+            delivery.was_decoded_ahead = True
+        decoded, properties = ahead
+        return HandlerContext(
+            self._service, self._subscription, transaction, delivery, decoded, delivery.body, properties
+        )
+
     def _context_of(self, delivery: Delivery, transaction: HandlerTransaction) -> HandlerContext:
         body, stored = delivery.body, delivery.properties
         if body is None or stored is None:

@@ -7,7 +7,7 @@ on the leases: a key's messages are read from the first, and each commits only b
 import math
 import secrets
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable
 
 from dostavka.declarations.declaration import Declaration
@@ -15,6 +15,8 @@ from dostavka.declarations.subscription import Subscription
 from dostavka.errors import ConnectionLost
 from dostavka.handling import recovery
 from dostavka.handling.connections import ConnectionPool
+from dostavka.handling.limits.allowances import Allowances
+from dostavka.handling.limits.throttle import Throttle
 from dostavka.handling.partitions import Partitions
 from dostavka.handling.presence import Presence
 from dostavka.handling.retired import RetiredTypes
@@ -23,11 +25,13 @@ from dostavka.handling.slowdowns import Slowdowns
 from dostavka.handling.sweeps import Sweeps
 from dostavka.store import holds, inbox, leases, registry
 from dostavka.store.database import LibraryConnection
+from dostavka.store.records import Delivery
 from dostavka.store.sql import Sql
 from dostavka.wakeups import Poll
 
 READ_AHEAD = 512
 _READ_PAST_BUSY_KEYS = 64
+_READ_NEWEST = 128
 _CHORES = 0.5
 _SWEEP = 5.0
 _STALLED_AFTER = 1.0
@@ -43,13 +47,17 @@ class Dispatcher:
         presence: Presence,
         pool: ConnectionPool,
         connection: LibraryConnection,
+        allowances: Allowances,
     ) -> None:
         self.subscription = subscription
         self.name = name = subscription.queue_name
         self.presence = presence
-        self.scheduler = Scheduler(subscription, presence.holds)
+        self.scheduler = Scheduler(subscription, presence.holds, allowances)
         self.slowdowns = Slowdowns(name)
         self.partitions = Partitions(name, presence, self.scheduler)
+        self.throttle = Throttle(
+            subscription, self.scheduler, self.partitions, service.backlog, self._take_in, lambda: self.wake()
+        )
         self.retired = RetiredTypes(service, subscription)
         self.is_paused = False
         self.is_stopping = False
@@ -63,7 +71,8 @@ class Dispatcher:
         self._sweeps = Sweeps(subscription, self.retired, _SWEEP)
         largest_batch = max((one.group for one in subscription.handlers if one.batch), default=0)
         self._read_ahead = max(READ_AHEAD, 2 * subscription.concurrency, 3 * largest_batch)
-        self._keys_to_release: deque[str] = deque()
+        self._keys_to_release: deque[Delivery] = deque()
+        self._newest_at = 0.0
         self._horizon = 0
         self._has_more = False
         self._chores_at = self._rest_until = 0.0
@@ -88,9 +97,9 @@ class Dispatcher:
         """Whether the heartbeat has lapsed since. On SQLite that shows nothing: a slow handler blocks it."""
         return not self.presence.holds(claim.epoch) and not self._service.database.dialect.single_writer
 
-    def release_keys(self, keys: list[str]) -> None:
-        """These keys were held for a message that is now handled, so those parked behind it can go on."""
-        self._keys_to_release.extend(keys)
+    def release_keys(self, handled: list[Delivery]) -> None:
+        """The keys of these messages were held, so what is parked behind them can go on."""
+        self._keys_to_release.extend(handled)
         self._rest_until = 0.0
         self.wake()
 
@@ -99,6 +108,8 @@ class Dispatcher:
         if self._has_more and self.scheduler.waiting <= self._read_ahead // 2:
             self._has_more = False
             self.wake()
+        if self.throttle.crowded_out:
+            self.throttle.after_job()
 
     def step(self) -> float:
         """Read once. Return the seconds to wait before the next step."""
@@ -128,38 +139,66 @@ class Dispatcher:
         if time.monotonic() >= sweep_at:
             self._connection.run(self._sweep)
             sweep_at = self._sweeps.due_at
-        if keys := [self._keys_to_release.popleft() for _ in range(len(self._keys_to_release))]:
-            self._connection.run(holds.release, self._inbox, keys)  # if this fails, the next sweep does it
+        if self._keys_to_release:
+            self._connection.run(self._release_keys)  # if this fails, the next sweep does it
         started = time.monotonic()
         if started < self._rest_until:
             return self._rest_until - started
         found = self._connection.run(self._read)
         now = time.monotonic()
-        if not found and now - started > 0.005:
+        is_parking = self._has_more and self.scheduler.waiting <= self._read_ahead // 2
+        if not found and not is_parking and now - started > 0.005:
             # It has walked over a backlog of other keys in vain, and must not be woken to do so again at once.
             self._rest_until = now + min(3 * (now - started), 0.25)
         if self._has_more and self.scheduler.waiting <= self._read_ahead // 2:
             return 0
         return max(0.0, min(self._poll.after(found), self._chores_at - now, sweep_at - now))
 
+    def _release_keys(self, sql: Sql) -> None:
+        keys_by_count = defaultdict(list)
+        for _ in range(len(self._keys_to_release)):
+            delivery = self._keys_to_release.popleft()
+            if delivery.key:
+                keys_by_count[self.throttle.released_at_once(delivery.bucket)].append(delivery.key)
+        for count, keys in keys_by_count.items():
+            holds.release(sql, self._inbox, keys, count)
+
     def _read(self, sql: Sql) -> int:
         """Return how many messages were found."""
         scheduler, mine = self.scheduler, self.partitions.mine
-        if self.is_paused or not mine or self._pool.problem:
+        if self.is_paused or not mine or self._pool.problem or self.throttle.crowded_out:
             self._has_more = False
             return 0
         if scheduler.waiting <= self._read_ahead // 2:
             seqs, _ = scheduler.before_reading()
             found, self._has_more = inbox.ready(sql, self.name, self._read_ahead, mine, [], seqs)
+            if self._has_more and self.subscription.limits and (self.throttle.has_stored or not found):
+                return self._take_in(sql, found) + self._read_newest(sql)
         else:
             self._has_more = True
             seqs, lanes = scheduler.before_reading()
-            if len(lanes) >= 2 * self.subscription.concurrency:
+            if len(lanes) - len(scheduler.lines.queues) >= 2 * self.subscription.concurrency:
                 return 0
             # A few busy keys fill the memory. Other keys must not wait behind their backlog.
             keys = [lane for lane in lanes if isinstance(lane, str)]
             keyless = [lane for lane in lanes if isinstance(lane, int)]
             found, _ = inbox.ready(sql, self.name, _READ_PAST_BUSY_KEYS, mine, keys, keyless)
+        return self._take_in(sql, found)
+
+    def _read_newest(self, sql: Sql) -> int:
+        """It takes seconds to set a great throttled backlog aside. What arrives meanwhile need not wait for that."""
+        started = time.monotonic()
+        if started < self._newest_at:
+            return 0
+        self.throttle.has_stored = False
+        _, lanes = self.scheduler.before_reading()
+        found = inbox.newest_ready(sql, self.name, _READ_NEWEST, self.partitions.mine, lanes)
+        self._newest_at = started + max(0.1, 3 * (time.monotonic() - started))
+        return self._take_in(sql, found)
+
+    def _take_in(self, sql: Sql, found: list[Delivery]) -> int:
+        """Give messages to the scheduler, once it is on record that they may be running."""
+        scheduler = self.scheduler
         if found and found[-1].seq > self._horizon:
             if not leases.move_horizon(
                 sql, self.name, self.presence.id, scheduler.claim.token, found[-1].seq
@@ -181,6 +220,8 @@ class Dispatcher:
         if self.is_paused:
             self.scheduler.reset(Claim(self.scheduler.claim.token, self.scheduler.claim.epoch))
         self._share_partitions(sql)
+        if not self.is_paused and self.throttle.survey(sql):
+            self._chores_within(0.05)
         self.slowdowns.refresh(sql)
         if self.slowdowns.types and self.partitions.mine and not self.is_paused:
             if now >= self.slowdowns.probe_at:

@@ -11,6 +11,8 @@ from dostavka.handling.connections import ConnectionPool, HandlerConnection
 from dostavka.handling.dispatcher import Dispatcher
 from dostavka.handling.executor import Executor
 from dostavka.handling.flusher import Flusher
+from dostavka.handling.limits.allowances import Allowances
+from dostavka.handling.limits.limiter import Limiter
 from dostavka.handling.presence import Presence
 from dostavka.handling.runner import Runner
 from dostavka.handling.step_store import DurableSteps, StepStore
@@ -55,11 +57,19 @@ class Engine:
         is_lazy = commits_lazily and dialect.commits_lazily
         self.flusher = Flusher(presence.id, self.flusher_connection) if is_lazy else None
         self.step_store = step_store or DurableSteps(dialect, new_connection)
+        allowances = Allowances(
+            {name: limit for one in service.handled for name, limit in one.limits.items()}
+        )
         self.dispatchers = [
-            Dispatcher(service, subscription, presence, self.pool, self.dispatchers_connection)
+            Dispatcher(service, subscription, presence, self.pool, self.dispatchers_connection, allowances)
             for subscription in service.handled
         ]
         self.chain_reporter = reporter = ChainReporter(service.full_name, service.database, service.wakeups)
+        self.limiter = None
+        if throttles := [one.throttle for one in self.dispatchers if one.subscription.limits]:
+            self.limiter = Limiter(
+                service.full_name, allowances, throttles, presence, self.dispatchers_connection
+            )
         self.workers = [
             worker_class(
                 service,
@@ -77,6 +87,11 @@ class Engine:
 
     def dispatch(self, dispatcher: Dispatcher) -> float:
         wait = dispatcher.step()
+        self.executor.start_jobs()
+        return wait
+
+    def tend_limits(self, limiter: Limiter) -> float:
+        wait = limiter.step()
         self.executor.start_jobs()
         return wait
 

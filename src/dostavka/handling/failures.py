@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from dostavka.declarations.declaration import Declaration
-from dostavka.errors import Superseded, origin
+from dostavka.errors import RetryAfter, Superseded, origin
 from dostavka.handling import policy, reports
 from dostavka.handling.dispatcher import Dispatcher
 from dostavka.handling.policy import Action, Decision, History, Outcome
@@ -51,6 +51,9 @@ class Failures:
 
         if decision.action is Action.SPLIT:
             self._split(job, failed)
+            return
+        if decision.action is Action.DEFER and isinstance(cause, RetryAfter):
+            self._defer(run, job, failed, decision, cause)
             return
         failure = None
         if decision.action in (Action.RETRY, Action.DEAD_LETTER):
@@ -96,6 +99,22 @@ class Failures:
             delivery.batch_limit = (len(failed) + 1) // 2
         self._dispatcher.scheduler.finish(job, time.monotonic(), put_back=job.deliveries)
 
+    def _defer(
+        self, run: Run, job: Job, failed: list[Delivery], decision: Decision, asked: RetryAfter
+    ) -> None:
+        """It is stored as a retry is, but nothing has failed, so no observer or log hears of it as a failure."""
+        words = f"its handler asked to run again in {asked.seconds:g} s"
+        if asked.pause_limit and failed[0].bucket is not None:
+            words += ", and paused its limit"
+
+        def write(sql: Sql) -> None:
+            for one in _first_of_each_key(failed):
+                wait = Failure(one.seq, one.key, one.attempts, decision.reason, words, delay=asked.seconds)
+                inbox.fail(sql, self._name, wait)
+
+        log.debug("%s: %r %r: %s", self._name, failed[0].type, failed[0].id, words)
+        self._record(job, failed, lambda: run(write))
+
     def _write(
         self,
         run: Run,
@@ -114,17 +133,23 @@ class Failures:
             elif decision.action is Action.SUSPECT:
                 inbox.set_suspicion(sql, self._name, [one.seq for one in failed], decision.suspicion)
             else:
-                first_of_each_key = {delivery.lane: delivery for delivery in reversed(failed)}
-                inbox.postpone(sql, self._name, list(first_of_each_key.values()))
+                inbox.postpone(sql, self._name, _first_of_each_key(failed))
             if slowdown is not None:
                 self._slowdowns.begin(sql, {delivery.type for delivery in failed}, slowdown)
 
-        try:
+        def write_and_report() -> None:
             run(write)
             if failure is not None:
                 reports.report(self._name, failed[0], failure)
                 if self._service.observer is not None:
                     self._service.observer.finished(self._name, [], [(failed[0], failure)])
+
+        self._record(job, failed, write_and_report)
+
+    def _record(self, job: Job, failed: list[Delivery], write: Callable[[], object]) -> None:
+        """Whether or not `write` succeeds, the job ends, and the keys of `failed` are read again."""
+        try:
+            write()
         except Superseded:
             failed = job.deliveries
         except Exception as error:
@@ -134,3 +159,7 @@ class Failures:
         finally:
             self._dispatcher.scheduler.finish(job, time.monotonic(), put_back=job.deliveries, forget=failed)
             self._dispatcher.hurry()
+
+
+def _first_of_each_key(deliveries: list[Delivery]) -> list[Delivery]:
+    return list({delivery.lane: delivery for delivery in reversed(deliveries)}.values())

@@ -20,6 +20,7 @@ class Outcome(Enum):
 
     RAISED = auto()  # the handler, an upcaster or the commit raised an error
     REJECTED = auto()  # the handler raised `Reject`
+    ASKED_TO_WAIT = auto()  # the handler raised `RetryAfter`
     UNREADABLE = auto()  # the message fits none of this process's contracts
     TIMED_OUT = auto()
     INTERRUPTED = auto()  # a deadlock, or a connection that was lost or out of date
@@ -32,6 +33,7 @@ class Action(Enum):
     SPLIT = auto()  # run each half of the batch
     SUSPECT = auto()  # run it again, but so that the next death or timeout shows whose fault it is
     POSTPONE = auto()  # wait for the end of the slow-down, with no attempt spent
+    DEFER = auto()  # wait for as long as the handler has asked, with no attempt spent
     RETRY = auto()
     DEAD_LETTER = auto()
 
@@ -70,6 +72,8 @@ def decide(outcome: Outcome, history: History, retry: Retry) -> Decision:
         return Decision(Action.RUN_AGAIN)
     if outcome is Outcome.INTERRUPTED and history.interruptions < FREE_INTERRUPTIONS:
         return Decision(Action.RUN_AGAIN)
+    if outcome is Outcome.ASKED_TO_WAIT:
+        return Decision(Action.DEFER, history.attempts, Reason.DEFERRED)
     if outcome is Outcome.UNREADABLE:
         return Decision(Action.DEAD_LETTER, history.attempts, Reason.CONTRACT)
 

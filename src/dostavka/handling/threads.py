@@ -40,6 +40,8 @@ class UsefulThreads:
 
     def note(self, job: Job, computing: float) -> None:
         transaction, now = job.transaction, time.monotonic()
+        if job.is_throttled:
+            return
         if transaction is None or transaction.has_new_connection:
             return  # a new connection is slow at first, and more threads would only open more of them
         waiting = now - job.started_at - transaction.waited - computing

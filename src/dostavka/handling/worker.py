@@ -13,13 +13,14 @@ from functools import partial
 from dostavka.contracts import Refusal
 from dostavka.declarations.declaration import Declaration
 from dostavka.declarations.subscription import Handler
-from dostavka.errors import ConnectionLost, DatabaseError, Reject, Superseded
+from dostavka.errors import ConnectionLost, DatabaseError, Reject, RetryAfter, Superseded
 from dostavka.handling.connections import ConnectionPool
 from dostavka.handling.context import HandlerContext, Refused
 from dostavka.handling.decoding import Decoder, Unreadable
 from dostavka.handling.dispatcher import Dispatcher
 from dostavka.handling.failures import Failures
 from dostavka.handling.flusher import Flusher
+from dostavka.handling.limits.gate import Gate, Throttled
 from dostavka.handling.middleware import run_within
 from dostavka.handling.policy import Outcome
 from dostavka.handling.scheduler import Job
@@ -58,6 +59,9 @@ class Worker:
         self._name = dispatcher.name
         self._pool = pool
         self._decoder = Decoder(service, dispatcher.subscription, dispatcher.scheduler, pool)
+        self._gate = None
+        if dispatcher.subscription.limits:
+            self._gate = Gate(dispatcher.subscription, self.scheduler, self._decoder, pool)
         self._run_sql = partial(run_on_pool, pool)
         self._new_transaction = new_transaction
         self._flusher = flusher
@@ -73,6 +77,7 @@ class Worker:
         """
         slowdowns = self.dispatcher.slowdowns
         if slowdowns.types and slowdowns.postpones(job.deliveries[0], job.handler):
+            self.scheduler.give_back_permit(job)
             if self.scheduler.end(job):
                 self.failures.postpone(self._run_sql, job)
             return None
@@ -89,6 +94,12 @@ class Worker:
                 self._answer_with_refusal(job, refused)
         except BaseException as raised:
             error = raised
+        if job.permit is not None:
+            pause = error.seconds if isinstance(error, RetryAfter) and error.pause_limit else None
+            self.scheduler.give_back_permit(job, pause)
+        if isinstance(error, Throttled):
+            self._throttled(job)
+            return None
         if job.transaction is not None and job.transaction.awaits_answer:
             return partial(self._settle, job, contexts, error)
         self._settle(job, contexts, error)
@@ -119,10 +130,13 @@ class Worker:
     def _attempt(self, job: Job, contexts: list[HandlerContext]) -> None:
         transaction = self._transaction_for(job)
 
-        # 1. Decode. If a process has died with this message, first note that it starts again.
+        # 1. Decode, and pass the handler's limit. If a process has died with this message, first note
+        #    that it starts again.
         if job.deliveries[0].suspicion:
             self._note_start(job.deliveries[0])
         handlers = self._decoder.decode(job, transaction, contexts)
+        if self._gate is not None:
+            self._gate.admit(job, contexts)
 
         with transaction:
             wanted = self._wanted(job.handler, transaction, contexts)
@@ -250,6 +264,17 @@ class Worker:
             transaction.write(lambda sql: inbox.note(sql, self._name, command.seq, 0, REFUSED_BY_HANDLER))
             transaction.commit(partial(self._commit, job, transaction, [refused.context]))
 
+    def _throttled(self, job: Job) -> None:
+        """Nothing has run. The scheduler puts the message in its limit's line."""
+        job.is_throttled, first = True, job.deliveries[0]
+        if not self.scheduler.end(job):
+            return
+        if first.suspicion:
+            with suppress(Exception):  # at worst it is taken to have been running at the next death
+                self._run_sql(inbox.set_suspicion, self._name, [first.seq], first.suspicion)
+        self.scheduler.finish(job, time.monotonic(), put_back=job.deliveries)
+        self.dispatcher.refill()
+
     def _succeeded(self, job: Job, handled: list[Delivery]) -> None:
         dispatcher = self.dispatcher
         self.handled += len(handled)
@@ -264,8 +289,8 @@ class Worker:
             seqs = {delivery.seq for delivery in handled}
             left_out = [delivery for delivery in job.deliveries if delivery.seq not in seqs]
         self.scheduler.finish(job, job.committing_at, put_back=left_out)
-        if keys := [one.key for one in handled if one.hold is not None and one.key]:
-            dispatcher.release_keys(keys)
+        if held := [one for one in handled if one.hold is not None]:
+            dispatcher.release_keys(held)
         if dispatcher.slowdowns.note_success(job.handler, handled):
             dispatcher.hurry()
         dispatcher.refill()
@@ -304,4 +329,6 @@ class Worker:
             return Outcome.INTERRUPTED
         if isinstance(error, Unreadable):
             return Outcome.UNREADABLE
+        if isinstance(error, RetryAfter):
+            return Outcome.ASKED_TO_WAIT
         return Outcome.REJECTED if isinstance(error, Reject) else Outcome.RAISED

@@ -13,7 +13,7 @@ from dostavka.declarations.subscription import STALLED_AFTER
 from dostavka.errors import DostavkaError, clean, summary
 from dostavka.gaps.reports import gap_advice
 from dostavka.handling.presence import SILENT
-from dostavka.operations.common import Question, maybe_moment, moment, run, short_name, span
+from dostavka.operations.common import Question, has_limits, maybe_moment, moment, run, short_name, span
 from dostavka.operations.filling import waiting_advice
 from dostavka.operations.orphans import Leftover, leftovers
 from dostavka.operations.queue_ages import first_queued
@@ -58,8 +58,8 @@ class Load:
     """The figures that an outbox and a subscription both have.
 
     Attributes:
-        backlog: Messages in the database that are ready or due, retrying or behind a held key. Dead and
-            unrouted ones are counted apart.
+        backlog: Messages in the database that are ready or due, retrying, throttled or behind a held key.
+            Dead and unrouted ones are counted apart.
         oldest_age: The seconds since the oldest of them was written by its producer, or fell due. None if
             there are none.
         rate: Messages confirmed or handled a second, over the last minute.
@@ -102,6 +102,7 @@ class SubscriptionStatus(Load):
     Attributes:
         name: Its name, without the namespace.
         declared: False once its handlers are gone from the code.
+        throttled: Messages that wait for a `Limit`, with those behind them. They are part of `backlog`.
         skipped: Stale events that its `revision=` guard has passed over.
         dropped: Deliveries of types that it skips, and those that are no messages, such as heartbeats.
         idle: The seconds since it last received a message, or since it was created.
@@ -121,6 +122,7 @@ class SubscriptionStatus(Load):
 
     name: str
     declared: bool
+    throttled: int
     skipped: int
     dropped: int
     idle: float
@@ -323,7 +325,7 @@ def _read(sql: Sql, service: Declaration) -> Status:
 
     def load(
         queue_table: holds.QueueTable, workers: list[Process], overdue: tuple[int, float] | None = None
-    ) -> tuple[Load, int]:
+    ) -> tuple[Load, dict[State, int]]:
         states = counts.by_state(sql, queue_table)
         number = {state: states[state][0] if state in states else 0 for state in State}
         waiting = [states[state] for state in counts.BACKLOG_STATES if state in states]
@@ -339,24 +341,30 @@ def _read(sql: Sql, service: Declaration) -> Status:
             dead=number[State.DEAD],
             processes=len(workers),
             busy=bool(workers) and all(worker.busy for worker in workers),
-        ), number[State.UNROUTED]
+        ), number
 
     # Read before the outbox, so that a message which moves there meanwhile is not missed.
     overdue = counts.overdue(sql, service.full_name, now)
     relays = [process for process in live if process.relay]
-    outgoing, unrouted = load(holds.outbox_table(service.full_name), relays, overdue)
+    outgoing, unsent = load(holds.outbox_table(service.full_name), relays, overdue)
     scheduled = counts.scheduled(sql, service.full_name, now)
     subscriptions = []
     waiting = fills.read_all(sql)
     for queue, created_at, paused_at, tripped_at, gap_at in counts.subscriptions(sql, service.full_name):
         name = short_name(service, queue)
-        incoming, _ = load(holds.inbox_table(queue), [one for one in live if name in one.subscriptions])
+        incoming, number = load(holds.inbox_table(queue), [one for one in live if name in one.subscriptions])
+        throttled = number[State.THROTTLED]
+        if throttled or has_limits(service, name):
+            held_keys, held_messages = counts.held_by_failures(sql, queue)
+            incoming = replace(incoming, held_keys=held_keys)
+            throttled += max(0, number[State.PARKED] - held_messages)
         received_at, written_at = counts.last_received(sql, queue) or (created_at, created_at)
         subscriptions.append(
             SubscriptionStatus(
                 **vars(incoming),
                 name=name,
                 declared=any(one.name == name for one in service.handled),
+                throttled=throttled,
                 skipped=counts.skipped(sql, queue),
                 dropped=dropped.total(sql, queue),
                 idle=max(0.0, now - received_at),
@@ -370,6 +378,9 @@ def _read(sql: Sql, service: Declaration) -> Status:
             )
         )
     outbox = OutboxStatus(
-        **vars(outgoing), unrouted=unrouted, scheduled=scheduled, relay_problem=relay_problem(service, live)
+        **vars(outgoing),
+        unrouted=unsent[State.UNROUTED],
+        scheduled=scheduled,
+        relay_problem=relay_problem(service, live),
     )
     return Status(service.name, service.namespace, moment(now), outbox, tuple(subscriptions), everyone)

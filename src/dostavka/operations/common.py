@@ -50,6 +50,10 @@ def short_name(service: Declaration, queue_name: str) -> str:
     return queue_name if name in service.subscriptions and name != queue_name else name
 
 
+def has_limits(service: Declaration, subscription: str | None) -> bool:
+    return subscription in service.subscriptions and bool(service.subscriptions[subscription].limits)
+
+
 def queue_tables(sql: Sql, service: Declaration) -> dict[str | None, QueueTable]:
     """The outbox under None, then each inbox by its subscription's name, even if its handlers are gone."""
     found: dict[str | None, QueueTable] = {None: holds.outbox_table(service.full_name)}

@@ -5,7 +5,7 @@ from datetime import datetime
 
 from dostavka.operations.letters import Entry
 from dostavka.operations.waits import Wait
-from dostavka.store.records import REFUSED_BY_HANDLER
+from dostavka.store.records import REFUSED_BY_HANDLER, Reason
 
 
 @dataclass(frozen=True)
@@ -183,7 +183,7 @@ def _handling(reception: Reception) -> list[Step]:
         # Under the test harness the clock stands still, so times may be equal.
         while stored and (stored[0].at, stored[0].attempt) <= (entry.at, entry.attempt):
             steps.append(_stored(stored.pop(0), place))
-        event = entry.event if entry.error is None else "attempt"
+        event = entry.event if entry.error is None or entry.event == Reason.DEFERRED else "attempt"
         steps.append(Step(entry.at, event, place, str(entry), entry.traceback))
     return steps + [_stored(one, place) for one in stored]
 

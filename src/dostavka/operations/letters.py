@@ -169,6 +169,8 @@ class Entry:
     def __str__(self) -> str:
         if self.error is None:
             return "retried early" if self.event == "retried" else self.event
+        if self.event == Reason.DEFERRED:
+            return self.error
         if self.event in (Reason.CONTRACT, Reason.PROBE):  # these spend no attempt
             return f"{'probe failed' if self.event == Reason.PROBE else 'refused'}: {self.error}"
         outcome = "timed out" if self.event == Reason.TIMEOUT else self.event

@@ -6,12 +6,19 @@ from datetime import datetime
 
 from dostavka.contracts import spec_of
 from dostavka.declarations.declaration import Declaration
-from dostavka.operations.common import OperationError, moment, queue_tables, run, subscription_name
+from dostavka.operations.common import (
+    OperationError,
+    has_limits,
+    moment,
+    queue_tables,
+    run,
+    subscription_name,
+)
 from dostavka.operations.letters import DeadLetter, RetryingMessage, as_failed
 from dostavka.operations.waits import Snapshot, Wait
 from dostavka.store.records import split_key
 from dostavka.store.reports import counts, letters, progress
-from dostavka.store.sql import Sql
+from dostavka.store.sql import Row, Sql
 
 _SAMPLE = 5000
 _ALL_ROWS = 2**62
@@ -213,11 +220,17 @@ def held_keys(
         names = list(snapshot.queue_tables)
         if subscription is not None:
             names = [subscription_name(sql, service, subscription)]
+
+        def holds_in(name: str | None, limit: int) -> list[Row]:
+            if has_limits(service, name):
+                return counts.holds_of_failures(sql, snapshot.queue_tables[name].name, limit)
+            return counts.holds(sql, snapshot.queue_tables[name], limit)
+
         # Filtered here, because each database has its own idea of case.
         matches: list[tuple[str | None, str, int]] = [
             (name, key, seq)
             for name in names
-            for key, seq in counts.holds(sql, snapshot.queue_tables[name], _ALL_ROWS if text else end)
+            for key, seq in holds_in(name, _ALL_ROWS if text else end)
             if text in split_key(key)[0].casefold()
         ]
         found: list[HeldKey] = []

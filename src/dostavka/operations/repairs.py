@@ -5,11 +5,13 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from datetime import datetime
+from functools import partial
 from typing import Generic
 
 from dostavka.declarations.declaration import Declaration
 from dostavka.errors import DatabaseError, summary
 from dostavka.handling import recovery
+from dostavka.handling.limits.buckets import limit_name_of
 from dostavka.operations.common import OperationError, queue_tables, run, short_name, subscription_name
 from dostavka.operations.filling import end_fill
 from dostavka.operations.letters import (
@@ -22,7 +24,7 @@ from dostavka.operations.letters import (
     select_retrying,
 )
 from dostavka.operations.takeover import Counter, Progress
-from dostavka.store import fills, holds, inbox, migrations, registry, steps, written
+from dostavka.store import fills, holds, inbox, limits, migrations, registry, steps, written
 from dostavka.store.fills import Purpose
 from dostavka.store.holds import QueueTable
 from dostavka.store.records import Reason
@@ -384,10 +386,17 @@ def resume(service: Declaration, *subscriptions: str, by: str = "the application
         _set,
         service,
         subscriptions,
-        lambda sql, q: registry.set_paused(sql, q, False),
+        partial(_resume, service),
         "resumed",
         by,
     )
+
+
+def _resume(service: Declaration, sql: Sql, queue: str) -> None:
+    registry.set_paused(sql, queue, False)
+    names = {name for one in service.handled if one.queue_name == queue for name in one.limits}
+    paused = limits.pauses(sql, service.full_name) if names else {}
+    limits.end_pauses(sql, service.full_name, [bucket for bucket in paused if limit_name_of(bucket) in names])
 
 
 def clear_gap(service: Declaration, *subscriptions: str, by: str = "the application") -> list[str]:

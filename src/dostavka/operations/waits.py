@@ -6,9 +6,17 @@ from datetime import datetime
 from dostavka.declarations.declaration import Declaration
 from dostavka.gaps.reports import explanation
 from dostavka.operations.backlogs import processes, relay_problem, stalled_for
-from dostavka.operations.common import command, maybe_moment, queue_tables, replay_command, rfc3339, span
+from dostavka.operations.common import (
+    command,
+    has_limits,
+    maybe_moment,
+    queue_tables,
+    replay_command,
+    rfc3339,
+    span,
+)
 from dostavka.operations.filling import waiting_advice
-from dostavka.store import fills, gaps, leases, slowdowns
+from dostavka.store import fills, gaps, leases, limits, slowdowns, throttled
 from dostavka.store.records import Reason, State
 from dostavka.store.reports import counts, letters, search
 from dostavka.store.reports.letters import Pending
@@ -51,6 +59,7 @@ class Snapshot:
         self._gap_causes = {row[0]: gaps.cause(sql, row[0], row[4]) for row in rows if row[4] is not None}
         self._paused = {row[0] for row in rows if row[2] is not None}
         self._waiting = fills.read_all(sql)
+        self._limit_pauses = limits.pauses(sql, service.full_name) if self.queues else {}
         self._slowed_types = {queue: slowdowns.current(sql, queue) for queue in self.queues}
         self._stalled = {queue: stalled_for(sql, service, queue) for queue in self.queues}
 
@@ -85,7 +94,22 @@ class Snapshot:
         else:
             wait = self._stopped(subscription) or self._moving(sql, subscription, head)
             wait = replace(wait, why=f"{why}: {wait.why}")
+            is_moving = wait.state in ("running", "queued") and head.reason is None
+            if wait.state == "throttled" or (is_moving and has_limits(self.service, subscription)):
+                return self._behind_limit(head)
         return replace(wait, state="held", behind=head.id)
+
+    def _behind_limit(self, head: Pending) -> Wait:
+        wait = self._wait("throttled", f"it waits for a limit, behind {head.id} and the rest of its key")
+        return replace(wait, behind=head.id)
+
+    def _throttled(self, sql: Sql, subscription: str, row: Pending) -> Wait:
+        paused, queue = sorted(self._limit_pauses), self.queue_tables[subscription].name
+        if not paused or (bucket := throttled.bucket_among(sql, queue, row.seq, paused)) is None:
+            return self._wait("throttled", "it waits for its turn under its handler's limit")
+        left = self._limit_pauses[bucket]
+        wait = self._wait("throttled", f"its handler has paused its limit for another {span(left)}")
+        return replace(wait, due_at=maybe_moment(self.now + left))
 
     def _dead(self, subscription: str | None, row: Pending, what: str) -> Wait:
         why = f"{what} ({row.reason}: {row.error})"
@@ -122,6 +146,13 @@ class Snapshot:
 
     def _moving(self, sql: Sql, subscription: str | None, row: Pending) -> Wait:
         queue = None if subscription is None else self.queue_tables[subscription].name
+        if subscription is not None and row.state == State.THROTTLED:
+            return self._throttled(sql, subscription, row)
+        if row.state == State.WAITING and row.reason == Reason.DEFERRED and row.due_at is not None:
+            wait = self._wait(
+                "deferred", f"{row.error}; it is due in {span(max(0.0, row.due_at - self.now))}"
+            )
+            return replace(wait, due_at=maybe_moment(row.due_at))
         if queue is not None and row.state == State.WAITING and row.type in self._slowed_types[queue]:
             why = f"the handler of {row.type} is waiting for a dependency, and goes on as soon as a probe succeeds"
             return self._wait("tripped", f"{why} (last error: {row.error})" if row.error else why)

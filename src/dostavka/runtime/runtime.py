@@ -214,6 +214,10 @@ class Runtime:
             *(dispatcher.close for dispatcher in engine.dispatchers),
             engine.dispatchers_connection.close,
         ]
+        if (limiter := engine.limiter) is not None:
+            steps.append(step := Step(f"{name} limits", partial(engine.tend_limits, limiter)))
+            limiter.allowances.wake = step.set
+            closing.insert(0, limiter.close)
         self._handling.append(Loop(f"{name} dispatcher", steps, closing))
         self._handling.append(self._loop("connections", engine.tend_pool, engine.close_pool))
         self._handling.append(self._loop("watchdog", engine.watchdog.step, engine.watchdog_connection.close))

@@ -37,7 +37,8 @@ _STANDING = (
 _REFERRING = [
     table
     for name, table in owned.OF_SUBSCRIPTIONS.items()
-    if "seq" in table.columns and name not in ("inbox", "receipts", "handled", "unflushed", "rewinds")
+    if "seq" in table.columns
+    and name not in ("inbox", "receipts", "handled", "unflushed", "rewinds", "throttled")
 ]
 # What a subscription has learnt from its messages, and learns anew in a rebuild. A processor's idle clock
 # runs on, so that a wake which is still on its way cannot fire a new timer early.
@@ -202,7 +203,12 @@ def _standings(sql: Sql, subscription: str, seqs: list[int]) -> dict[int, dict[s
         subscription=subscription,
         **values,
     )
-    return {seq: dict(zip(_STANDING, standing, strict=True)) for seq, *standing in rows}
+    standings = {seq: dict(zip(_STANDING, standing, strict=True)) for seq, *standing in rows}
+    for standing in standings.values():
+        # A throttled message is taken to be the first of its key, which under its new number it may not be.
+        if standing["state"] == State.THROTTLED:
+            standing["state"] = int(State.READY)
+    return standings
 
 
 def waiting_among(sql: Sql, subscription: str, seqs: list[int]) -> set[int]:

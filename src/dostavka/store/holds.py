@@ -9,14 +9,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
-from dostavka.store.records import State
+from dostavka.store.records import Reason, State
 from dostavka.store.sql import Row, Sql
 
 RELEASED_AT_ONCE = 200
 _PARK_AHEAD = 5000
 SWEPT_AT_ONCE = 200
-# What is long pending is mostly dead, and the first state that matches ends a search.
-_PENDING = (State.DEAD, State.WAITING, State.READY, State.PARKED)
+# What is long pending is mostly dead or throttled, and the first state that matches ends a search.
+_PENDING = (State.DEAD, State.THROTTLED, State.WAITING, State.READY, State.PARKED)
 
 
 class Held(Protocol):
@@ -102,8 +102,13 @@ def unblocked(sql: Sql, queue_table: QueueTable, rows: list[H]) -> list[H]:
     return [row for row in rows if row.hold is None or row.hold >= row.seq]
 
 
-def release(sql: Sql, queue_table: QueueTable, keys: Sequence[str] | None = None) -> int:
-    """Lift the holds whose rows are done, for some keys or for all. Until then their keys only wait."""
+def release(
+    sql: Sql, queue_table: QueueTable, keys: Sequence[str] | None = None, at_once: int | None = None
+) -> int:
+    """Lift the holds whose rows are done, for some keys or for all. Until then their keys only wait.
+
+    `at_once` is how many parked rows of each of these keys become ready.
+    """
     if not keys:
         sweep = Sweep(queue_table)
         lifted = sweep.step(sql)
@@ -117,7 +122,7 @@ def release(sql: Sql, queue_table: QueueTable, keys: Sequence[str] | None = None
         name=queue_table.name,
         keys=list(keys),
     )
-    return _lift(sql, queue_table, done)
+    return _lift(sql, queue_table, done, at_once)
 
 
 class Sweep:
@@ -157,7 +162,7 @@ def _is_done(queue_table: QueueTable) -> str:
     return absent(queue_table.table, f"{queue_table.rows} AND m.seq = h.seq {queue_table.holding}")
 
 
-def _lift(sql: Sql, queue_table: QueueTable, done: list[Row]) -> int:
+def _lift(sql: Sql, queue_table: QueueTable, done: list[Row], at_once: int | None = None) -> int:
     for key, seq in done:
         with sql.transaction():
             if sql.run(
@@ -166,15 +171,15 @@ def _lift(sql: Sql, queue_table: QueueTable, done: list[Row]) -> int:
                 key=key,
                 seq=seq,
             ):
-                _unpark(sql, queue_table, key, seq)
+                _unpark(sql, queue_table, key, seq, at_once or RELEASED_AT_ONCE)
     return len(done)
 
 
-def _unpark(sql: Sql, queue_table: QueueTable, key: str, released: int) -> None:
+def _unpark(sql: Sql, queue_table: QueueTable, key: str, released: int, at_once: int) -> None:
     # A few at a time, the last one holding the rest: the next failure then parks few rows again.
     seqs = sql.column(
         f"SELECT seq FROM {queue_table.table} WHERE {queue_table.rows} AND message_key = :key AND state = {State.PARKED:d}"
-        f" ORDER BY seq {sql.dialect.first(RELEASED_AT_ONCE)}",
+        f" ORDER BY seq {sql.dialect.first(at_once)}",
         name=queue_table.name,
         key=key,
     )
@@ -186,7 +191,7 @@ def _unpark(sql: Sql, queue_table: QueueTable, key: str, released: int) -> None:
             name=queue_table.name,
             **values,
         )
-    if len(seqs) == RELEASED_AT_ONCE:
+    if len(seqs) == at_once:
         hold(sql, queue_table, key, seqs[-1])
     # A replay may have revived the row since it was seen to be done.
     gone = absent(queue_table.table, f"{queue_table.rows} AND m.seq = :seq {queue_table.holding}")
@@ -204,8 +209,9 @@ def wake_due(sql: Sql, queue_table: QueueTable, but_types: Sequence[str] = ()) -
     if seconds is None or seconds > 0:
         return None if seconds is None else float(seconds)
     sql.run(
-        f"UPDATE {queue_table.table} {{by_key}} SET state = {State.READY:d}, due_at = NULL"
-        f" WHERE {waiting} AND due_at <= {{now}}",
+        f"UPDATE {queue_table.table} {{by_key}} SET state = {State.READY:d},"
+        # One that was asked to wait keeps the time from which it is work again, so that it looks like no stall.
+        f" due_at = CASE WHEN reason = '{Reason.DEFERRED}' THEN due_at END WHERE {waiting} AND due_at <= {{now}}",
         **values,
     )
     return 0.0

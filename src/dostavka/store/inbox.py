@@ -4,7 +4,7 @@ A message gets its receipt when it arrives, and the receipt's unique identity tu
 counts as handled once its inbox row is gone, which happens only in its handler's transaction.
 """
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -17,6 +17,7 @@ from dostavka.store.records import (
     Arrival,
     Delivery,
     Failure,
+    Lane,
     Reason,
     Receipt,
     State,
@@ -28,6 +29,12 @@ WAITING = f"subscription = :subscription AND state = {State.WAITING:d}"
 DEAD = f"subscription = :subscription AND state = {State.DEAD:d}"
 WRITTEN_AT = "coalesce(written_at, received_at)"
 """When a message was written. One that an earlier release stored counts from its arrival."""
+_READY_DELIVERIES = (
+    f"SELECT seq, message_key, {holds.EARLIEST}, attempts, size,"
+    f" CASE WHEN size <= {INLINE_BYTES} THEN body END AS body,"
+    f" CASE WHEN length(properties) <= {INLINE_BYTES} THEN properties END AS properties,"
+    f" id, source, type, suspicion, {WRITTEN_AT}, {{partition}} FROM {{inbox}} m WHERE {READY}"
+)
 
 
 def receive(sql: Sql, subscription: str, arrivals: Sequence[Arrival]) -> int:
@@ -90,11 +97,7 @@ def ready(
     queue_table = inbox_table(subscription)
     # No cursor is kept between reads: a transaction that commits late has a lower number.
     rows = sql.rows(
-        f"{'' if conditions else start}SELECT seq, message_key, {holds.EARLIEST}, attempts, size,"
-        f" CASE WHEN size <= {INLINE_BYTES} THEN body END AS body,"
-        f" CASE WHEN length(properties) <= {INLINE_BYTES} THEN properties END AS properties,"
-        f" id, source, type, suspicion, {WRITTEN_AT}, {{partition}} FROM {{inbox}} m WHERE {READY}{conditions}"
-        f" ORDER BY seq {sql.dialect.first(limit)}",
+        f"{'' if conditions else start}{_READY_DELIVERIES}{conditions} ORDER BY seq {sql.dialect.first(limit)}",
         subscription=subscription,
         owner=queue_table.owner,
         partitions=partitions,
@@ -102,6 +105,40 @@ def ready(
         seqs=but_seqs,
     )
     return holds.unblocked(sql, queue_table, [Delivery(*row) for row in rows]), len(rows) == limit
+
+
+def ready_among(sql: Sql, subscription: str, seqs: list[int]) -> list[Delivery]:
+    """Those of these messages that can run, in order. Each must be the first that is ready in its key."""
+    these, values = sql.dialect.among(seqs)
+    queue_table = inbox_table(subscription)
+    rows = sql.rows(
+        f"{_READY_DELIVERIES} AND {these} ORDER BY seq",
+        subscription=subscription,
+        owner=queue_table.owner,
+        **values,
+    )
+    return holds.unblocked(sql, queue_table, [Delivery(*row) for row in rows])
+
+
+def newest_ready(
+    sql: Sql, subscription: str, limit: int, partitions: list[int], but_lanes: Container[Lane]
+) -> list[Delivery]:
+    """For the keys of the newest ready messages, the first that can run. It reads the whole backlog once."""
+    newest = sql.rows(
+        f"SELECT seq, message_key FROM {{inbox}} WHERE {READY} AND {{partition}} IN :partitions"
+        f" ORDER BY seq DESC {sql.dialect.first(limit)}",
+        subscription=subscription,
+        partitions=partitions,
+    )
+    seqs = [seq for seq, key in newest if not key and seq not in but_lanes]
+    if keys := sorted({key for _, key in newest if key and key not in but_lanes}):
+        # IS TRUE, as in `finish`, keeps PostgreSQL from reading the backlog once for each key.
+        seqs += sql.column(
+            f"SELECT min(seq) FROM {{inbox}} WHERE {READY} AND (message_key IN :keys) IS TRUE GROUP BY message_key",
+            subscription=subscription,
+            keys=keys,
+        )
+    return ready_among(sql, subscription, seqs) if seqs else []
 
 
 def content(sql: Sql, subscription: str, seq: int, state: State = State.READY) -> Row:
@@ -242,6 +279,7 @@ def wake_probe(sql: Sql, subscription: str, type: str, partitions: list[int], ne
     """Make one waiting message of a type ready ahead of its time: the newest, or the one due first."""
     seq: int | None = sql.value(
         f"SELECT seq FROM {{inbox}} WHERE {WAITING} AND due_at IS NOT NULL AND type = :type"
+        f" AND (reason <> '{Reason.DEFERRED}' OR due_at <= {{now}})"  # its handler has said how long to wait
         f" AND {{partition}} IN :partitions ORDER BY {'seq DESC' if newest else 'due_at'} {sql.dialect.first(1)}",
         subscription=subscription,
         type=type,

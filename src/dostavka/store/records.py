@@ -32,6 +32,7 @@ class State(IntEnum):
     DEAD = 2
     PARKED = 3  # behind an earlier message of its key
     UNROUTED = 4  # outbox only
+    THROTTLED = 5  # inbox only: for its handler's limit
 
 
 @overload
@@ -131,6 +132,10 @@ class Delivery:
     """What it is ordered within: its key, or only itself."""
     was_decoded_ahead: bool = False
     decoded: Any = None
+    bucket: str | None = None
+    """The limit that it runs under, with its tenant."""
+    is_sorted: bool = False
+    """Whether this process has worked `bucket` out from the message."""
 
     def __post_init__(self) -> None:
         self.lane = self.key or self.seq
@@ -166,6 +171,7 @@ class Reason(StrEnum):
     UNSTORABLE = "unstorable"  # the database refused it as it came
     EXPIRED = "expired"  # resent, and older than the receipts
     PROBE = "probe"  # tried or postponed while its handler is slowed down; spends no attempt
+    DEFERRED = "deferred"  # its handler raised `RetryAfter`; spends no attempt
     NACKED = "nacked"
     REFUSED = "refused"
 

@@ -13,7 +13,17 @@ from dostavka.store.sql import Sql
 Kind = Literal["service", "subscription"]
 
 # Rows that describe running processes, or that the new name has of its own. They are dropped, not moved.
-_NOT_MOVED = ("leases", "claims", "fills", "bindings", "retiring", "slowdowns", "rearranged", "processes")
+_NOT_MOVED = (
+    "leases",
+    "claims",
+    "fills",
+    "bindings",
+    "retiring",
+    "slowdowns",
+    "rearranged",
+    "processes",
+    "places",
+)
 _ANY_STATE = f"state IN ({', '.join(f'{state:d}' for state in State)})"
 
 

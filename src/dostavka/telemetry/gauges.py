@@ -27,7 +27,10 @@ _BOTH: _Table = {
         "The age of the oldest waiting message; 0 if none.",
         lambda one: one.oldest_age or 0,
     ),
-    "backlog_messages": ("Messages that are ready, retrying or behind a held key.", lambda one: one.backlog),
+    "backlog_messages": (
+        "Messages that are ready, retrying, throttled or behind a held key.",
+        lambda one: one.backlog,
+    ),
     "retrying_messages": ("Messages that wait for another attempt.", lambda one: one.retrying),
     "dead_letters": ("Dead letters.", lambda one: one.dead),
     "held_keys": ("Keys that wait behind a retry or a dead letter.", lambda one: one.held_keys),
@@ -51,6 +54,7 @@ _INBOX: _Table = _BOTH | {
         "The age of the oldest waiting message, in the inbox or at the broker; 0 if none, absent if unknown.",
         _oldest_anywhere,
     ),
+    "throttled_messages": ("Messages that wait for a limit.", lambda one: one.throttled),
     "stalled": ("1 while it has work and finishes none.", lambda one: one.stalled_for is not None),
     "paused": ("1 while an operator has paused it.", lambda one: one.paused_at is not None),
     "tripped": (

@@ -15,6 +15,7 @@ from pydantic_core import from_json
 
 from dostavka.contracts import Message, spec_of
 from dostavka.declarations.declaration import Declaration
+from dostavka.errors import RetryAfter
 from dostavka.handling.context import HandlerContext
 from dostavka.store.records import Outgoing, split_route
 from dostavka.transports.port import Fate, Outcome
@@ -46,7 +47,9 @@ class Active:
 
     def end(self, error: BaseException | None) -> None:
         contexts.detach(self._token)
-        if error is not None:
+        if isinstance(error, RetryAfter):
+            self._span.set_attribute("dostavka.retry_after", error.seconds)
+        elif error is not None:
             kind = type(error)
             _fail(self._span, f"{kind.__module__}.{kind.__qualname__}".removeprefix("builtins."))
         self._span.end()

@@ -1,17 +1,19 @@
 """One service's engine parts, stepped by hand on the caller's thread."""
 
 import contextvars
+import math
 from collections.abc import Callable
 from functools import partial
 
 from dostavka.errors import ConfigurationError, ConnectionLost
 from dostavka.handling.engine import Engine
 from dostavka.handling.presence import Presence
+from dostavka.handling.scheduler import Job
 from dostavka.handling.worker import Worker
 from dostavka.relay.relay import Relay
 from dostavka.runtime.announcer import Announcer
 from dostavka.service import Service
-from dostavka.store import holds, sandbox
+from dostavka.store import holds, inbox, sandbox
 from dostavka.store.database import LibraryConnection
 from dostavka.testing.hostility import CrashingWorker, Hostility
 from dostavka.testing.steps import HarnessSteps
@@ -48,6 +50,8 @@ class Stepper:
             worker_class=worker_class,
             step_store=self.steps,
         )
+        if self.engine.limiter is not None:
+            self.engine.limiter.allowances.clock = lambda: service.database.dialect.offset
         self.inboxes = [Inbox(self, worker) for worker in self.engine.workers]
         self._announcer = Announcer(service, self.connection, raising=True)
         self._relay = Relay(service, self.presence.id, self.connection, lambda: publisher(self))
@@ -76,7 +80,10 @@ class Stepper:
 
     def next_due(self) -> float | None:
         names = [one.subscription.queue_name for one in self.inboxes]
-        return self.connection.run(sandbox.next_due, self.service.full_name, names)
+        waits = [self.connection.run(sandbox.next_due, self.service.full_name, names)]
+        if self.engine.limiter is not None:
+            waits.append(self.engine.limiter.next_due())
+        return min((wait for wait in waits if wait is not None and 0 < wait < math.inf), default=None)
 
     def disconnect(self) -> None:
         self.connection.close()
@@ -88,7 +95,6 @@ class Inbox:
         self.service = owner.service
         self.subscription = worker.dispatcher.subscription
         self.connection = owner.connection
-        self._queue_table = holds.inbox_table(self.subscription.queue_name)
         self._engine = owner.engine
         self._steps = owner.steps
         self._worker = worker
@@ -98,6 +104,17 @@ class Inbox:
             while task(self.connection) == 0:
                 pass
 
+    def _next_job(self) -> Job | None:
+        scheduler, limiter = self._worker.scheduler, self._engine.limiter
+        while (job := scheduler.take()) is None and limiter is not None and limiter.has_work:
+            limiter.step()
+        return job
+
+    def _has_ready(self) -> bool:
+        """The few messages that wait for a limit in memory are ready too, but only time lets them start."""
+        in_lines = sum(line.size for line in self._worker.scheduler.lines.by_bucket.values())
+        return self.connection.run(inbox.runnable, self.subscription.queue_name, in_lines + 1) > in_lines
+
     def work(self) -> bool:
         """Handle all that is due. True if any message was handled, or has failed."""
         worker, dispatcher, worked = self._worker, self._worker.dispatcher, False
@@ -106,8 +123,10 @@ class Inbox:
             dispatcher.slowdowns.probe_at = 0.0
             dispatcher.hurry(sweep=True)
             dispatcher.step()
+            if self._engine.limiter is not None:
+                self._engine.limiter.hurry()
             ran = False
-            while job := worker.scheduler.take():
+            while job := self._next_job():
                 self._steps.load(job.deliveries)
                 self._engine.runner.run(partial(worker.run, job), contextvars.copy_context())
                 self._steps.save()
@@ -115,7 +134,7 @@ class Inbox:
             if problem := self._engine.pool.problem:
                 self._engine.pool.problem = None
                 raise ConnectionLost(problem)
-            has_ready = self.connection.run(sandbox.has_ready, self._queue_table)
+            has_ready = self._has_ready()
             if dispatcher.is_paused or (
                 dispatcher.slowdowns.types and worker.handled == handled and not has_ready
             ):

@@ -5,7 +5,7 @@ from dostavka.store.inbox import WRITTEN_AT
 from dostavka.store.records import State
 from dostavka.store.sql import Row, Sql
 
-BACKLOG_STATES = (State.READY, State.WAITING, State.PARKED)
+BACKLOG_STATES = (State.READY, State.WAITING, State.PARKED, State.THROTTLED)
 _READ_FOR_AGE = 20_000
 
 
@@ -63,6 +63,35 @@ def holds(sql: Sql, queue_table: QueueTable, limit: int) -> list[Row]:
         f" ORDER BY min(seq) {sql.dialect.limit(limit)}",
         owner=queue_table.owner,
     )
+
+
+# Under a limit most holds are for throttled messages, which are no trouble. These find the others.
+_FAILED_AND_HOLDING = (
+    f"{{inbox}} WHERE subscription = :name AND state IN ({State.WAITING:d}, {State.DEAD:d})"
+    " AND passed = 0 AND message_key IS NOT NULL"
+)
+
+
+def holds_of_failures(sql: Sql, subscription: str, limit: int) -> list[Row]:
+    """As `holds`, for the keys that wait for a retrying or dead message."""
+    return sql.rows(
+        f"SELECT message_key, min(seq) FROM {_FAILED_AND_HOLDING} GROUP BY message_key"
+        f" ORDER BY min(seq) {sql.dialect.limit(limit)}",
+        name=subscription,
+    )
+
+
+def held_by_failures(sql: Sql, subscription: str) -> tuple[int, int]:
+    """How many such keys there are, and how many messages are parked in them."""
+    keys = int(sql.value(f"SELECT count(DISTINCT message_key) FROM {_FAILED_AND_HOLDING}", name=subscription))
+    if not keys:
+        return 0, 0
+    parked = sql.value(
+        f"SELECT count(*) FROM {{inbox}} WHERE subscription = :name AND state = {State.PARKED:d}"
+        f" AND (message_key IN (SELECT message_key FROM {_FAILED_AND_HOLDING})) IS TRUE",
+        name=subscription,
+    )
+    return keys, int(parked)
 
 
 def behind(sql: Sql, queue_table: QueueTable, keys: list[str]) -> dict[str, int]:

@@ -13,10 +13,11 @@ _IN_BACKLOG = f"state IN ({', '.join(f'{state:d}' for state in BACKLOG_STATES)})
 def without_progress(sql: Sql, subscription: str) -> float | None:
     """For how many seconds a subscription has had work and has finished none. None if it has none, or is paused.
 
-    A message that waits for its retry, or behind one, is no work for now. Otherwise one bad message on a
-    quiet day would stall its subscription. It is different while a handler fails on every message.
+    A message that waits for its retry or its limit, or behind one that does, is no work for now. Otherwise
+    one bad message on a quiet day would stall its subscription. It is different while a handler fails on
+    every message.
     """
-    first_ready = f"SELECT received_at FROM {{inbox}} WHERE {READY} ORDER BY seq {sql.dialect.first(1)}"
+    first_ready = f"SELECT coalesce(due_at, received_at) FROM {{inbox}} WHERE {READY} ORDER BY seq {sql.dialect.first(1)}"
     row = sql.row(
         f"SELECT {{now}}, ({first_ready}),"
         " (SELECT min(began_at) FROM {slowdowns} WHERE subscription = :subscription AND ends_at > {now}),"

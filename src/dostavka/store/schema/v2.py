@@ -124,6 +124,45 @@ TABLES = (
     ),
     # The services that have a queue for answers at the broker, which their relays must go on reading.
     Table("answer_queues", "service name NOT NULL", key="service"),
+    # A bucket is a limit's name and a digest of its tenant. This is its last reserved start, and its pause.
+    Table(
+        "limits",
+        """
+        service name NOT NULL
+        bucket name NOT NULL
+        last_start time NOT NULL
+        paused_until time NOT NULL
+        expires_at time NOT NULL
+        """,
+        key="service, bucket",
+        hot=True,
+    ),
+    # How many of a bucket's running places each process has, how many it wants, and since when.
+    Table(
+        "places",
+        """
+        service name NOT NULL
+        bucket name NOT NULL
+        process name NOT NULL
+        held int NOT NULL
+        wanted int NOT NULL
+        since time NOT NULL
+        """,
+        key="service, bucket, process",
+        hot=True,
+    ),
+    # The inbox's throttled messages, by bucket. `part` is the message's partition.
+    Table(
+        "throttled",
+        """
+        subscription name NOT NULL
+        bucket name NOT NULL
+        seq big NOT NULL
+        part small NOT NULL
+        """,
+        key="subscription, bucket, seq",
+        hot=True,
+    ),
     # How many deliveries a subscription has dropped on purpose: other types, heartbeats and the like.
     Table("dropped", "subscription name NOT NULL\nmessages big NOT NULL", key="subscription", hot=True),
     # Subscriptions that handle nothing until they have their history, or the rows of their former name.
