@@ -29,18 +29,13 @@ def dostavka_harness(request: pytest.FixtureRequest) -> Iterator[Callable[..., H
     option = request.config.getoption
 
     def start(
-        *services: Service,
-        hostile: bool | None = None,
-        seed: int | None = None,
-        startup_hooks: bool = True,
+        *services: Service, hostile: bool | None = None, seed: int | None = None, **options: Any
     ) -> Harness:
         if hostile is None:
             hostile = seed is not None or option("dostavka_hostile")
         if hostile and seed is None:
             seed = option("dostavka_seed")
-        harness = stack.enter_context(
-            Harness(*services, hostile=hostile, seed=seed, startup_hooks=startup_hooks)
-        )
+        harness = stack.enter_context(Harness(*services, hostile=hostile, seed=seed, **options))
         if harness.seed is not None:
             request.node.user_properties.append((_SEED, harness.seed))
         return harness

@@ -6,6 +6,7 @@ import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import replace
+from datetime import datetime, timedelta, tzinfo
 from functools import partial
 from typing import Any, TypeVar, Unpack, overload
 from weakref import WeakKeyDictionary
@@ -16,7 +17,8 @@ from dostavka.declarations.decorators import HandlerDecorator, HandlerOptions
 from dostavka.declarations.hooks import Middleware
 from dostavka.declarations.limit import Limit, check_agrees
 from dostavka.declarations.retry import Retry
-from dostavka.declarations.signatures import name_of, require_arguments, require_manager_factory
+from dostavka.declarations.schedule import Missed, Schedule, timing_of
+from dostavka.declarations.signatures import is_async, name_of, require_arguments, require_manager_factory
 from dostavka.declarations.subscription import BATCH, GROUP, TIMEOUT, Handler
 from dostavka.errors import ConfigurationError
 
@@ -24,6 +26,7 @@ A = TypeVar("A", bound=Message)
 B = TypeVar("B", bound=Message)
 C = TypeVar("C", bound=Message)
 M = TypeVar("M", bound=Middleware)
+S = TypeVar("S", bound=Callable[[datetime], Message])
 F = TypeVar("F", bound=Callable[..., Any])
 
 Addition = Callable[[Declaration, tuple["Router", ...]], None]
@@ -231,6 +234,45 @@ class Declarer(ABC):
 
         return declare
 
+    def schedule(
+        self,
+        when: str | timedelta,
+        *,
+        tz: str | tzinfo | None = None,
+        missed: Missed = "latest",
+        name: str | None = None,
+    ) -> Callable[[S], S]:
+        """Declare `function(at)`, which returns the event or command to write at each occurrence.
+
+            @service.schedule("0 3 * * *", tz="Europe/Berlin")
+            def close_day(at: datetime) -> CloseDay:
+                return CloseDay(day=at.date() - timedelta(days=1))
+
+        Each occurrence gives exactly one message, however many processes run and whichever of them crash.
+        The function may be called more than once for it, so leave the work to the message's handler. It gets
+        the occurrence's time in the schedule's zone, and has five seconds. If it raises, it is called again.
+
+        Args:
+            when: A cron expression of five fields, or an interval of whole seconds, counted from 1970.
+            tz: The cron expression's time zone, by name or as a `ZoneInfo`. The default is UTC.
+            missed: Which occurrences fire after downtime: the "latest", "all" or "none".
+            name: What it is known by, across deploys too. The default is the function's name.
+        """
+        timing = timing_of(when, tz)
+
+        def declare(function: S) -> S:
+            require_arguments(function, "at")
+            if is_async(function):
+                raise ConfigurationError(
+                    f"{name_of(function)} only builds a message, so declare it with plain def; its handler may be async"
+                )
+            chosen = name_of(function).lstrip("_") if name is None else name
+            check_name("a schedule's name=, by default its function's,", chosen)
+            self._add(partial(_add_schedule, Schedule(chosen, function, timing, missed)))
+            return function
+
+        return declare
+
     def include(self, router: Router) -> None:
         """Take on all that a router declares, now or later.
 
@@ -305,6 +347,13 @@ def _add_handler(
             check_agrees(handler.limit, other.limits.get(handler.limit.name, handler.limit))
     target.add(replace(handler, routers=routers), service.upcasters)
     target.apply_middleware(service.hooks.middleware)
+
+
+def _add_schedule(schedule: Schedule, service: Declaration, routers: tuple[Router, ...]) -> None:
+    if service.schedules.setdefault(schedule.name, schedule) is not schedule:
+        raise ConfigurationError(
+            f"{service.name} has a schedule named {schedule.name} already; give this one another name="
+        )
 
 
 def _add_upcaster(upcaster: Upcaster, service: Declaration, routers: tuple[Router, ...]) -> None:

@@ -35,6 +35,7 @@ IMPERSONAL = {
     "fills": {"purpose", "origin", "runner", "progress"},
     "names": {"kind", "name", "stored_as", "first_name"},
     "rearranged": set(),
+    "schedules": {"name", "timing", "failed", "error"},
     "schema": set(),
     "clocks": set(),
     "unflushed": set(),

@@ -21,6 +21,7 @@ COMMANDS = {
     "retire": "rename",
     "pause": "pause",
     "resume": "pause",
+    "schedule": "schedule",
     "forget": "forget",
     "doctor": "doctor",
     "contracts": "contracts",

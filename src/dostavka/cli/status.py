@@ -9,7 +9,7 @@ import click
 from pydantic_core import to_jsonable_python
 
 from dostavka import operations
-from dostavka.cli import render
+from dostavka.cli import render, schedule
 from dostavka.cli.common import emit_json, json_option, load_service
 from dostavka.errors import DostavkaError, summary
 from dostavka.operations import Load, Status, SubscriptionStatus
@@ -76,6 +76,8 @@ def _show(app: str, report: Status) -> None:
         for one in report.subscriptions
     ]
     render.table([_HEADINGS, _row("outbox", report.outbox, None), *rows], "  ")
+    if report.schedules:
+        schedule.print_table(report.schedules, "  ")
     for process in report.processes:
         roles = [f"relay ({process.relay})"] * bool(process.relay) + list(process.subscriptions)
         silent = "" if process.live else f"; silent for {span(process.silence)}"
@@ -137,6 +139,7 @@ def _notes(report: Status) -> Iterator[str]:
             yield f"{one.name} has skipped {render.plural(one.dropped, 'message')} of other types"
     for leftover in report.leftovers:
         yield f"{leftover.text}; {leftover.fix}"
+    yield from filter(None, (one.problem for one in report.schedules))
     for process in report.processes:
         for part, problem in process.problems.items() if process.live else ():
             yield f"process {process.pid}, {part}: {problem}"

@@ -1,6 +1,8 @@
 """Everything that the console changes. The request has been authorised, and its origin checked."""
 
 import logging
+import re
+import secrets
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -96,6 +98,24 @@ def pause(request: PageRequest) -> Response:
 def resume(request: PageRequest) -> Response:
     """Resume the subscription that the form names."""
     return _switch(request, operations.resume, "resumed")
+
+
+def confirm_run(request: PageRequest) -> Response:
+    """The page that asks before a schedule is run. Its form has an id, so that sending it twice is one run."""
+    service, name = request.service(), request.params.get("name", "")
+    if name not in service.schedules:
+        raise HTTPException(404, "There is no such schedule here.")
+    request.read_statuses()
+    return request.render("run_schedule", service=service, name=name, request_id=secrets.token_hex(8))
+
+
+def run_schedule(request: PageRequest) -> Response:
+    service, name = request.service(), request.params.get("name", "")
+    if not re.fullmatch(r"[0-9a-f]{16}", request_id := request.params.get("request_id", "")):
+        raise HTTPException(400, "Run a schedule from the overview.")
+    operations.run_schedule(service, name, request_id=request_id, by=who(request))
+    _record(request, service.name, f"ran the schedule {name}")
+    return request.go_back(ran=1)
 
 
 def _action(verb: str, references: list[Reference]) -> Action:

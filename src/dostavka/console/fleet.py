@@ -7,9 +7,9 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, TypeVar
 
+from dostavka.background import BackgroundCall
 from dostavka.declarations.declaration import Declaration
 from dostavka.errors import ConfigurationError, DostavkaError, summary
-from dostavka.operations.common import BackgroundCall
 
 T = TypeVar("T")
 

@@ -34,6 +34,7 @@ _OTHERS = {
         "bad", "The database failed, so the change may not have been made. Check, and try again."
     ),
     "paused": Notice("good", "Paused. Handlers that are running may finish, and messages still arrive."),
+    "ran": Notice("good", "The schedule's message is written. Its relay sends it."),
     "resumed": Notice("good", "Resumed."),
     "renamed": Notice("good", "Everything has been moved to the new name."),
     "handled_twice": Notice("warn", "Both names had handled {messages} before the move."),

@@ -4,7 +4,15 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from dostavka.console import figures
-from dostavka.operations import Journey, Load, OutboxStatus, Reception, SubscriptionStatus, Wait
+from dostavka.operations import (
+    Journey,
+    Load,
+    OutboxStatus,
+    Reception,
+    ScheduleStatus,
+    SubscriptionStatus,
+    Wait,
+)
 
 
 class Badge(NamedTuple):
@@ -65,6 +73,14 @@ def of_journey(journey: Journey) -> Badge:
     badges = [of_wait(journey.wait)] if journey.wait else []
     badges += map(of_reception, journey.receptions)
     return worst(badges) if badges else Badge("Confirmed" if journey.confirmed_at else "Committed", "idle")
+
+
+def of_schedule(schedule: ScheduleStatus) -> Badge:
+    if schedule.problem is None:
+        return Badge("Running", "good") if schedule.running else Badge("Removed", "idle")
+    if schedule.failed:
+        return Badge("Failing", "bad")
+    return Badge("Overdue", "bad") if schedule.overdue else Badge("Not running", "warn")
 
 
 def worst(badges: Iterable[Badge]) -> Badge:

@@ -8,6 +8,7 @@ from dostavka.contracts import Message, Upcaster, spec_of
 from dostavka.declarations.hooks import Hooks
 from dostavka.declarations.observer import Observer
 from dostavka.declarations.retry import require_number
+from dostavka.declarations.schedule import Schedule
 from dostavka.declarations.subscription import Subscription
 from dostavka.errors import ConfigurationError
 from dostavka.store.database import Database
@@ -55,6 +56,7 @@ class Declaration:
     hooks: Hooks = field(default_factory=Hooks)
     observer: Observer | None = None
     subscriptions: dict[str, Subscription] = field(default_factory=dict)
+    schedules: dict[str, Schedule] = field(default_factory=dict)
     upcasters: list[Upcaster] = field(default_factory=list)
     wakeups: Wakeups = field(default_factory=Wakeups)
     waiters: Waiters = field(default_factory=Waiters)

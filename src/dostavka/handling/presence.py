@@ -6,7 +6,7 @@ import os
 import secrets
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from enum import Enum, auto
 from typing import Any
 
@@ -59,6 +59,11 @@ class Presence:
             for process, (silence, report) in self._others.items()
             if silence < SILENT and subscription in report.get("subscriptions", ())
         }
+
+    def live_reports(self) -> list[Mapping[str, Any]]:
+        """The heartbeats of the service's other processes, except those that have surely fallen silent."""
+        is_sure = self._is_steady()
+        return [report for silence, report in self._others.values() if silence < SILENT or not is_sure]
 
     def beat(self, connection: LibraryConnection) -> float:
         started = time.monotonic()

@@ -62,6 +62,7 @@ from dostavka.operations.repairs import (
     resume,
     retry_now,
 )
+from dostavka.operations.schedules import ScheduleStatus, run_schedule
 from dostavka.operations.settling import Settlement, Unsettled, settled
 from dostavka.operations.takeover import Progress
 from dostavka.operations.tracing import trace
@@ -100,6 +101,7 @@ __all__ = [
     "Resent",
     "Retired",
     "RetryingMessage",
+    "ScheduleStatus",
     "Selection",
     "ServiceMap",
     "Settlement",
@@ -138,6 +140,7 @@ __all__ = [
     "retire",
     "retry_now",
     "retrying",
+    "run_schedule",
     "series",
     "service_map",
     "settled",

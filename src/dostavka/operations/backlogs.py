@@ -17,6 +17,7 @@ from dostavka.operations.common import Question, has_limits, maybe_moment, momen
 from dostavka.operations.filling import waiting_advice
 from dostavka.operations.orphans import Leftover, leftovers
 from dostavka.operations.queue_ages import first_queued
+from dostavka.operations.schedules import ScheduleStatus, statuses
 from dostavka.store import dropped, fills, gaps, holds, registry, renames
 from dostavka.store.records import State
 from dostavka.store.reports import counts, progress
@@ -40,6 +41,7 @@ class Process:
         relay: "leading", "standby", or None if it runs no relay.
         subscriptions: Those whose handlers it runs.
         problems: For each of its parts that is failing, the error.
+        schedules: Those that it declares.
     """
 
     id: str
@@ -51,6 +53,7 @@ class Process:
     relay: str | None
     subscriptions: tuple[str, ...]
     problems: dict[str, str]
+    schedules: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -151,6 +154,7 @@ class Status:
         subscriptions: Each that its database knows, even if the handlers are gone from the code.
         processes: Those that are running, and those that fell silent without stopping.
         leftovers: What a rename or a removal has left behind, as `leftovers` finds it.
+        schedules: Those that its code declares, and those that a process has lately run.
     """
 
     service: str
@@ -160,6 +164,7 @@ class Status:
     subscriptions: tuple[SubscriptionStatus, ...]
     processes: tuple[Process, ...]
     leftovers: tuple[Leftover, ...] = ()
+    schedules: tuple[ScheduleStatus, ...] = ()
 
     def breaches(
         self, *, max_age: float | None = None, max_backlog: int | None = None, max_dead: int | None = None
@@ -283,6 +288,7 @@ def processes(sql: Sql, service: Declaration) -> tuple[Process, ...]:
             relay=report.get("relay"),
             subscriptions=tuple(short_name(service, name) for name in report.get("subscriptions", ())),
             problems={part: clean(problem) for part, problem in report.get("problems", {}).items()},
+            schedules=tuple(report.get("schedules", ())),
         )
 
     return tuple(process(id, silence, report) for id, (silence, report) in found)
@@ -383,4 +389,13 @@ def _read(sql: Sql, service: Declaration) -> Status:
         scheduled=scheduled,
         relay_problem=relay_problem(service, live),
     )
-    return Status(service.name, service.namespace, moment(now), outbox, tuple(subscriptions), everyone)
+    schedules = tuple(statuses(sql, service, now, {name for process in live for name in process.schedules}))
+    return Status(
+        service.name,
+        service.namespace,
+        moment(now),
+        outbox,
+        tuple(subscriptions),
+        everyone,
+        schedules=schedules,
+    )

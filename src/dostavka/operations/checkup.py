@@ -53,6 +53,7 @@ def doctor(
         findings += [
             *_bindings(service),
             *_work(report),
+            *_schedules(report),
             *_leftovers(service, broker_timeout),
             *_nacked_routes(service),
             *_transactions(service, old_transaction),
@@ -158,6 +159,20 @@ def _work(report: Status) -> Iterator[Finding]:
             )
         for part, problem in process.problems.items() if process.live else ():
             yield Finding("processes", "error", f"{who}, {part}: {problem}", "see its log; it keeps trying")
+
+
+def _schedules(report: Status) -> Iterator[Finding]:
+    for one in report.schedules:
+        if one.problem is None:
+            if one.running:
+                yield Finding("schedules", "ok", f"the schedule {one.name} is running")
+        elif one.failed:
+            yield Finding(
+                "schedules", "error", one.problem, "correct its function, which is called again by itself"
+            )
+        else:
+            fix = "see its processes' logs" if one.running else command("run")
+            yield Finding("schedules", "error" if one.overdue else "warning", one.problem, fix)
 
 
 def _transactions(service: Declaration, seconds: float) -> Iterator[Finding]:

@@ -3,13 +3,11 @@
 import contextlib
 import re
 import shlex
-import threading
-import time
 from collections.abc import Callable
-from concurrent.futures import Future
 from datetime import UTC, datetime
-from typing import Concatenate, Generic, ParamSpec, TypeVar
+from typing import Concatenate, ParamSpec, TypeVar
 
+from dostavka.background import BackgroundCall
 from dostavka.declarations.declaration import Declaration
 from dostavka.errors import BrokerUnavailable, DostavkaError
 from dostavka.store import holds, migrations
@@ -129,31 +127,6 @@ def replay_command(subscription: str | None, message_id: str) -> str:
     """The command that replays one dead letter of a subscription, or with None of the outbox."""
     place = ["--outbox"] if subscription is None else ["--subscription", subscription]
     return command("dead replay", *place, "--id", message_id)
-
-
-class BackgroundCall(Generic[T]):
-    """A call on a thread of its own, so that a silent server cannot hold up a report. It starts at once."""
-
-    def __init__(self, function: Callable[[], T]) -> None:
-        self._started_at = time.monotonic()
-        self._outcome: Future[T] = Future()
-        # A daemon, unlike a pool's thread, cannot keep the process from exiting.
-        threading.Thread(target=self._call, args=(function,), name="dostavka-read", daemon=True).start()
-
-    def _call(self, function: Callable[[], T]) -> None:
-        try:
-            self._outcome.set_result(function())
-        except Exception as error:
-            self._outcome.set_exception(error)
-
-    @property
-    def is_running(self) -> bool:
-        """Whether it has neither returned nor raised yet."""
-        return not self._outcome.done()
-
-    def result(self, timeout: float) -> T:
-        """What the call returns or raises. Raises `TimeoutError` once `timeout` seconds have passed since its start."""
-        return self._outcome.result(max(0.0, self._started_at + timeout - time.monotonic()))
 
 
 class Question(BackgroundCall[T]):

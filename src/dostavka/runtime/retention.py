@@ -10,7 +10,7 @@ from dostavka import bindings
 from dostavka.declarations.declaration import Declaration
 from dostavka.errors import BrokerUnavailable
 from dostavka.handling.presence import FROZEN
-from dostavka.store import history, limits, registry, renames, steps
+from dostavka.store import history, limits, registry, renames, schedules, steps
 from dostavka.store.database import LibraryConnection
 from dostavka.store.sql import Sql
 
@@ -51,7 +51,11 @@ class Cleaner:
         """Delete one batch of each kind. True if more may have expired."""
         if self._service.database.dialect.single_writer:
             self._connection.run(steps.collect)  # what a process that died has left in SQLite's side file
-        more = self._connection.run(limits.trim, self._service.full_name)
+        service = self._service
+        self._connection.run(
+            schedules.remove_unused, service.full_name, list(service.schedules), service.retention.sent
+        )
+        more = self._connection.run(limits.trim, service.full_name)
         for rows, owner, seconds in self._connection.run(_expiring, self._service):
             deleted = self._connection.run(history.trim, rows, owner, seconds)
             more = more or deleted >= history.TRIMMED_AT_ONCE

@@ -19,6 +19,7 @@ from dostavka.handling.presence import Presence
 from dostavka.intake.answers import AnswerIntake
 from dostavka.intake.connector import Connector
 from dostavka.intake.intake import Intake
+from dostavka.publishing.schedules import Timetable, declared_timings
 from dostavka.relay.relay import Relay
 from dostavka.runtime import parts
 from dostavka.runtime.announcer import Announcer
@@ -68,6 +69,7 @@ class Runtime:
         self._only = only
         self._subscriptions = [] if only == "relay" else service.handled
         self._routes = {one.queue_name: sorted(one.routes) for one in self._subscriptions}
+        self._timings = declared_timings(service)
         self.presence = Presence(
             service.full_name, [one.queue_name for one in self._subscriptions], self._report
         )
@@ -125,6 +127,8 @@ class Runtime:
             )
         if self._only != "handlers":
             self._add_relay()
+        if service.schedules:
+            self._add_schedules()
         if self._subscriptions:
             self._add_intake(outage)
             self._add_tasks()
@@ -140,6 +144,7 @@ class Runtime:
             loop.start()
         RUNNING.add(self)
         roles = ["relay"] * (self.relay is not None) + [one.queue_name for one in self._subscriptions]
+        roles += [f"the schedule {name}" for name in service.schedules]
         log.info(
             "%s is running: %s (database %s, broker %s)",
             service.name,
@@ -173,6 +178,11 @@ class Runtime:
             answers = AnswerIntake(self.service, self.service.broker, connection, lambda: relay.leading)
             self._feeding.append(loop := self._loop("answers", answers.step, answers.close, connection.close))
             relay.notice, answers.wake = answers.notice, loop.steps[0].set
+
+    def _add_schedules(self) -> None:
+        connection = self._connection()
+        timetable = Timetable(self.service, connection, self.presence.live_reports)
+        self._feeding.append(self._loop("schedules", timetable.step, connection.close))
 
     def _add_intake(self, outage: str | None) -> None:
         if self.service.broker is not None and (watch := self.rewind_watch) is not None:
@@ -295,6 +305,7 @@ class Runtime:
             "stalled": stalled,
             "stopped": [one.name for one in dispatchers if one.is_paused and not one.scheduler.running],
             "routes": self._routes,
+            "schedules": self._timings,
         }
 
     def stop(self, timeout: float = STOP_SECONDS) -> None:

@@ -9,10 +9,10 @@ from typing import Any
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
+from dostavka.background import BackgroundCall
 from dostavka.declarations.declaration import Declaration
 from dostavka.errors import ConfigurationError
 from dostavka.operations import Status, SubscriptionStatus, status
-from dostavka.operations.common import BackgroundCall
 
 log = logging.getLogger("dostavka")
 

@@ -38,7 +38,13 @@ _SLACK = 1e-3
 class Harness:
     """Use it in a `with` block. Handlers run only within `drain` and `advance`, or a wait for an outcome.
 
-    Each such call runs the services' start-up and shutdown hooks, unless `startup_hooks` is false.
+    Args:
+        services: The services under test.
+        hostile: Whether to crash handlers before their commits and after their steps, and to repeat deliveries.
+        seed: Fixes what hostile mode does.
+        startup_hooks: Whether each such call runs the services' start-up and shutdown hooks.
+        start: The time at which the services' clock starts, with a time zone. By default it is now.
+        schedules: Whether schedules fire as the clock moves.
     """
 
     def __init__(
@@ -47,6 +53,8 @@ class Harness:
         hostile: bool = False,
         seed: int | None = None,
         startup_hooks: bool = True,
+        start: datetime | None = None,
+        schedules: bool = True,
     ) -> None:
         if not services or not all(isinstance(one, Service) for one in services):
             raise ConfigurationError("name the services under test, as in Harness(shop, billing)")
@@ -54,17 +62,24 @@ class Harness:
             raise ConfigurationError("two of the harness's services have one name; give each service once")
         if seed is not None and not hostile:
             raise ConfigurationError("seed= is for hostile mode; add hostile=True")
+        if start is not None and (not isinstance(start, datetime) or start.utcoffset() is None):
+            raise ConfigurationError(
+                "start= needs a datetime with a time zone, as in datetime(2027, 1, 1, tzinfo=UTC)"
+            )
         self.seed = secrets.randbelow(1_000_000) if hostile and seed is None else seed
         self.failures: list[Failed] = []
         """Every failed attempt so far, in order."""
         self._services = services
         self._runs_startup_hooks = startup_hooks
+        self._start_at = start
+        self._fires_schedules = schedules
         self._steppers: list[Stepper] = []
         self._stack = contextlib.ExitStack()
         self._running_for_waiter = threading.Lock()
 
     def __enter__(self) -> Self:
-        token, start = secrets.token_hex(6), time.time()
+        token = secrets.token_hex(6)
+        start = time.time() if self._start_at is None else self._start_at.timestamp()
         hostility = None if self.seed is None else Hostility(self.seed)
         self.failures.clear()
         exchange, steppers = Exchange(self.failures, hostility), []
@@ -72,7 +87,9 @@ class Harness:
             for service in self._services:
                 witness = Witness(service, self.failures)
                 sandbox.borrow(stack, service, token, start, witness)
-                steppers.append(Stepper(service, witness, partial(Outlet, exchange), hostility))
+                steppers.append(
+                    Stepper(service, witness, partial(Outlet, exchange), hostility, self._fires_schedules)
+                )
                 exchange.inboxes += steppers[-1].inboxes
                 exchange.steppers.append(steppers[-1])
                 sandbox.swap(stack, service.waiters, test_driver=self)
@@ -89,7 +106,7 @@ class Harness:
 
     @property
     def now(self) -> datetime:
-        """The services' clock: when the harness opened, plus every `advance`."""
+        """The services' clock: its `start`, plus every `advance`."""
         self._require_open()
         return datetime.fromtimestamp(self._start + self._moved, UTC)
 
@@ -160,13 +177,29 @@ class Harness:
         with self._connected():
             return outside.deliver(self._exchange, message, to, id, source, properties)
 
+    def run_schedule(self, name: str, *, of: Service | None = None) -> str:
+        """Write a schedule's message for the present time, and return its id. `drain` handles it.
+
+        Args:
+            name: The schedule.
+            of: Its service, if several have one of that name.
+        """
+        owners = [one for one in self._services if name in one.schedules and of in (None, one)]
+        if len(owners) != 1:
+            problem = "several of the services have" if owners else "none of the services has"
+            raise ConfigurationError(
+                f"{problem} a schedule {name!r}; check the name, and give its service as of="
+            )
+        with self._connected():
+            return operations.run_schedule(owners[0], name, by="the test")
+
     def drain(self, *, raising: bool = True) -> None:
         """Relay and handle all that is due, and all that follows from it. Then raise the first new failure."""
         __tracebackhide__ = True
         self.advance(0, raising=raising)
 
     def advance(self, seconds: float | timedelta, *, raising: bool = True) -> None:
-        """Drain, then move the clock, stopping to drain wherever a retry, a delayed message or a timer is due."""
+        """Drain, then move the clock, and drain wherever a retry, a delayed message, a timer or a schedule is due."""
         __tracebackhide__ = True
         seconds = seconds.total_seconds() if isinstance(seconds, timedelta) else seconds
         require_number("the time to advance, in seconds,", seconds, 0)
@@ -244,6 +277,8 @@ class Harness:
         return [last[one.service, one.subscription, one.id] for one in letters if one.subscription]
 
     def _settle(self) -> None:
+        for stepper in self._steppers:
+            stepper.fire_schedules()
         inboxes = list(self._exchange.inboxes)
         for _ in range(ROUNDS):
             if self._hostility is not None:

@@ -16,6 +16,7 @@ from dostavka.service import Service
 from dostavka.store import holds, inbox, sandbox
 from dostavka.store.database import LibraryConnection
 from dostavka.testing.hostility import CrashingWorker, Hostility
+from dostavka.testing.schedules import HarnessTimetable
 from dostavka.testing.steps import HarnessSteps
 from dostavka.testing.witness import Witness
 from dostavka.transports.port import Publisher
@@ -35,6 +36,7 @@ class Stepper:
         witness: Witness,
         publisher: Callable[["Stepper"], Publisher],
         hostility: Hostility | None,
+        fires_schedules: bool,
     ) -> None:
         self.service = service
         self.witness = witness
@@ -55,12 +57,21 @@ class Stepper:
         self.inboxes = [Inbox(self, worker) for worker in self.engine.workers]
         self._announcer = Announcer(service, self.connection, raising=True)
         self._relay = Relay(service, self.presence.id, self.connection, lambda: publisher(self))
+        self._timetable = (
+            HarnessTimetable(service, self.connection, witness)
+            if fires_schedules and service.schedules
+            else None
+        )
 
     def _connection(self) -> LibraryConnection:
         try:
             return self.service.database.connection(self.presence.new_tag())
         except ConfigurationError:  # an in-memory database has one connection, which can only be borrowed
             return self.service.database.connection()
+
+    def fire_schedules(self) -> None:
+        if self._timetable is not None:
+            self._timetable.fire_all_due()
 
     def relay(self) -> bool:
         """Send all that is due. True if there was any."""
@@ -83,6 +94,8 @@ class Stepper:
         waits = [self.connection.run(sandbox.next_due, self.service.full_name, names)]
         if self.engine.limiter is not None:
             waits.append(self.engine.limiter.next_due())
+        if self._timetable is not None:
+            waits.append(self._timetable.next_due)
         return min((wait for wait in waits if wait is not None and 0 < wait < math.inf), default=None)
 
     def disconnect(self) -> None:

@@ -51,6 +51,12 @@ class Witness:
         if self.observer is not None:
             self.observer.received(queue, count)
 
+    def schedule_failed(self, name: str, message_id: str, error: Exception) -> None:
+        place = f"the schedule {name}"
+        self._failures.append(
+            Failed(self._service.name, place, message_id, "", None, 0, "failed", error, False)
+        )
+
     def finished(
         self, queue: str, handled: Sequence[Delivery], failed: Sequence[tuple[Delivery, Failure]]
     ) -> None:

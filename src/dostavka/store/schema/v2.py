@@ -90,6 +90,23 @@ TABLES = (
         """,
         key="subscription, at, seq",
     ),
+    # How far each schedule has got. `store/schedules.py` explains the columns.
+    Table(
+        "schedules",
+        """
+        service name NOT NULL
+        name name NOT NULL
+        timing text NOT NULL
+        done_until time NOT NULL
+        next_at time NOT NULL
+        last_at time
+        failed text NOT NULL
+        error text
+        revision big NOT NULL
+        """,
+        key="service, name",
+        hot=True,
+    ),
     # What the outside calls of `ctx.step` have returned. `received_at` and `seq` are the message's.
     Table(
         "steps",
