@@ -1,11 +1,12 @@
 """`forget` is judged by a dump: every value of every table, searched for the text."""
 
 import logging
+from datetime import timedelta
 
 import pytest
 import sqlalchemy
 
-from dostavka import Event, Reject, Retry, operations
+from dostavka import Command, Event, Limit, Refusal, Reject, Retry, operations
 from dostavka.errors import DatabaseError
 from dostavka.operations import OperationError, processors
 from dostavka.processors import Call, Tumbling, source
@@ -35,7 +36,7 @@ IMPERSONAL = {
     "fills": {"purpose", "origin", "runner", "progress"},
     "names": {"kind", "name", "stored_as", "first_name"},
     "rearranged": set(),
-    "schedules": {"name", "timing", "failed", "error"},
+    "schedules": {"name", "timing", "failed"},
     "schema": set(),
     "clocks": set(),
     "unflushed": set(),
@@ -55,6 +56,10 @@ IMPERSONAL = {
 class Billed(Event, type="test.billed", key="key", key_space="customer"):
     key: str
     n: int
+
+
+class Deliver(Command, type="test.deliver", owner="courier", key="key"):
+    key: str
 
 
 class Packed(Event, type="test.packed", key="key", key_space="order"):
@@ -113,7 +118,9 @@ def test_every_table_and_text_column_is_accounted_for(local):
 
 def test_nothing_of_the_person_is_left_in_any_table(everywhere, cli, caplog):
     world = everywhere
-    shop, catalog, meters = services = [world.service(name) for name in ("shop", "catalog", "meters")]
+    services = [world.service(name) for name in ("shop", "catalog", "meters", "courier")]
+    shop, catalog, meters, courier = services
+    world.on(courier, Deliver)(lambda command, ctx, work: ctx.refuse(f"nobody goes to {STREET}"))
 
     @world.on(catalog, Step, retry=Retry(attempts=2, delay=0.01), revision="n")
     def handle(event, ctx, work):
@@ -136,8 +143,11 @@ def test_nothing_of_the_person_is_left_in_any_table(everywhere, cli, caplog):
         work.publish(Step(key=ANN, n=4, note=STREET))
         work.publish(Step(key=ANN, n=5, note=STREET), delay=3600)
         work.publish(Other(key=ANN, n=0))
+        work.publish(Step(key="order-8", n=1), headers={"customer": ANN, "street": STREET})
+        command_id = work.call("send", Deliver(key=ANN))
+    assert STREET in shop.answer(command_id, timeout=60).reason
     world.publish(shop, Step(key="bob", n=1), reading("bob", 0), reading(ANN, 10**9, ANN), reading(ANN, 2))
-    world.expect(catalog, {ANN: [1], "order-7": [1], "bob": [1]})
+    world.expect(catalog, {ANN: [1], "order-7": [1], "order-8": [1], "bob": [1]})
     world.wait_dead(catalog)
     until(lambda: processors.late_events(meters, "windows") and processors.key_state(meters, "latest", ANN))
     until(
@@ -146,14 +156,15 @@ def test_nothing_of_the_person_is_left_in_any_table(everywhere, cli, caplog):
             and processors.key_state(meters, "windows", "bob")
         )
     )
-    until(
-        lambda: (
-            [world.count(one, box) for one in services for box in ("outbox", "inbox")] == [1, 0, 0, 2, 0, 0]
-        )
-    )
-    until(lambda: len(world.query(catalog, "SELECT 1 FROM dostavka_steps")) == 4)
+
+    def waiting():
+        return [world.count(one, table) for one in services for table in ("outbox", "inbox")]
+
+    until(lambda: waiting() == [1, 0, 0, 2, 0, 0, 1, 0], message=waiting)
+    until(lambda: len(world.query(catalog, "SELECT 1 FROM dostavka_steps")) == 5)
     before = columns_with(world, services, ANN, STREET)
-    assert {column.partition(".")[0] for column in before} == {"holds", *(one.name for one in erasure.TABLES)}
+    searched = {table.name for table in erasure.TABLES if table is not erasure.SCHEDULES}  # tested below
+    assert {column.partition(".")[0] for column in before} == {"holds", *searched}
 
     asked = cli("forget", ANN, *services, input="n\n", code=1)
     assert "Would erase" in asked.stdout and "Would keep" in asked.stdout
@@ -164,6 +175,9 @@ def test_nothing_of_the_person_is_left_in_any_table(everywhere, cli, caplog):
     assert counts(operations.forget(ANN, *services, dry_run=True).kept) == {
         ("shop", "delayed messages"): 1,
         ("shop", "unsent messages"): 1,
+        ("courier", "unsent messages"): 1,  # the refusal, to which nobody subscribes
+        ("shop", "rows by which unhandled messages are found again"): 1,
+        ("courier", "rows by which unhandled messages are found again"): 1,
         ("catalog", "unhandled messages"): 2,
         ("catalog", "revision numbers that unhandled messages need"): 1,
         ("catalog", "results of steps that unhandled messages need"): 1,
@@ -185,7 +199,7 @@ def test_nothing_of_the_person_is_left_in_any_table(everywhere, cli, caplog):
         "revisions.message_key",
     } <= columns_with(world, services, "bob")
     world.publish(shop, Step(key=ANN, n=1))  # the key is held no more, and starts afresh
-    world.expect(catalog, {ANN: [1, 1], "order-7": [1], "bob": [1]})
+    world.expect(catalog, {ANN: [1, 1], "order-7": [1], "order-8": [1], "bob": [1]})
 
 
 def test_repeats_are_still_recognised(on_server):
@@ -219,6 +233,55 @@ def test_on_every_stack(stack, namespace, new_database):
         world.expect(catalog, {ANN: [0], "order-7": [0]})
         assert operations.forget(ANN, shop, catalog, drop_unhandled=True).kept == ()
         assert columns_with(world, [shop], ANN) == set()
+
+
+def test_the_error_of_a_schedule_is_cleared(local):
+    shop = local.service("shop")
+
+    @shop.schedule(timedelta(seconds=1))
+    def remind(at):
+        raise ValueError(f"no account for {ANN}")
+
+    shop.setup()
+    with shop.start():
+        until(lambda: columns_with(local, [shop], ANN) == {"schedules.error"})
+    operations.forget(ANN, shop)
+    assert columns_with(local, [shop], ANN) == set()
+
+
+def test_a_refusal_that_is_kept_for_now_is_found_again(local):
+    shop, courier = local.service("shop"), local.service("courier")
+    local.on(courier, Deliver)(lambda command, ctx, work: ctx.refuse(f"nobody goes to {STREET}"))
+
+    @local.on(shop, Refusal)
+    def handle(refusal, ctx, work):
+        raise Reject(refusal.reason)
+
+    local.start(shop, courier)
+    with local.transaction(shop) as work:
+        work.call("send", Deliver(key=ANN))
+    local.wait_dead(shop)
+    until(lambda: not local.count(shop, "outbox") + local.count(courier, "outbox"))
+    for _ in range(2):
+        assert counts(operations.forget(ANN, shop, courier).kept)["shop", "unhandled messages"] == 1
+    assert operations.forget(ANN, shop, courier, drop_unhandled=True).kept == ()
+    assert columns_with(local, [shop], ANN, STREET) == set()
+
+
+def test_a_tenants_throttled_messages_are_dropped_and_other_tenants_go_on(on_server):
+    shop, catalog = on_server.service("shop"), on_server.service("catalog")
+    on_server.on(catalog, Step, limit=Limit(rate=1, every=3600, per="key"))(record)
+    on_server.start(shop, catalog)
+    on_server.publish(shop, *(Step(key=ANN, n=n) for n in range(3)))
+    until(
+        lambda: (
+            operations.status(catalog).subscriptions[0].throttled == 2 and not on_server.count(shop, "outbox")
+        )
+    )
+    assert operations.forget(ANN, shop, catalog, drop_unhandled=True).kept == ()
+    assert columns_with(on_server, [shop, catalog], ANN) == set()
+    on_server.publish(shop, Step(key="bob", n=0))
+    on_server.expect(catalog, {ANN: [0], "bob": [0]})
 
 
 def test_only_a_whole_word_is_a_mention(local):

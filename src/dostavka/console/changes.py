@@ -110,6 +110,7 @@ def confirm_run(request: PageRequest) -> Response:
 
 
 def run_schedule(request: PageRequest) -> Response:
+    """Run the schedule that the form names, now."""
     service, name = request.service(), request.params.get("name", "")
     if not re.fullmatch(r"[0-9a-f]{16}", request_id := request.params.get("request_id", "")):
         raise HTTPException(400, "Run a schedule from the overview.")

@@ -76,6 +76,7 @@ def of_journey(journey: Journey) -> Badge:
 
 
 def of_schedule(schedule: ScheduleStatus) -> Badge:
+    """How a schedule is doing."""
     if schedule.problem is None:
         return Badge("Running", "good") if schedule.running else Badge("Removed", "idle")
     if schedule.failed:

@@ -33,6 +33,7 @@ Replies = Sequence[type[Event]]
 
 
 def answer(service: Declaration, command_id: str | UUID, replies: Replies, timeout: float) -> Message:
+    """Wait for a command's reply or refusal. `Service.answer` describes the arguments."""
     wanted = _checked(service, command_id, replies, timeout)
     _require_no_event_loop()
     with _explaining_timeouts(wanted, timeout):

@@ -49,6 +49,7 @@ def short_name(service: Declaration, queue_name: str) -> str:
 
 
 def has_limits(service: Declaration, subscription: str | None) -> bool:
+    """Whether any handler of a subscription has a `Limit`."""
     return subscription in service.subscriptions and bool(service.subscriptions[subscription].limits)
 
 

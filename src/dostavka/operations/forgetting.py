@@ -3,7 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from dostavka.contracts.keys import key_text
@@ -29,6 +29,7 @@ _OUT_OF_REACH = (
     "services that were not named",
     "messages under other keys that do not mention this one, or whose bodies are compressed or encoded",
 )
+_LEADS = "rows by which unhandled messages are found again"
 _DROP_OR_WAIT = "run it again once they are handled, or add --drop-unhandled"
 
 
@@ -177,35 +178,72 @@ class _Plan:
         """The source and id of each of the person's messages that a producer has."""
         self._unhandled: set[tuple[str, str]] = set()
         """The same, of those that stay in an inbox."""
+        self._causes: set[str] = set()
+        """The ids of the messages with the person's key, whose handlers may have written others."""
+        self._leads: set[str] = set()
+        """Those of them that caused a message which stays. A later search finds that one only through them."""
 
+        for service in services:
+            run(service, self._find_causes, service)
         # In the direction of travel, so that a message which moves on meanwhile is found further along.
         sent = {service: run(service, self._search_producer, service) for service in services}
-        for service in services:
-            run(service, self._search_subscriber, service)
-        # The history goes last. After an interruption, it leads to the subscribers' rows again.
+        inboxes = {service: run(service, self._search_inboxes, service) for service in services}
         for service, matches in sent.items():
-            done = [one for one in matches if one.is_own or _identity(service, one) not in self._unhandled]
-            self._delete(service, "sent messages", erasure.SENT, [one for one in done if one.is_own])
-            others = [one for one in done if not one.is_own]
-            self._delete(service, "sent messages of other keys that mention it", erasure.SENT, others)
-            self._keep(service, "sent copies of unhandled messages", len(matches) - len(done), _DROP_OR_WAIT)
+            self._note_leads([one for one in matches if _identity(service, one) in self._unhandled])
+        for service, by_queue in inboxes.items():
+            for queue, unhandled in by_queue.items():
+                run(service, self._search_subscription, service, queue, unhandled)
+        self._plan_sent(sent)
+
+    def _find_causes(self, sql: Sql, service: Declaration) -> None:
+        self._causes |= self.person.own_message_ids(sql, erasure.SENT, service.full_name)
+        for queue in _queues(sql, service):
+            self._causes |= self.person.own_message_ids(sql, erasure.RECEIPTS, queue)
 
     def _search_producer(self, sql: Sql, service: Declaration) -> list[Match]:
-        """Plans for what is unsent, and returns what has been sent."""
+        """Plans for what is unsent, the answers to commands and the schedules' errors, and returns what has been sent."""
         for table, what in ((erasure.SCHEDULED, "delayed messages"), (erasure.OUTBOX, "unsent messages")):
-            unsent = self._search_queue(sql, service, table, service.full_name, what)
+            unsent = self._plan_waiting(service, table, self._find_written(sql, service, table), what)
             self._written |= {_identity(service, match) for match in unsent}
-        answers = self.person.find(sql, erasure.ANSWERS, service.full_name)
-        self._delete(service, "answers to its commands", erasure.ANSWERS, answers)
-        sent = self.person.find(sql, erasure.SENT, service.full_name)
+            if not self.drop_unhandled:
+                self._note_leads(unsent)
+        sent = self._find_written(sql, service, erasure.SENT)
         self._written |= {_identity(service, match) for match in sent}
+
+        commands = self._causes | {match.row["id"] for match in sent}
+        answers = erasure.naming(sql, erasure.ANSWERS, service.full_name, "command_id", commands)
+        matches = _together(self.person.find(sql, erasure.ANSWERS, service.full_name), answers)
+        self._delete(service, "answers to its commands", erasure.ANSWERS, matches)
+
+        failing = [match.row for match in self.person.find(sql, erasure.SCHEDULES, service.full_name)]
+        self._add(service, "errors and tracebacks", failing, partial(_clear_error, erasure.SCHEDULES))
         return sent
 
-    def _search_queue(
-        self, sql: Sql, service: Declaration, table: PersonalTable, owner: str, what: str
+    def _find_written(self, sql: Sql, service: Declaration, table: PersonalTable) -> list[Match]:
+        # What the person's message caused is about them too, unless it has a key of its own. A refusal has none.
+        caused = erasure.naming(sql, table, service.full_name, "causation_id", self._causes)
+        keyless = [row for row in caused if row["message_key"] is None]
+        return _together(self.person.find(sql, table, service.full_name), keyless)
+
+    def _note_leads(self, staying: list[Match]) -> None:
+        self._leads |= {one.row["causation_id"] for one in staying if one.row["message_key"] is None}
+
+    def _search_inboxes(self, sql: Sql, service: Declaration) -> dict[str, list[Match]]:
+        """Plans for the person's unhandled messages, and returns them for each subscription."""
+        found = {}
+        for queue in _queues(sql, service):
+            by_id = erasure.naming(sql, erasure.INBOX, queue, "id", {id for _, id in self._written})
+            written = [row for row in by_id if (row["source"], row["id"]) in self._written]
+            matches = _together(self.person.find(sql, erasure.INBOX, queue), written)
+            found[queue] = self._plan_waiting(service, erasure.INBOX, matches, "unhandled messages")
+            if not self.drop_unhandled:
+                self._unhandled |= {_identity(service, match) for match in found[queue]}
+        return found
+
+    def _plan_waiting(
+        self, service: Declaration, table: PersonalTable, matches: list[Match], what: str
     ) -> list[Match]:
-        """Plans for the person's messages that still wait in a table, and returns them."""
-        matches = self.person.find(sql, table, owner)
+        """Plans for rows that have yet to take effect, and returns those that are the person's messages."""
         # Somebody else's message can fail with an error that names the person, as in a batch.
         only_errors = [match.row for match in matches if match.mentions == {"error"}]
         self._add(service, "errors and tracebacks", only_errors, partial(_clear_error, table))
@@ -218,16 +256,28 @@ class _Plan:
             self._delete(service, what, table, messages)
         return messages
 
-    def _search_subscriber(self, sql: Sql, service: Declaration) -> None:
-        for name, queue_table in queue_tables(sql, service).items():
-            if name is None:
-                continue
-            queue = queue_table.name
-            unhandled = self._search_queue(sql, service, erasure.INBOX, queue, "unhandled messages")
-            staying = [] if self.drop_unhandled else unhandled
-            self._unhandled |= {_identity(service, match) for match in staying}
-            self._search_state(sql, service, queue, is_in_use=any(match.is_own for match in staying))
-            self._search_history(sql, service, queue, unhandled, {match.row["seq"] for match in staying})
+    def _plan_sent(self, sent: dict[Declaration, list[Match]]) -> None:
+        """The history goes last. After an interruption, it leads to the other rows again."""
+        for service, matches in sent.items():
+            others = [one for one in matches if not one.is_own]
+            done = [one for one in others if _identity(service, one) not in self._unhandled]
+            self._delete(service, "sent messages that mention it or answer it", erasure.SENT, done)
+            self._keep(service, _LEADS, len(others) - len(done), _DROP_OR_WAIT)
+        for service, matches in sent.items():
+            own = self._without_leads(service, [one for one in matches if one.is_own])
+            self._delete(service, "sent messages", erasure.SENT, own)
+
+    def _without_leads(self, service: Declaration, matches: list[Match]) -> list[Match]:
+        others = [match for match in matches if match.row["id"] not in self._leads]
+        self._keep(service, _LEADS, len(matches) - len(others), _DROP_OR_WAIT)
+        return others
+
+    def _search_subscription(
+        self, sql: Sql, service: Declaration, queue: str, unhandled: list[Match]
+    ) -> None:
+        staying = [] if self.drop_unhandled else unhandled
+        self._search_state(sql, service, queue, is_in_use=any(match.is_own for match in staying))
+        self._search_history(sql, service, queue, unhandled, {match.row["seq"] for match in staying})
 
     def _search_state(self, sql: Sql, service: Declaration, queue: str, is_in_use: bool) -> None:
         for table, what in ((erasure.STATES, "processor states"), (erasure.REVISIONS, "revision numbers")):
@@ -256,7 +306,7 @@ class _Plan:
         by_id = erasure.receipts_of(sql, queue, sorted({message_id for _, message_id in self._written}))
         seqs = {row["seq"] for row in by_id if (row["source"], row["id"]) in self._written}
         seqs |= {match.row["seq"] for match in (*receipts, *unhandled)}
-        dropped = {one.row["seq"] for one in unhandled if one.mentions != {"error"}} - staying
+        dropped = {one.row["seq"] for one in unhandled} - staying
         self._search_steps(sql, service, queue, seqs, dropped)
 
         errors = erasure.errors_of(sql, queue, sorted(seqs))
@@ -268,7 +318,7 @@ class _Plan:
         orphans = [row for row in orphans if row["entry"] not in entries]
         self._add(service, "errors of expired messages, whoever's they were", orphans, clear)
 
-        for match in receipts:
+        for match in self._without_leads(service, receipts):
             if changes := self._receipt_changes(match):
                 self._add(service, "keys in receipts", [match.row], partial(_change_receipt, changes))
             names = [changes.get("id") or match.row["id"], match.row["source"]]
@@ -316,6 +366,20 @@ class _Plan:
     def _keep(self, service: Declaration, what: str, count: int, fix: str) -> None:
         if count:
             self.kept[service.name, what, fix] += count
+
+
+def _queues(sql: Sql, service: Declaration) -> list[str]:
+    """The full names of a service's subscriptions, even of those whose handlers are gone."""
+    return [queue_table.name for name, queue_table in queue_tables(sql, service).items() if name is not None]
+
+
+def _together(matches: list[Match], linked: list[FoundRow]) -> list[Match]:
+    """The matches, and the rows that a message id links to the person, each once."""
+    by_number = {match.row["seq"]: match for match in matches}
+    for row in linked:
+        match = by_number.get(row["seq"], Match(row, is_own=False))
+        by_number[row["seq"]] = replace(match, mentions=match.mentions | {"id"})
+    return list(by_number.values())
 
 
 def _identity(service: Declaration, match: Match) -> tuple[str, str]:

@@ -75,6 +75,11 @@ class Person:
         matches = (self._match(sql, table, row) for row in rows)
         return [match for match in matches if match.is_own or match.mentions]
 
+    def own_message_ids(self, sql: Sql, table: PersonalTable, owner: str) -> set[str]:
+        """The ids of a table's messages that have the person's key."""
+        rows = erasure.search(sql, table, owner, list(self._stored_keys), [])
+        return {row["id"] for row in rows if self._is_own_key(row["message_key"])}
+
     def _match(self, sql: Sql, table: PersonalTable, row: FoundRow) -> Match:
         stored = row.get("message_key")
         if stored is not None and self._is_own_key(stored):

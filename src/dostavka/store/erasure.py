@@ -5,7 +5,7 @@ descriptions with the real schema.
 """
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +17,7 @@ ERASED = "(erased)"
 """Stands in place of an error's text. NULL would turn a failed attempt into one of the journal's other events."""
 
 _PAGE = 500
+_IDS_IN_A_SCAN = 5000
 _ANY_STATE = f"state IN ({', '.join(f'{state:d}' for state in State)})"
 
 FoundRow = dict[str, Any]
@@ -59,12 +60,13 @@ class PersonalTable:
 
 _IDENTITY = ("id", "source", "message_key")
 _WRITTEN = (*_IDENTITY, "correlation_id", "causation_id", "route", "headers")
+_LINEAGE = (*_IDENTITY, "causation_id")
 
-SCHEDULED = PersonalTable("scheduled", "service", ("due_at", "seq"), _IDENTITY, _WRITTEN, ("body",))
+SCHEDULED = PersonalTable("scheduled", "service", ("due_at", "seq"), _LINEAGE, _WRITTEN, ("body",))
 OUTBOX = PersonalTable(
-    "outbox", "service", ("seq",), _IDENTITY, (*_WRITTEN, "error"), ("body",), any_state=True
+    "outbox", "service", ("seq",), _LINEAGE, (*_WRITTEN, "error"), ("body",), any_state=True
 )
-SENT = PersonalTable("sent", "service", ("at", "seq"), _IDENTITY, _WRITTEN, ("body",))
+SENT = PersonalTable("sent", "service", ("at", "seq"), _LINEAGE, _WRITTEN, ("body",))
 ANSWERS = PersonalTable(
     "answers",
     "service",
@@ -90,8 +92,22 @@ STATES = PersonalTable(
 )
 LATE = PersonalTable("late", "subscription", ("entry",), (), ("record",))
 STEPS = PersonalTable("steps", "subscription", ("received_at", "seq", "name"), (), ("name", "result"))
+SCHEDULES = PersonalTable("schedules", "service", ("name",), (), ("error",))
 
-TABLES = (SCHEDULED, OUTBOX, SENT, ANSWERS, INBOX, RECEIPTS, JOURNAL, REVISIONS, STATES, LATE, STEPS)
+TABLES = (
+    SCHEDULED,
+    OUTBOX,
+    SENT,
+    ANSWERS,
+    INBOX,
+    RECEIPTS,
+    JOURNAL,
+    REVISIONS,
+    STATES,
+    LATE,
+    STEPS,
+    SCHEDULES,
+)
 
 
 def is_distinctive(key: str) -> bool:
@@ -150,6 +166,18 @@ def contents(sql: Sql, table: PersonalTable, row: FoundRow) -> dict[str, str]:
         for column, value in zip(columns, found or (), strict=False)
         if value
     }
+
+
+def naming(sql: Sql, table: PersonalTable, owner: str, column: str, ids: Collection[str]) -> list[FoundRow]:
+    """The rows that have one of these message ids in a column."""
+    listed = sorted(ids)
+    return [
+        row
+        for start in range(0, len(listed), _IDS_IN_A_SCAN)
+        for row in _select(
+            sql, table, f"{column} IN :ids", owner=owner, ids=listed[start : start + _IDS_IN_A_SCAN]
+        )
+    ]
 
 
 def receipts_of(sql: Sql, subscription: str, ids: list[str]) -> list[FoundRow]:
