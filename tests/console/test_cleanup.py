@@ -62,6 +62,7 @@ def test_a_service_is_moved_but_never_one_that_the_console_shows(local):
 
     client = client_of(new)
     (link,) = Page(client.get("/")).links("/cleanup")
+    assert Page(client_of(new, catalog).get("/")).text.count("No process runs the service shop") == 1
     assert "Move it to store" in Page(client.get(link)).text
     assert "Everything has been moved" in Page(client.post("/rename", data=form)).text
     local.expect(catalog, {"a": [0]})

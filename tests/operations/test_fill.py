@@ -12,12 +12,30 @@ import pytest
 from dostavka import Reject, Retention, operations
 from dostavka.cli import progress
 from dostavka.errors import DatabaseError
+from dostavka.handling import presence
 from dostavka.operations import OperationError
 from dostavka.store import fills, inbox, written
 from dostavka.store.records import Arrival, State
 from tests.faults.test_rewinds import Backup
 from tests.waiting import until
 from tests.world import Other, Step, record, steps
+
+
+def mariadb_in_chaos(fixture):
+    """Leaves a slow test's MariaDB case to `make chaos`."""
+    first, second = (
+        ("postgresql", "mysql")
+        if fixture == "brokered"
+        else (("postgresql", "rabbitmq"), ("mysql", "database"))
+    )
+    cases = [pytest.param(first, id="postgresql"), pytest.param(second, id="mysql", marks=pytest.mark.chaos)]
+    return pytest.mark.parametrize(fixture, cases, indirect=True)
+
+
+@pytest.fixture(autouse=True)
+def quick_heartbeats(monkeypatch):
+    """A fill or a rename waits for each process's next heartbeat."""
+    monkeypatch.setattr(presence, "BEAT", 0.2)
 
 
 class Interrupt(Exception):
@@ -159,6 +177,7 @@ def test_a_gap_is_filled_ahead_of_what_followed_it(brokered, how, cli):
     assert operations.status(catalog).subscriptions[0].gap_at is None
 
 
+@mariadb_in_chaos("on_server")
 def test_a_rebuild_waits_for_running_handlers_and_handles_everything_once_more(on_server):
     world = on_server
     shop, catalog = world.service("shop"), world.service("catalog")
@@ -218,12 +237,45 @@ def test_a_rebuild_is_refused_if_the_history_cannot_bring_everything_back(local,
     assert cli.json(*rebuild, "--from", other, "--partial", "--yes")["added"] == 1
 
 
+def test_a_rebuild_whose_reset_fails_must_be_finished(local, cli):
+    shop, catalog = with_history(local), local.subscriber()
+    catalog.setup()
+    with pytest.raises(ZeroDivisionError):
+        operations.fill(catalog, "catalog", shop, rebuild=True, reset=lambda: 1 / 0)
+    assert "--rebuild" in cli.error("fill", catalog, "catalog", "--done")
+    cli("fill", catalog, "catalog", "--from", shop, "--rebuild", "--reset", "time:time", "--yes")
+    assert operations.status(catalog).subscriptions[0].waiting_advice is None
+
+
 def test_history_that_is_older_than_the_receipts_is_set_aside(local):
     shop = with_history(local, Step(key="a", n=0))
     wary = local.subscriber("wary", retention=Retention(receipts=0))
     wary.setup()
+    send(local, shop, Step(key="waiting", n=0))
     operations.fill(wary, "wary", shop)
-    assert [letter.reason for letter in operations.dead_letters(wary)] == ["expired"]
+    assert [(letter.key, letter.reason) for letter in operations.dead_letters(wary)] == [("a", "expired")]
+
+
+def test_a_dead_letter_keeps_its_steps_and_is_announced_once_though_a_fill_moves_it(local):
+    shop, catalog, calls, announced = with_history(local), local.service("catalog"), [], []
+    catalog.on_dead_letter(lambda letter: announced.append(letter.key))
+
+    @local.on(catalog, Step)
+    def handle(event, ctx, work):
+        ctx.step("charge", lambda key: calls.append(event.key))
+        if len(announced) < 2:
+            raise Reject("not yet")
+        record(event, ctx, work)
+
+    local.start(catalog)
+    send(local, shop, Step(key="a", n=0))
+    until(lambda: local.query(catalog, "SELECT 1 FROM dostavka_inbox WHERE announce_at > 1e14"))
+    operations.fill(catalog, "catalog", shop)
+    send(local, shop, Step(key="b", n=0))
+    until(lambda: "b" in announced)
+    operations.replay(catalog, operations.ALL)
+    local.expect(catalog, {"a": [0], "b": [0]})
+    assert calls == announced == ["a", "b"]
 
 
 def test_a_second_command_takes_a_fill_over(local, monkeypatch):
@@ -282,6 +334,7 @@ def test_the_progress_bar_is_drawn_at_a_terminal(monkeypatch):
     assert "250/1000" in drawn
 
 
+@mariadb_in_chaos("brokered")
 def test_a_database_that_has_gone_back_waits_for_its_history_and_a_fill_is_no_gap(brokered):
     world = brokered
     shop, catalog = with_history(world), world.subscriber()

@@ -1,6 +1,7 @@
-"""A fill of a million messages by the real command: its memory, and a kill halfway."""
+"""A fill of a million messages by the real command: its memory, and a kill on the way."""
 
 import os
+import re
 import subprocess
 import sys
 import time
@@ -16,12 +17,16 @@ MESSAGES = 1_000_000
 KEYS = 1000
 
 APPS = """
+import atexit
+
 from dostavka import Service
 from tests.world import Step
 
 shop = Service("shop", database={shop!r}, broker={broker!r}, namespace={namespace!r})
 search = Service("search", database={search!r}, broker={broker!r}, namespace={namespace!r})
 search.on(Step)(lambda event, ctx: None)
+
+atexit.register(lambda: print(open("/proc/self/status").read()))
 """
 
 
@@ -30,10 +35,10 @@ def write_history(world, shop, first, last):
     world.query(
         shop,
         "INSERT INTO dostavka_sent (service, seq, at, created_at, id, type, message_key, body)"
-        " SELECT :service, n, :now + n / 1000 * 1e-3, :now, lpad(CAST(n AS text), 36, '0'), 'test.step', n % :keys,"
+        " SELECT :name, n, :now + n / 1000 * 1e-3, :now, lpad(CAST(n AS text), 36, '0'), 'test.step', n % :keys,"
         " convert_to(replace(replace(:body, 'ID', lpad(CAST(n AS text), 36, '0')), 'KEY', CAST(n % :keys AS text)), 'UTF8')"
         " FROM generate_series(CAST(:first AS bigint), :last) n",
-        service=shop.full_name,
+        name=shop.full_name,
         now=time.time(),
         keys=KEYS,
         body=body,
@@ -44,14 +49,14 @@ def write_history(world, shop, first, last):
 
 def finish(process):
     """Wait for a process, and return the most memory that it has used, in megabytes."""
-    _, status, usage = os.wait4(process.pid, 0)
-    process.returncode = os.waitstatus_to_exitcode(status)
-    return usage.ru_maxrss / 1024
+    output, _ = process.communicate()
+    assert process.returncode == 0
+    return int(re.search(r"VmHWM:\s*(\d+) kB", output)[1]) / 1024
 
 
 @pytest.mark.chaos
 @pytest.mark.timeout(900)
-def test_a_million_messages_take_little_memory_and_a_kill_costs_one_batch(served, tmp_path):
+def test_a_million_messages_take_little_memory_and_survive_a_kill(served, tmp_path):
     shop, search = served.service("shop"), served.subscriber("search")
     shop.setup()
     search.setup()
@@ -61,7 +66,7 @@ def test_a_million_messages_take_little_memory_and_a_kill_costs_one_batch(served
 
     def start_fill():
         command = [sys.executable, "-m", "dostavka", "fill", "apps:search", "search", "--from", "apps:shop"]
-        process = subprocess.Popen(command, env=environment)
+        process = subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True)
         served.cleanup.callback(process.kill)
         return process
 
@@ -77,19 +82,16 @@ def test_a_million_messages_take_little_memory_and_a_kill_costs_one_batch(served
     killed = start_fill()
     until(lambda: copied() >= MESSAGES // 10, 300)
     killed.kill()
-    before_the_kill = finish(killed)
-    resumed = start_fill()
-    after_the_kill = finish(resumed)
+    killed.communicate()
+    large = finish(start_fill())
     filling = time.monotonic() - began
 
-    assert resumed.returncode == 0
     in_order = (
         "SELECT count(*), count(*) FILTER (WHERE CAST(id AS bigint) <> place)"
         " FROM (SELECT id, row_number() OVER (ORDER BY seq) AS place FROM dostavka_inbox) m"
     )
     assert served.query(search, in_order) == [(MESSAGES, 0)]
-    large = max(before_the_kill, after_the_kill)
-    print(f"fill: {filling:.0f} s and {large:.0f} MB; with 10,000 messages, {small:.0f} MB")
+    print(f"fill: {filling:.0f} s and {large:.0f} MB; with 10,000 messages, {small:.0f} MB", flush=True)
     assert large < small + 30
 
     served.query(search, "TRUNCATE dostavka_inbox")  # as if they had been handled

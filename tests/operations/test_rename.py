@@ -15,9 +15,19 @@ from dostavka.processors import source
 from dostavka.runtime.retention import Cleaner
 from dostavka.store import owned
 from dostavka.store.schema import TABLES
-from tests.operations.test_fill import Interrupt, fragile, interrupt_at, send, with_history
+from tests.operations.test_fill import (
+    Interrupt,
+    fragile,
+    interrupt_at,
+    mariadb_in_chaos,
+    quick_heartbeats,
+    send,
+    with_history,
+)
 from tests.waiting import until
 from tests.world import Other, Step, record, steps
+
+__all__ = ["quick_heartbeats"]
 
 
 def catalog_with(world, subscription, handler=record, renamed_from=None, **options):
@@ -88,9 +98,16 @@ def traffic(world, publish):
         thread.join()
 
 
-def wait_for_effects(world, service, subscription):
-    before = len(world.effects(service, subscription).get("k0", ()))
-    until(lambda: sum(map(len, world.effects(service, subscription).values())) > 3 * before + 6)
+def wait_for_effects(world, service, *subscriptions):
+    """Wait until they have handled some more. While two deploys run, either may have all the keys."""
+
+    def count():
+        return sum(
+            len(numbers) for name in subscriptions for numbers in world.effects(service, name).values()
+        )
+
+    before = count()
+    until(lambda: count() > before + 6)
 
 
 def test_every_table_has_an_owner_or_is_known_to_have_none():
@@ -121,7 +138,7 @@ def test_a_subscription_is_renamed_in_two_rolling_deploys_under_traffic(on_serve
     with traffic(world, lambda *events: world.publish(shop, *events)) as effects:
         wait_for_effects(world, old, "index")
         renamed_process = world.start(renamed)
-        wait_for_effects(world, old, "search")
+        wait_for_effects(world, old, "index", "search")
         old_process.stop()
         assert [one.name for one in operations.status(renamed).subscriptions] == ["search"]
         assert "remove its renamed_from=" in cli.error("rename", renamed, "index", "--yes")
@@ -151,6 +168,7 @@ def test_a_subscription_is_renamed_in_two_rolling_deploys_under_traffic(on_serve
         renamed.setup()
 
 
+@pytest.mark.chaos
 def test_a_rollback_after_the_move_repeats_nothing(local, cli):
     shop, old, new = with_history(local), catalog_with(local, "index"), catalog_with(local, "search")
     with local.start(old):
@@ -167,6 +185,7 @@ def test_a_rollback_after_the_move_repeats_nothing(local, cli):
     expect(local, old, {"a": [0, 1, 2]})
 
 
+@mariadb_in_chaos("brokered")
 def test_messages_that_a_rename_has_stranded_are_named_and_moved(brokered, cli):
     world = brokered
     shop, (old, _) = with_history(world), fragile(world)
@@ -176,8 +195,12 @@ def test_messages_that_a_rename_has_stranded_are_named_and_moved(brokered, cli):
         expect(world, old, {"a": [0]})
     send(world, shop, Step(key="a", n=1), Step(key="a", n=2))
     new = catalog_with(world, "search")
+    world.on(new, Other, subscription="search")(record)
     new.setup()
-    send(world, shop, Step(key="a", n=3), Step(key="b", n=2))
+    operations.pause(new, "search")  # so that its copies wait in its inbox, with lower numbers
+    world.start(new)
+    send(world, shop, Step(key="a", n=3), Step(key="b", n=2), Other(key="a", n=4))
+    until(lambda: world.count(new, "inbox") == 5)
 
     for report in (cli("status", new).stdout, cli("doctor", new, code=1).stdout):
         assert (
@@ -189,10 +212,10 @@ def test_messages_that_a_rename_has_stranded_are_named_and_moved(brokered, cli):
     cli("status", new, "--max-backlog", "4", code=3)
     assert "4 at the broker" in cli("rename", new, "catalog", "search", input="y\n").stderr
 
-    world.start(new)
-    expect(world, new, {"a": [0, 1, 2, 3]})
+    operations.resume(new)
+    expect(world, new, {"a": [0, 1, 2, 3, 4]})
     operations.replay(new, operations.ALL)
-    expect(world, new, {"a": [0, 1, 2, 3], "b": [0, 1, 2]})
+    expect(world, new, {"a": [0, 1, 2, 3, 4], "b": [0, 1, 2]})
     assert "no code handles" not in cli("doctor", new).stdout
 
 
@@ -246,6 +269,7 @@ def renamed_service(world, name, former, **options):
     return world.service(name, **options)
 
 
+@mariadb_in_chaos("on_server")
 def test_a_service_is_renamed_in_a_rolling_deploy_under_traffic(on_server, cli):
     world = on_server
     old, catalog = world.subscriber("shop"), world.subscriber()
@@ -257,7 +281,7 @@ def test_a_service_is_renamed_in_a_rolling_deploy_under_traffic(on_server, cli):
     with traffic(world, lambda *events: world.publish(next(writers), *events)) as effects:
         wait_for_effects(world, old, "shop")
         new_process = world.start(new)
-        wait_for_effects(world, old, "store")
+        wait_for_effects(world, old, "shop", "store")
         old_process.stop()
         wait_for_effects(world, old, "store")
         with pytest.raises(ConfigurationError, match="renamed_from='shop'"):

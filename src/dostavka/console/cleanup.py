@@ -7,12 +7,31 @@ from starlette.responses import RedirectResponse, Response
 
 from dostavka import operations
 from dostavka.console.changes import who
+from dostavka.console.formats import sentence
 from dostavka.console.request import PageRequest
 from dostavka.declarations.declaration import Declaration
 from dostavka.errors import DostavkaError, summary
 from dostavka.operations import Leftover, OperationError
 
 log = logging.getLogger("dostavka.console")
+
+
+def alerts(request: PageRequest) -> dict[str, dict[str, str]]:
+    """What to say of each leftover on the overview, with the label and address of its links.
+
+    Services that share a database all find the same leftover service. It is named once, and linked to each
+    service that it may have become.
+    """
+    found: dict[str, dict[str, str]] = {}
+    for name, status in request.statuses.items():
+        for one in status.leftovers:
+            address = request.url("cleanup", service=name, kind=one.kind, name=one.name)
+            if one.kind == "subscription":
+                found[f"In {name}, {one.text}."] = {"Clean up": address}
+            else:
+                links = found.setdefault(f"{sentence(one.text)}.", {})
+                links |= {f"Renamed to {name}?": address} if one.successor else {}
+    return found
 
 
 def page(request: PageRequest) -> Response:

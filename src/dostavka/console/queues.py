@@ -8,7 +8,7 @@ from starlette.exceptions import HTTPException
 from starlette.responses import RedirectResponse, Response
 
 from dostavka import operations
-from dostavka.console import charts, figures, flows, selection, states
+from dostavka.console import charts, cleanup, figures, flows, selection, states
 from dostavka.console.flows import Place
 from dostavka.console.request import PAGE, ListPage, PageRequest
 from dostavka.console.states import Badge
@@ -83,6 +83,7 @@ def overview(request: PageRequest) -> Response:
     everything = charts.together(line for one in series.values() for line in one.values())
     return request.render(
         "overview",
+        leftovers=cleanup.alerts(request),
         chosen_service=chosen_service,
         chosen_type=chosen_type,
         all_routes=all_routes,

@@ -40,7 +40,7 @@ class AnswerIntake:
         self._connection = connection
         self._relay_leads = relay_leads
         binding = Binding(service.namespace, answers.routing_key(service.stored_name))
-        self._queue = Queue(f"{service.full_name}.dostavka-answers", (binding,))
+        self._queue = Queue(answers.queue_name(service.full_name), (binding,))
         self._is_needed = False
         self._has_looked = False
         self._has_warned = False

@@ -104,6 +104,8 @@ def fill(
 
         # 2. For a rebuild, forget what it has handled, or its receipts would turn the history away.
         if must_reset:
+            turn.progress = {}
+            run(service, turn.save, is_reset=False)
             if reset is not None:
                 reset()
             run(service, _reset, target, turn)
@@ -136,7 +138,8 @@ def end_fill(service: Declaration, subscription: str, *, by: str = "the applicat
     waiting = run(service, fills.read_all).get(target.queue_name)
     if waiting is None:
         return False
-    _check_turn(service, target, waiting, rebuild=bool(waiting.progress.get("is_reset")))
+    # A rebuild can be given up before or after its reset, but not in the middle of it.
+    _check_turn(service, target, waiting, rebuild=waiting.progress.get("is_reset") is not False)
     if service.broker is not None and target.foreign_queue is None and not waiting.progress:
         takeover.drain(service, service.broker, target.queue_name, target, timeout=60.0)
     run(service, _release, target, waiting.live_since, None)
@@ -219,8 +222,6 @@ def _collect_own_messages(service: Declaration, target: Subscription, timeout: f
 
 
 def _reset(sql: Sql, target: Subscription, turn: Turn) -> None:
-    turn.progress = {}
-    turn.save(sql, is_reset=False)
     for _ in fills.reset(sql, target.queue_name, sorted(target.internal)):
         turn.save(sql)
     turn.save(sql, is_reset=True)

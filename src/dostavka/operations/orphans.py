@@ -64,6 +64,8 @@ class Leftover:
     @property
     def fix(self) -> str:
         """The commands that move it or remove it."""
+        if self.kind == "service" and self.successor is None:
+            return f"start it, or if it was renamed, run `dostavka rename NEW_APP --service {self.name}`"
         if self.kind == "service":
             move = command("rename", "--service", self.name)
             return f"start it, or if {self.successor} is its new name, move its messages with `{move}`"
@@ -161,13 +163,15 @@ def of_service(sql: Sql, service: Declaration, name: str) -> Found:
     queues = [queue for queue, one in renames.subscriptions(sql).items() if one.service == name]
     unsent, dead = _count(sql, holds.outbox_table(name))
     inboxes = [_count(sql, holds.inbox_table(queue)) for queue in queues]
+    routes = {route for queue in queues for route in registry.routes(sql, queue)}
+    is_alike = not routes or any(one.routes & routes for one in service.handled)
     leftover = Leftover(
         "service",
         name.removeprefix(f"{service.namespace}."),
         unsent + sum(waiting for waiting, _ in inboxes),
         dead + sum(dead_there for _, dead_there in inboxes),
         scheduled=owned.count(sql, owned.OF_SERVICES["scheduled"], name),
-        successor=service.name,
+        successor=service.name if is_alike else None,
     )
     return Found(leftover, queues)
 

@@ -14,6 +14,7 @@ from dostavka.store import fills, owned, queues, registry, renames
 from dostavka.store.fills import Purpose
 from dostavka.store.renames import Kind, Name
 from dostavka.store.sql import Sql
+from dostavka.transports import answers
 from dostavka.transports.port import Broker, Declared, Owner, Queue
 
 log = logging.getLogger("dostavka")
@@ -214,7 +215,8 @@ def plan_rename_service(service: Declaration, old: str) -> Plan:
         others = [_short(service, one) for one in sorted(known)]
         raise OperationError(f"the database has no service {old!r}; it has {', '.join(others) or 'none'}")
     run(service, takeover.require_stopped, name, None, old)
-    return Plan(with_queues(service, [run(service, of_service, service, name)], _BROKER_TIMEOUT)[0])
+    (leftover,) = with_queues(service, [run(service, of_service, service, name)], _BROKER_TIMEOUT)
+    return Plan(replace(leftover, successor=service.name))
 
 
 def rename_service(
@@ -242,6 +244,8 @@ def rename_service(
                 and queue.owner
             ):
                 service.broker.hand_over(queue_name, Owner(new, queue.owner.database))
+        if service.broker is not None:
+            service.broker.delete(Queue(answers.queue_name(name)))  # its callers stopped with it
         rows = run(service, _move_service, service, old, progress)
     service.wake_relay()
 

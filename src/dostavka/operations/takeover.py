@@ -60,8 +60,15 @@ def running(sql: Sql, service: str, subscription: str | None = None) -> list[tup
         (silence, report)
         for process, (silence, report) in registry.processes(sql, service).items()
         if subscription is None or subscription in report.get("subscriptions", ())
-        if silence <= SILENT or sql.dialect.connections(sql, tag_of(process))
+        if silence <= SILENT or _may_be_alive(sql, process)
     ]
+
+
+def _may_be_alive(sql: Sql, silent_process: str) -> bool:
+    """A frozen process still has connections. On SQLite, a slow handler keeps every heartbeat from being written."""
+    if sql.dialect.connections(sql, tag_of(silent_process)):
+        return True
+    return not sql.begun and sql.dialect.is_write_locked(sql)
 
 
 def describe(report: dict[str, Any]) -> str:
@@ -93,6 +100,7 @@ def wait_for_handlers(service: Declaration, subscription: Subscription, timeout:
             if silence >= waited or name not in report.get("stopped", ())
         ]
         if not busy:
+            run(service, steps.collect)  # results that wait outside the table would keep their old numbers
             run(service, steps.collect)  # so that steps' results follow their messages to new numbers
             return
         if waited > timeout:
@@ -116,7 +124,7 @@ class Turn:
         self.live_since = fill.live_since
         self.progress = fill.progress
 
-    def save(self, sql: Sql, **changes: object) -> None:
+    def save(self, sql: Sql, /, **changes: object) -> None:
         """Call it first in each transaction. It fails if another command has taken the subscription over."""
         self.progress |= changes
         fills.save_progress(sql, self._name, self._runner, self.progress)

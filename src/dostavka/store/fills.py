@@ -32,6 +32,7 @@ _STANDING = (
     "failed_at",
     "received_at",
     "written_at",
+    "announce_at",
 )
 # The tables that name a waiting message by its number.
 _REFERRING = [
@@ -157,6 +158,11 @@ def place(sql: Sql, subscription: str, arrivals: Sequence[Arrival]) -> int:
         moving = {identity: receipt for identity, receipt in receipts.items() if receipt[0] in waiting}
         sql.dialect.delete(sql, "{inbox}", _INBOX, list(waiting), subscription=subscription)
         delete_receipts(sql, subscription, list(moving.values()))
+        # However old a waiting message is, it is known not to have been handled.
+        arrivals = [
+            replace(one, reason=None, error=None) if (one.id, one.source) in moving else one
+            for one in arrivals
+        ]
         stored = inbox.receive(sql, subscription, arrivals)
 
         renewed = _receipts(sql, subscription, arrivals)
@@ -219,6 +225,18 @@ def delete_waiting(sql: Sql, subscription: str, seqs: list[int]) -> None:
     """Their holds are lifted by the subscription's next sweep."""
     if seqs:
         sql.dialect.delete(sql, "{inbox}", _INBOX, seqs, subscription=subscription)
+
+
+def delete_references(sql: Sql, subscription: str, seqs: list[int]) -> None:
+    """Delete the journal and the steps of messages whose receipts go, since nothing could find them again."""
+    for table in _REFERRING if seqs else ():
+        if table is not owned.HOLDS:  # lifting one also frees the messages behind it
+            these, values = sql.dialect.among(seqs)
+            sql.run(
+                f"DELETE FROM {table.name} WHERE {table.column} = :owner AND {these}",
+                owner=subscription,
+                **values,
+            )
 
 
 def _renumber(

@@ -38,7 +38,7 @@ def register_subscription(sql: Sql, name: str, service: str, routes: Iterable[st
         if owner != service:
             raise ConfigurationError(
                 f"the subscription {name} belongs to the service {owner}, and {service} would take its messages;"
-                " give one of them another subscription= name"
+                " give one of them another subscription= name, or if the service has been renamed, its renamed_from="
             )
         sql.many(
             "INSERT INTO {bindings} (route, subscription) VALUES (:route, :name) "

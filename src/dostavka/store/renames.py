@@ -158,11 +158,13 @@ def _move_receipts(sql: Sql, batch: owned.Batch, old: str, new: str) -> Moved:
     waiting_in_new = fills.waiting_among(sql, new, [seq for _, (seq, _) in pairs])
     fills.delete_waiting(sql, new, list(waiting_in_new))
     fills.delete_receipts(sql, new, [theirs for _, theirs in pairs if theirs[0] in waiting_in_new])
+    fills.delete_references(sql, new, list(waiting_in_new))
 
     handled_in_new = [ours for ours, theirs in pairs if theirs[0] not in waiting_in_new]
     waiting_in_old = fills.waiting_among(sql, old, [seq for seq, _ in handled_in_new])
     fills.delete_waiting(sql, old, list(waiting_in_old))
     fills.delete_receipts(sql, old, handled_in_new)
+    fills.delete_references(sql, old, [seq for seq, _ in handled_in_new])
 
     sql.run(f"UPDATE {{receipts}} SET subscription = :new WHERE {batch.where}", new=new, **batch.values)
     return Moved(len(rows), len(handled_in_new) - len(waiting_in_old))

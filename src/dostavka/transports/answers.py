@@ -32,6 +32,11 @@ def routing_key(sender: str) -> str:
     return f"to.{sender}.{ANSWER_COPY}"
 
 
+def queue_name(sender_full_name: str) -> str:
+    """The queue in which the copies wait for the sender."""
+    return f"{sender_full_name}.dostavka-answers"
+
+
 def signal(sender_full_name: str) -> str:
     """The topic of the wake-up that a service's waiters get when answers have been kept."""
     return f"{sender_full_name} answers"
