@@ -137,6 +137,7 @@ class Service(PublishingService, HookedService, Declarer):
         stalled_after: float | None = None,
         renamed_from: str | None = None,
         wait_for_history: bool | None = None,
+        start: Literal["earliest", "now"] | None = None,
     ) -> Subscription:
         """Set a subscription's options. Those that are not given stay as they are.
 
@@ -153,6 +154,8 @@ class Service(PublishingService, HookedService, Declarer):
                 processes can run side by side.
             wait_for_history: When it is first set up, and whenever it finds a gap, it handles nothing until
                 `dostavka fill` has put the history ahead of its live messages.
+            start: With "now" it passes over the events that were written before it was first set up. By
+                default it gets those that have been waiting for a first subscriber. Commands are never passed over.
         """
         found = self.subscription_named(name)
         if renamed_from is not None:
@@ -160,6 +163,10 @@ class Service(PublishingService, HookedService, Declarer):
             if renamed_from != self.name or self.renamed_from is None:
                 _check_former_name(found.name, renamed_from)
             found.store_as(renamed_from)
+        if start is not None:
+            if start not in ("earliest", "now"):
+                raise ConfigurationError(f'start= must be "earliest" or "now", not {start!r}')
+            found.starts_now = start == "now"
         if wait_for_history is not None:
             found.waits_for_history = wait_for_history
         if concurrency is not None:

@@ -103,6 +103,8 @@ class Subscription:
         self.former_owner: str | None = None
         """Its service's `renamed_from=`, to which senders may still address commands."""
         self.waits_for_history = False
+        self.starts_now = False
+        """Whether it passes over the events that were written before it was first set up."""
         self.concurrency = concurrency
         self.foreign_queue: str | None = None
         self.skips_other_types = False
@@ -129,6 +131,11 @@ class Subscription:
     @property
     def contracts(self) -> tuple[type[Message], ...]:
         return tuple(self.by_contract)
+
+    @property
+    def lasting_name(self) -> str:
+        """Its `first_name` with its namespace, for what must outlast a rename."""
+        return f"{self.namespace}.{self.first_name}"
 
     @property
     def leases_signal(self) -> str:

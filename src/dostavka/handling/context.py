@@ -168,12 +168,7 @@ class HandlerContext(Context):
         return self._key_for(str(self.handler_number)) if self.handler_number else self._key_for()
 
     def _key_for(self, *effect: str) -> str:
-        parts = [
-            f"{self.subscription.namespace}.{self.subscription.first_name}",
-            self.source,
-            self.id,
-            *effect,
-        ]
+        parts = [self.subscription.lasting_name, self.source, self.id, *effect]
         return str(uuid.uuid5(_KEYS, SEPARATOR.join(parts)))
 
     def step(self, name: str, function: Callable[[str], Any], *, returns: Any = Any) -> Any:

@@ -14,6 +14,7 @@ from dostavka.contracts import Refusal
 from dostavka.declarations.declaration import Declaration
 from dostavka.declarations.subscription import Handler
 from dostavka.errors import ConnectionLost, DatabaseError, Reject, RetryAfter, Superseded
+from dostavka.handling.beginning import Beginning
 from dostavka.handling.connections import ConnectionPool
 from dostavka.handling.context import HandlerContext, Refused
 from dostavka.handling.decoding import Decoder, Unreadable
@@ -58,6 +59,7 @@ class Worker:
         self._subscription = dispatcher.subscription
         self._name = dispatcher.name
         self._pool = pool
+        self._beginning = Beginning()
         self._decoder = Decoder(service, dispatcher.subscription, dispatcher.scheduler, pool)
         self._gate = None
         if dispatcher.subscription.limits:
@@ -243,6 +245,8 @@ class Worker:
         self, handler: Handler, transaction: HandlerTransaction, contexts: list[HandlerContext]
     ) -> list[HandlerContext]:
         """The others get a receipt, and neither handlers nor middleware see them."""
+        if self._subscription.starts_now:
+            contexts = [context for context in contexts if not self._beginning.is_after(context)]
         if handler.revision or Refusal in handler.contracts:
             return [context for context in contexts if self._is_wanted(transaction, handler, context)]
         return contexts

@@ -9,6 +9,7 @@ from pydantic_core import to_json
 from dostavka.declarations.subscription import Subscription
 from dostavka.errors import ContractError, clean
 from dostavka.store.records import Arrival, Reason
+from dostavka.transports.answers import ReturnKey
 
 
 def unpack(
@@ -40,6 +41,9 @@ def identify(subscription: Subscription, body: bytes, properties: Mapping[str, A
         name = "sha256:" + hashlib.sha256(body + stored).hexdigest()[:32]
         return Arrival(name, "", "", None, None, body, stored, Reason.UNREADABLE, clean(str(error)))
     arrival = Arrival(found.id, found.source, found.type, found.key, found.correlation_id, body, stored)
+    headers = properties.get("headers")
+    if headers and (return_key := ReturnKey.in_answer(headers, subscription.lasting_name)):
+        arrival.key = return_key.inbox_key(arrival.key)
     # AMQP counts in whole seconds. Taken at its start, the second would add up to 1 s to every lag.
     if second := properties.get("timestamp"):
         arrival.written_at = second + 1

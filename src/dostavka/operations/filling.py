@@ -26,6 +26,7 @@ from dostavka.store.fills import Fill, Purpose
 from dostavka.store.records import Arrival, Outgoing, split_route
 from dostavka.store.sql import Sql
 from dostavka.store.written import History, Written
+from dostavka.transports.answers import ReturnKey
 from dostavka.transports.database import arrival_of, properties_of
 from dostavka.transports.resent import expired, matches
 
@@ -316,7 +317,9 @@ def _arrivals(service: Declaration, target: Subscription, batch: list[_Next], ol
             outgoing, producer.namespace if exchange is None else exchange, routing_key
         )
         if service.broker is None:
-            found = [arrival_of(outgoing, properties)]
+            found = [arrival := arrival_of(outgoing, properties)]
+            if return_key := ReturnKey.in_answer(outgoing.headers, target.lasting_name):
+                arrival.key = return_key.inbox_key(arrival.key)
         else:
             found = unpack(target, outgoing.body, properties | _amqp_properties(outgoing))[0]
         if message["created_at"] < oldest:

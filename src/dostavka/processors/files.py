@@ -1,22 +1,24 @@
 """Runs a processor over JSON Lines, with no server. Keys and ids spill to disk, so memory stays flat."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from datetime import datetime
 from typing import IO, Any, Literal
 
-from dostavka.contracts import Envelope, Message, Reader, Upcaster, encode, foreign, spec_of
+from dostavka.contracts import Decoded, Envelope, Message, Reader, Upcaster, encode, foreign, spec_of
+from dostavka.contracts.keys import new_id
 from dostavka.contracts.layout import pick
 from dostavka.contracts.times import parse_time
 from dostavka.contracts.validation import BOM, parse
-from dostavka.errors import ContractError, DostavkaError, MessageTooLarge, Reject, summary
+from dostavka.errors import ConfigurationError, ContractError, DostavkaError, MessageTooLarge, Reject, summary
 from dostavka.processors.key_state import KeyState, StatefulStep
 from dostavka.processors.plan import Plan
 from dostavka.processors.processor import Processor
 from dostavka.processors.run import Moved, Run
 from dostavka.processors.sinks import Sink, json_line
 from dostavka.processors.times import FOR_EVER, instant
+from dostavka.processors.triggers import Trigger, idempotency_key
 from dostavka.processors.windows import Windowing
 from dostavka.store import processors
 from dostavka.store.sql import Sql
@@ -42,8 +44,38 @@ class _Line(Run):
         self.outputs: list[Output] = []
         self._number = number
         self._max_size = max_size
+        self._decoded: Decoded | None = None
+        """None after the last line."""
 
-    def result(self, value: Any, sinks: list[Sink[Any]]) -> None:
+    def take_line(self, decoded: Decoded) -> int | None:
+        """Run the line's message, and return its event time."""
+        self._decoded = decoded
+        return self.take(decoded.key, decoded)
+
+    @property
+    def name(self) -> str:
+        return self.plan.name
+
+    @property
+    def session(self) -> Any:
+        raise ConfigurationError(
+            "a file is piped with no database, so ctx.session is missing; test it in a Harness"
+        )
+
+    @property
+    def headers(self) -> Mapping[str, str]:
+        return {}
+
+    @property
+    def command_id(self) -> str | None:
+        return self._decoded.causation_id if self._decoded and self._decoded.reply_to else None
+
+    def message_trigger(self) -> Trigger:
+        if self._decoded is None:  # a window has closed after the last line
+            return Trigger(idempotency_key(self.name, new_id()))
+        return Trigger(idempotency_key(self.name, self._decoded.source, self._decoded.id), self.command_id)
+
+    def result(self, value: Any, sinks: list[Sink[Any]], sender: tuple[int, str] | None = None) -> None:
         self.outputs.append(Output("result", self._number, json_line(value).decode()))
 
     def forward(self, moved: Moved) -> None:
@@ -52,9 +84,18 @@ class _Line(Run):
     def sighted(self, step: StatefulStep, key_state: KeyState, time: int) -> None:
         step.observe(key_state, time, 0)  # nothing has shuffled a file
 
-    def write(self, message: Message, command: bool, id: str | None) -> None:
-        encode(message, source=self.plan.name, id=id, max_size=self._max_size)  # refused here as it is live
+    def write(
+        self,
+        message: Message,
+        command: bool,
+        id: str | None,
+        headers: Mapping[str, str] | None,
+        sender: tuple[int, str],
+    ) -> str:
+        # It is refused here as it would be live.
+        encoded = encode(message, source=self.plan.name, id=id, max_size=self._max_size)
         self.result({"send" if command else "publish": spec_of(type(message)).type, "data": message}, [])
+        return encoded.id
 
     def late(self, record: Any, sink: Any) -> None:
         self.outputs.append(Output("late", self._number, json_line(record).decode()))
@@ -123,7 +164,7 @@ class Pipe:
             return [Output("error", number, place + cause)]
         return run.outputs
 
-    def _line(self, run: Run, sql: Sql, body: bytes) -> None:
+    def _line(self, run: _Line, sql: Sql, body: bytes) -> None:
         try:
             decoded = self._reader.decode(body, {})
         except ContractError:
@@ -138,8 +179,7 @@ class Pipe:
             return
         if processors.was_seen(sql, decoded.source, decoded.id):
             return
-        time = self._plan.time_of(decoded)
-        run.feed(0, decoded.key, decoded.message, time)
+        time = run.take_line(decoded)
         run.save()
         processors.mark_seen(sql, decoded.source, decoded.id)
         self.handled += 1

@@ -24,6 +24,8 @@ class Forward(Internal, type="dostavka.processor.forward"):
     time: int | None
     kind: str
     value: str
+    command_id: str | None = None
+    """Of the command that the original message answers."""
 
 
 class Wake(Internal, type="dostavka.processor.wake"):

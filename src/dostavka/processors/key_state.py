@@ -11,14 +11,14 @@ some idle time, or after many more messages.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any
 
 from pydantic_core import from_json, to_json
 
-from dostavka.contracts import Message
 from dostavka.processors.codec import StateError
+from dostavka.processors.triggers import Effects
 from dostavka.store.processors import NOTHING, SECOND, Stored
 from dostavka.store.records import split_key
 
@@ -33,16 +33,6 @@ _LONGEST_SLEEP = 60 * SECOND
 """A key with marks is woken after this much idle time, to trust them and so shrink its row."""
 
 
-class Effects(Protocol):
-    """What a step can do besides emitting results."""
-
-    def write(self, message: Message, command: bool, id: str | None) -> None:
-        """Publish an event or send a command, together with the changes of state."""
-
-    def late(self, record: Any, sink: Any) -> None:
-        """Report a late event to its sink, or keep it for the operator if there is none."""
-
-
 @dataclass(slots=True)
 class KeyState:
     """All that a stage remembers of one key. Times are microseconds since 1970.
@@ -52,6 +42,7 @@ class KeyState:
 
     stored_key: str
     """The key with its key space, as the inbox holds it."""
+    stage: int
     state: Any = None
     """The user's own value."""
     newest: int | None = None
@@ -60,6 +51,8 @@ class KeyState:
     """The idle clock's reading when the newest event was handled."""
     timers: dict[str, int] = field(default_factory=dict)
     """When each timer is due, by its name."""
+    triggers: dict[str, Sequence[Any]] = field(default_factory=dict)
+    """The `Trigger` of each timer, by its name."""
     expires: int | None = None
     """When `state` is deleted."""
     windows: list[list[Any]] = field(default_factory=list)
@@ -67,7 +60,7 @@ class KeyState:
     closed: int | None = None
     """The latest end of a closed window."""
     waiting: list[list[Any]] = field(default_factory=list)
-    """Values from other keys that wait for their turn: time, original key, type and JSON."""
+    """Values from other keys that wait for their turn: time, original key, type, JSON and `Trigger`."""
     marks: list[list[int]] = field(default_factory=list)
     """Times seen in values from other keys and not yet trusted: inbox number, idle clock and time."""
     headers: dict[str, str] = field(default_factory=dict)
@@ -144,9 +137,9 @@ class StatefulStep(ABC):
             self.observe(key_state, time, since)
             del key_state.marks[0]
 
-    def load(self, key: str, stored: Stored) -> KeyState:
+    def load(self, key: str, stage: int, stored: Stored) -> KeyState:
         """A key's state from its row, which is `NOTHING` for a new key."""
-        key_state = KeyState(key, **from_json(stored.pending)) if stored.pending else KeyState(key)
+        key_state = KeyState(key, stage, **(from_json(stored.pending) if stored.pending else {}))
         if stored is not NOTHING:
             self._restore(key_state, stored.state)
         return key_state

@@ -2,19 +2,23 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from dostavka.contracts import Message
+from dostavka.contracts import Command, Message
 from dostavka.handling.context import HandlerContext
 from dostavka.processors import internal
 from dostavka.processors.clock import Clock
 from dostavka.processors.internal import Forward, Internal, Wake
 from dostavka.processors.key_state import KeyState, StatefulStep, other_step
+from dostavka.processors.outgoing import Row, StepContext, row_for, write_rows
 from dostavka.processors.plan import Plan
 from dostavka.processors.run import Moved, Run
-from dostavka.processors.sinks import Sink, json_line, write_messages
+from dostavka.processors.sinks import Sink, json_line
+from dostavka.processors.triggers import Trigger
 from dostavka.store import processors
+from dostavka.transports.answers import ReturnKey
 
 log = logging.getLogger("dostavka")
 
@@ -25,15 +29,30 @@ class Batch(Run):
     def __init__(self, plan: Plan, clock: Clock | None, ctx: HandlerContext) -> None:
         sql, name = ctx.transaction.sql, ctx.subscription.queue_name
         super().__init__(plan, sql, name, clock.read(sql) if clock else 0)
+        self.shared_headers = ctx.propagated_headers
         self._ctx = ctx
-        self.headers = ctx.propagated_headers
+        """That of the message at hand."""
         self._results: defaultdict[Sink[Any], list[tuple[Any, HandlerContext]]] = defaultdict(list)
-        self._messages: list[tuple[Message, bool | None, str | None, HandlerContext]] = []
-        self._forwards: list[tuple[Message, bool | None, str | None, HandlerContext]] = []
+        self._messages: list[Row] = []
+        self._forwards: list[Row] = []
         self._late: list[str] = []
         self._settled: int | None = None if plan.reorders else 0
+        self._has_lent_session = False
 
     def handle(self, contexts: Sequence[HandlerContext]) -> None:
+        self._load_keys(contexts)
+        for ctx in contexts:
+            self._ctx = ctx
+            self.calls.start_message()
+            if isinstance(message := ctx.message, Internal):
+                self._internal(message)
+            else:
+                self.take(ctx.delivery.key, ctx.decoded, self._return_key())
+        with self._own_rights():
+            self.save()
+        self._flush()
+
+    def _load_keys(self, contexts: Sequence[HandlerContext]) -> None:
         keys: defaultdict[int, set[str]] = defaultdict(set)
         for ctx in contexts:
             if isinstance(message := ctx.message, Internal):
@@ -44,14 +63,10 @@ class Batch(Run):
             if not 0 <= stage < len(self.plan.stages):
                 raise other_step("a change of key")
             self.load(stage, wanted)
-        for ctx in contexts:
-            self._ctx = ctx
-            if isinstance(message := ctx.message, Internal):
-                self._internal(message)
-            else:
-                self.feed(0, ctx.delivery.key, message, self.plan.time_of(ctx.decoded))
-        self.save()
-        self._flush()
+
+    def _return_key(self) -> ReturnKey | None:
+        """Where the message belongs, if it answers one of this processor's own commands."""
+        return ReturnKey.in_answer(self._ctx.properties.get("headers"), self.name)
 
     def _internal(self, message: Internal) -> None:
         if isinstance(message, Forward):
@@ -67,20 +82,68 @@ class Batch(Run):
         step.mark(key_state, message.number, self._idle, time)
         step.trust(key_state, message.settled)
 
-    def result(self, value: Any, sinks: list[Sink[Any]]) -> None:
+    # What steps know.
+
+    @property
+    def name(self) -> str:
+        return self._ctx.subscription.lasting_name
+
+    @property
+    def session(self) -> Any:
+        self._has_lent_session = True
+        return self._ctx.session
+
+    @property
+    def headers(self) -> Mapping[str, str]:
+        return self._context().headers
+
+    @property
+    def command_id(self) -> str | None:
+        message = self._ctx.message
+        return message.command_id if isinstance(message, Forward) else self._ctx.command_id
+
+    def message_trigger(self) -> Trigger:
+        ctx = self._ctx
+        return Trigger(ctx.idempotency_key, self.command_id, ctx.correlation_id, self.shared_headers)
+
+    def _context(self, sender: tuple[int, str] | None = None) -> HandlerContext:
+        """The context that what is produced just now is caused by."""
+        if sender is None and self.calls.resumed is None:
+            return self._ctx
+        return StepContext(self._ctx, self.calls.resumed, sender)
+
+    def _own_rights(self) -> AbstractContextManager[None]:
+        """A step that has had the session may have taken a role that cannot write the library's tables."""
+        return self._sql.dialect.own_rights(self._sql) if self._has_lent_session else nullcontext()
+
+    # What they produce. It is all kept until the batch's end.
+
+    def result(self, value: Any, sinks: list[Sink[Any]], sender: tuple[int, str] | None = None) -> None:
+        context = self._context(sender if isinstance(value, Command) else None)
         for sink in sinks:
-            self._results[sink].append((sink.prepare(value), self._ctx))
+            self._results[sink].append((sink.prepare(value), context))
 
     def forward(self, moved: Moved) -> None:
         if self._settled is None:
-            self._settled = (processors.backlog(self._sql, self._subscription, internal.TYPES).first or 1) - 1
-        lane = internal.lane(self._ctx.subscription.first_name, moved.stage, moved.key)
+            with self._own_rights():
+                backlog = processors.backlog(self._sql, self._subscription, internal.TYPES)
+            self._settled = (backlog.first or 1) - 1
+        subscription = self._ctx.subscription
+        lane = internal.lane(subscription.first_name, moved.stage, moved.key)
         message = Forward(lane=lane, number=self._ctx.delivery.seq, settled=self._settled, **moved._asdict())
-        self._forwards.append((message, False, None, self._ctx))
+        self._forwards.append(row_for(self._context(), message) | {"route": internal.own_route(subscription)})
 
-    def write(self, message: Message, command: bool, id: str | None) -> None:
-        # A copy, since it may hold state that the key's next event changes.
-        self._messages.append((message.model_copy(deep=True), command, id, self._ctx))
+    def write(
+        self,
+        message: Message,
+        command: bool,
+        id: str | None,
+        headers: Mapping[str, str] | None,
+        sender: tuple[int, str],
+    ) -> str:
+        row = row_for(self._context(sender), message, command, id, headers)
+        self._messages.append(row)
+        return str(row["id"])
 
     def late(self, record: Any, sink: Any) -> None:
         if sink is None:
@@ -89,11 +152,10 @@ class Batch(Run):
             self.result(record, [sink])
 
     def _flush(self) -> None:
-        write_messages(self._messages)
-        if self._forwards:
-            write_messages(self._forwards, internal.own_route(self._ctx.subscription))
+        write_rows(self._ctx, self._messages + self._forwards)
         if self._late:
-            processors.add_late(self._sql, self._subscription, self._late)
+            with self._own_rights():
+                processors.add_late(self._sql, self._subscription, self._late)
         for sink in sorted(self._results, key=lambda sink: not sink.transactional):
             sink.write(self._results[sink])
         if self._late:

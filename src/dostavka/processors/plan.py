@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
-from dostavka.contracts import Decoded, Message
+from dostavka.contracts import Decoded, Message, Refusal
 from dostavka.errors import Reject
 from dostavka.processors.codec import ForwardCodec
 from dostavka.processors.key_state import StatefulStep
@@ -52,9 +52,11 @@ class Plan:
         """Whether time matters after a change of key, where values come in no one order."""
         return len(self.stages) > 1 and self.stages[1].timed
 
-    def time_of(self, decoded: Decoded) -> int | None:
+    def time_of(self, decoded: Decoded, is_own_answer: bool = False) -> int | None:
         """A message's event time. It may have none only if no step needs one."""
-        if self.time is not None:
+        # A refusal has none of the fields that the user's function reads.
+        is_own_refusal = is_own_answer and isinstance(decoded.message, Refusal)
+        if self.time is not None and not is_own_refusal:
             return instant("what time= returns", self.time(decoded.message))
         if decoded.time is None and self.timed:
             raise Reject(

@@ -1,6 +1,6 @@
 """A finished processor: attach it to a service, and read its state."""
 
-from typing import Any, Self, TypeVar
+from typing import Any, Literal, Self, TypeVar
 
 from dostavka.contracts import Message, spec_of, stored_key
 from dostavka.declarations.context import Context
@@ -43,6 +43,7 @@ class Processor:
         group: int = BATCH,
         timeout: float = TIMEOUT,
         concurrency: int | None = None,
+        start: Literal["earliest", "now"] | None = None,
     ) -> Self:
         """Make this a subscription of the service, under the processor's name.
 
@@ -57,6 +58,7 @@ class Processor:
             group: The most messages in one batch.
             timeout: The seconds that one batch may take.
             concurrency: The most batches that one process runs at once. By default, the service's.
+            start: With "now" it passes over the events that were written before it was first set up.
 
         Returns:
             This processor.
@@ -64,7 +66,7 @@ class Processor:
         Raises:
             ConfigurationError: The service has a subscription of this name already.
         """
-        plan, subscription = self.plan, service.subscription(self.name, concurrency=concurrency)
+        plan, subscription = self.plan, service.subscription(self.name, concurrency=concurrency, start=start)
         if subscription.handlers:
             raise ConfigurationError(
                 f"{service.name} has a subscription named {self.name} already; give the processor another name"
@@ -113,7 +115,8 @@ class Processor:
             raise ConfigurationError(f"{self.name} has no database yet; call {self.name}.attach(service)")
         for index, stage in enumerate(self.plan.stages):
             if isinstance(stage.stateful, Stateful) and stage.stateful.codec.model == model:
-                stored = stored_key(key, None if index else spec_of(self.plan.contracts[0]).key_space)
+                keyed = [spec for spec in map(spec_of, self.plan.contracts) if spec.key is not None]
+                stored = stored_key(key, keyed[0].key_space if keyed and index == 0 else None)
                 name = self.service.subscription(self.name).queue_name
                 found = self.service.database.connection().run(processors.load, name, index, [stored], False)
                 text = found.get(stored, processors.NOTHING).state

@@ -5,18 +5,21 @@ no trace.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
-from dostavka.contracts import Message, stored_key
+from dostavka.contracts import Decoded, Message, stored_key
 from dostavka.errors import ConfigurationError, Reject
-from dostavka.processors.key_state import Emit, KeyState, StatefulStep
+from dostavka.processors.key_state import Emit, KeyState, StatefulStep, other_step
 from dostavka.processors.plan import Plan, through
 from dostavka.processors.sinks import Sink
+from dostavka.processors.state import Stateful
+from dostavka.processors.triggers import Calls, Trigger, idempotency_key
 from dostavka.store import processors
 from dostavka.store.processors import NOTHING, Stored
 from dostavka.store.sql import Sql
+from dostavka.transports.answers import ReturnKey
 
 
 class Moved(NamedTuple):
@@ -28,6 +31,7 @@ class Moved(NamedTuple):
     time: int | None
     kind: str
     value: str
+    command_id: str | None
 
 
 class Run(ABC):
@@ -38,14 +42,52 @@ class Run(ABC):
         self._sql = sql
         self._subscription = subscription
         self._idle = idle
-        self.headers: dict[str, str] = {}
+        self.calls = Calls()
+        self._return_to: ReturnKey | None = None
+        """While an answer is on its way to the first `key_by`, the key that it gets there."""
+        self.shared_headers: dict[str, str] = {}
         """The propagated headers, which all of the run's messages share."""
         self._stored: list[dict[str, Stored]] = [{} for _ in plan.stages]
         self._key_states: list[dict[str, KeyState]] = [{} for _ in plan.stages]
 
+    @property
     @abstractmethod
-    def result(self, value: Any, sinks: list[Sink[Any]]) -> None:
-        """Take a final result, with the sinks that want it."""
+    def name(self) -> str:
+        """As in `Effects`, like `session`, `headers`, `write` and `late`."""
+
+    @property
+    @abstractmethod
+    def session(self) -> Any: ...
+
+    @property
+    @abstractmethod
+    def headers(self) -> Mapping[str, str]: ...
+
+    @abstractmethod
+    def write(
+        self,
+        message: Message,
+        command: bool,
+        id: str | None,
+        headers: Mapping[str, str] | None,
+        sender: tuple[int, str],
+    ) -> str: ...
+
+    @abstractmethod
+    def late(self, record: Any, sink: Any) -> None: ...
+
+    @property
+    @abstractmethod
+    def command_id(self) -> str | None:
+        """The id of the command that the message at hand answers."""
+
+    @abstractmethod
+    def message_trigger(self) -> Trigger:
+        """That of the first call for the message at hand."""
+
+    @abstractmethod
+    def result(self, value: Any, sinks: list[Sink[Any]], sender: tuple[int, str] | None = None) -> None:
+        """Take a final result, with the sinks that want it, and the stage and key of the step that gave it."""
 
     @abstractmethod
     def forward(self, moved: Moved) -> None:
@@ -55,13 +97,10 @@ class Run(ABC):
     def sighted(self, step: StatefulStep, key_state: KeyState, time: int, /) -> None:
         """A value of this time has come from another key."""
 
-    @abstractmethod
-    def write(self, message: Message, command: bool, id: str | None) -> None:
-        """Take a message that a user's function published or sent."""
-
-    @abstractmethod
-    def late(self, record: Any, sink: Any) -> None:
-        """Take a late event, with its sink if there is one."""
+    def trigger(self, call: int) -> Trigger:
+        """That of the call with this number. Most steps never ask, so it is not made before."""
+        first = self.calls.resumed or self.message_trigger()
+        return first._replace(idempotency_key=idempotency_key(first.idempotency_key, call)) if call else first
 
     def load(self, stage: int, keys: Iterable[str]) -> None:
         """Read these keys' rows in one statement, ahead of their messages."""
@@ -80,6 +119,31 @@ class Run(ABC):
             if changed:
                 processors.save(self._sql, self._subscription, index, changed)
 
+    def take(self, key: str | None, decoded: Decoded, return_key: ReturnKey | None = None) -> int | None:
+        """Run one of the source's messages, and return its event time.
+
+        `return_key` is there if it answers one of this processor's own commands.
+        """
+        stages = self.plan.stages
+        if return_key is None and key is None and decoded.reply_to and stages[0].stateful is not None:
+            return None  # an answer to someone else's command, which belongs to none of our keys
+        time = self.plan.time_of(decoded, is_own_answer=return_key is not None)
+        if return_key is None or return_key.stage == 0:
+            # An answer to the first stage has been filed in the inbox under the key that asked.
+            self.feed(0, key, decoded.message, time)
+        elif return_key.stage >= len(stages):
+            raise other_step("a command from after a change of key")
+        elif return_key.stage == 1 and stages[0].stateful is None:
+            self._return_to = return_key
+            self.feed(0, key, decoded.message, time)
+            self._return_to = None
+        elif key is None:
+            # The steps in between have no key to take it under.
+            self._move(return_key.stage, return_key.key, None, decoded.message, time)
+        else:
+            self.feed(0, key, decoded.message, time)
+        return time
+
     def feed(self, index: int, key: str | None, value: Any, time: int | None) -> None:
         """Run a value through the stage of this index."""
         stage = self.plan.stages[index]
@@ -96,14 +160,14 @@ class Run(ABC):
 
     def arrive(self, moved: Moved) -> None:
         """Take a value under its new key. If time and order matter there, it waits for its turn."""
-        index, key, origin, time, kind, text = moved
+        index, key, origin, time, kind, text, _ = moved
         if not self.plan.stages[index].timed or time is None:
             self._unpack(index, key, time, kind, text)
             return
         step, key_state, _ = self.open(index, key)
         self.sighted(step, key_state, time)
         if step.needs_order:
-            key_state.waiting.append([time, origin, kind, text])
+            key_state.waiting.append([time, origin, kind, text, self.trigger(self.calls.next())])
         else:
             self._unpack(index, key, time, kind, text)
         if key_state.newest is not None:
@@ -122,8 +186,10 @@ class Run(ABC):
         if ripe := [entry for entry in key_state.waiting if entry[0] < time]:
             key_state.waiting = [entry for entry in key_state.waiting if entry[0] >= time]
             # By time, then by original key: an order that no interleaving of keys can change.
-            for at, _, kind, text in sorted(ripe, key=lambda entry: entry[:2]):
-                self._unpack(index, key, at, kind, text)
+            for at, _, kind, text, *trigger in sorted(ripe, key=lambda entry: entry[:2]):
+                # Release 0.1 stored no trigger.
+                with self.calls.resuming(Trigger(*trigger[0]) if trigger else None):
+                    self._unpack(index, key, at, kind, text)
         step.advance(key_state, time, emit, self)
 
     def _unpack(self, index: int, key: str, time: int | None, kind: str, text: str) -> None:
@@ -138,8 +204,8 @@ class Run(ABC):
         if (key_state := self._key_states[index].get(key)) is None:
             if key not in self._stored[index]:
                 self.load(index, [key])
-            key_state = self._key_states[index][key] = step.load(key, self._stored[index][key])
-            key_state.headers |= self.headers
+            key_state = self._key_states[index][key] = step.load(key, index, self._stored[index][key])
+            key_state.headers |= self.shared_headers
         return step, key_state, partial(self._emit, index, key)
 
     def _emit(self, index: int, origin: str | None, value: Any, time: int | None) -> None:
@@ -147,14 +213,26 @@ class Run(ABC):
         stages, sinks = self.plan.stages, self.plan.sinks
         for one in through(stages[index].after, value):
             if index + 1 < len(stages):
-                stage = stages[index + 1]
-                assert stage.key is not None and stage.codec is not None
-                if (key := stage.key(one)) is None or key == "":
-                    raise Reject("key_by's function returned no key; filter such values out first")
-                self.forward(Moved(index + 1, stored_key(key), origin or "", time, *stage.codec.pack(one)))
+                self._move(index + 1, self._next_key(index + 1, one), origin, one, time)
             elif (takers := [sink for sink in sinks if isinstance(one, sink.of)]) or not sinks:
-                self.result(one, takers)
+                is_saga = isinstance(stages[index].stateful, Stateful)
+                self.result(one, takers, (index, origin) if origin and is_saga else None)
             else:
                 raise ConfigurationError(
                     f"no sink of {self.plan.name} takes a {type(one).__name__}; add one, or filter it out"
                 )
+
+    def _next_key(self, index: int, value: Any) -> str:
+        if self._return_to is not None:
+            return self._return_to.key
+        key_of = self.plan.stages[index].key
+        assert key_of is not None
+        if (key := key_of(value)) is None or key == "":
+            raise Reject("key_by's function returned no key; filter such values out first")
+        return stored_key(key)
+
+    def _move(self, index: int, key: str, origin: str | None, value: Any, time: int | None) -> None:
+        codec, resumed = self.plan.stages[index].codec, self.calls.resumed
+        assert codec is not None
+        command_id = self.command_id if resumed is None else resumed.command_id
+        self.forward(Moved(index, key, origin or "", time, *codec.pack(value), command_id))

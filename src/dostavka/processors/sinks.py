@@ -13,7 +13,7 @@ from dostavka.declarations.context import Context
 from dostavka.declarations.signatures import is_async
 from dostavka.errors import ConfigurationError
 from dostavka.handling.context import HandlerContext
-from dostavka.publishing.drafts import draft
+from dostavka.processors.outgoing import row_for, write_rows
 
 T = TypeVar("T", contravariant=True)
 
@@ -69,7 +69,8 @@ class Publish(Sink[Any]):
         super().__init__(of)
 
     def write(self, prepared: Sequence[tuple[Any, Context]]) -> None:
-        write_messages([(message, None, None, HandlerContext.of(ctx)) for message, ctx in prepared])
+        rows = [row_for(HandlerContext.of(ctx), message) for message, ctx in prepared]
+        write_rows(HandlerContext.of(prepared[0][1]), rows)
 
 
 class Call(Sink[T]):
@@ -130,19 +131,6 @@ class JsonLines(Sink[Any]):
 def json_line(result: object) -> bytes:
     """A result as one line of JSON. Infinity and NaN become strings, and bytes base64."""
     return to_json(result, inf_nan_mode="strings", bytes_mode="base64") + b"\n"
-
-
-def write_messages(
-    messages: Sequence[tuple[Message, bool | None, str | None, HandlerContext]], route: str | None = None
-) -> None:
-    """Write each message, as a command or not and with its id, as caused by its context. One statement."""
-    drafts = [
-        draft(ctx.service, [message], command=command, id=id, cause=ctx)
-        for message, command, id, ctx in messages
-    ]
-    if drafts:
-        drafts[0].rows = [one.rows[0] | ({"route": route} if route else {}) for one in drafts]
-        messages[0][3].transaction.write(drafts[0].write)
 
 
 F = TypeVar("F")

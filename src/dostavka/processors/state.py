@@ -9,8 +9,9 @@ from pydantic import BaseModel
 from dostavka.contracts import Command, Event
 from dostavka.errors import ConfigurationError
 from dostavka.processors.codec import Codec
-from dostavka.processors.key_state import Effects, Emit, KeyState, StatefulStep, other_step
+from dostavka.processors.key_state import Emit, KeyState, StatefulStep, other_step
 from dostavka.processors.times import Duration, instant, moment, span
+from dostavka.processors.triggers import Effects, Trigger, idempotency_key
 
 S = TypeVar("S")
 
@@ -18,7 +19,7 @@ S = TypeVar("S")
 class Keyed(Generic[S]):
     """One key, while one of its events or timers is handled: the `ctx` of a `Stream.stateful` function.
 
-    Its state, timers and messages commit with the event's receipt. After an exception or a crash none of
+    Its state, timers, rows and messages commit with the event's receipt. After an exception or a crash none of
     them is kept, and the function is called again with the state as it was.
 
     Example:
@@ -33,7 +34,7 @@ class Keyed(Generic[S]):
         ```
     """
 
-    __slots__ = ("_effects", "_firing", "_has_timers", "_key_state", "_time")
+    __slots__ = ("_call", "_effects", "_firing", "_has_timers", "_key_state", "_time")
 
     def __init__(
         self, key_state: KeyState, time: int | None, effects: Effects, has_timers: bool, firing: bool
@@ -43,6 +44,7 @@ class Keyed(Generic[S]):
         self._effects = effects
         self._has_timers = has_timers
         self._firing = firing
+        self._call = effects.calls.next()
 
     @property
     def key(self) -> str:
@@ -74,11 +76,37 @@ class Keyed(Generic[S]):
             raise ConfigurationError("this message states no time; give source() a time= function")
         return moment(self._time)
 
+    @property
+    def session(self) -> Any:
+        """A blocking session from the application's factory, also on an async engine. Django's is its connection.
+
+        The whole batch shares it. What it writes commits with the state, and is undone with a batch that fails.
+
+        Raises:
+            ConfigurationError: The processor is running over a file.
+        """
+        return self._effects.session
+
+    @property
+    def command_id(self) -> str | None:
+        """The id of the service's command that this event answers, as `send` returned it. Otherwise None."""
+        return self._effects.trigger(self._call).command_id
+
+    @property
+    def idempotency_key(self) -> str:
+        """For an effect outside the database. The same on every attempt, and different for each event and timer."""
+        return self._effects.trigger(self._call).idempotency_key
+
+    @property
+    def headers(self) -> Mapping[str, str]:
+        """The event's headers. A timer has the propagated headers of the event that set it."""
+        return self._effects.headers
+
     def set_timer(self, name: str, *, after: Duration | None = None, at: datetime | None = None) -> None:
         """Set a timer for this key, replacing any of the same name.
 
         It is stored with the state, so it outlasts restarts. It fires once, in the key's order, by calling
-        the step's `on_timer`. Give either `after` or `at`.
+        the step's `on_timer`, which continues this event's chain. Give either `after` or `at`.
 
         Args:
             name: Tells the key's timers apart, and is passed to `on_timer`.
@@ -102,6 +130,7 @@ class Keyed(Generic[S]):
             raise ConfigurationError("a timer that sets a timer must set it later, or they would never end")
         moment(due)  # one past the year 9999 fails now, and not when it is due
         self._key_state.timers[name] = due
+        self._key_state.triggers[name] = self._effects.trigger(self._call).for_timer(name)
 
     def cancel_timer(self, name: str) -> bool:
         """Remove one of this key's timers.
@@ -112,25 +141,44 @@ class Keyed(Generic[S]):
         Returns:
             False if it has fired already, or was never set.
         """
+        self._key_state.triggers.pop(name, None)
         return self._key_state.timers.pop(name, None) is not None
 
-    def publish(self, event: Event, *, id: str | None = None) -> None:
+    def publish(
+        self, event: Event, *, id: str | None = None, headers: Mapping[str, str] | None = None
+    ) -> str:
         """Publish an event through the outbox. It exists only if this change of state commits.
 
         Args:
-            event: The event. It is copied, so later changes to the state do not reach it.
+            event: The event. It is encoded at once, so later changes to the state do not reach it.
             id: Your own id for it, in place of a new UUID. A subscription handles equal ids once.
-        """
-        self._effects.write(event, False, id)
+            headers: Its own headers, beside the propagated ones.
 
-    def send(self, command: Command, *, id: str | None = None) -> None:
+        Returns:
+            The event's id.
+        """
+        return self._effects.write(event, False, id, headers, self._sender)
+
+    def send(
+        self, command: Command, *, id: str | None = None, headers: Mapping[str, str] | None = None
+    ) -> str:
         """Send a command to its owner through the outbox. It exists only if this change of state commits.
 
+        Its reply or `Refusal` comes back under this key, if the processor's `source` names that class.
+
         Args:
-            command: The command. It is copied, so later changes to the state do not reach it.
+            command: The command. It is encoded at once, so later changes to the state do not reach it.
             id: Your own id for it, in place of a new UUID. The owner handles equal ids once.
+            headers: Its own headers, beside the propagated ones.
+
+        Returns:
+            The command's id, which is `command_id` when its answer is handled.
         """
-        self._effects.write(command, True, id)
+        return self._effects.write(command, True, id, headers, self._sender)
+
+    @property
+    def _sender(self) -> tuple[int, str]:
+        return self._key_state.stage, self._key_state.stored_key
 
 
 Handle = Callable[[Any, Keyed[Any]], Iterable[Any] | None]
@@ -166,7 +214,11 @@ class Stateful(StatefulStep):
                 key_state.state = key_state.expires = None
             else:
                 del key_state.timers[name]
-                self._call(self._on_timer, name, key_state, due, emit, effects, firing=True)
+                # A timer that release 0.1 has set has no trigger.
+                stored = key_state.triggers.pop(name, None)
+                place = effects.name, key_state.stage, key_state.stored_key, name, due
+                with effects.calls.resuming(Trigger(*stored) if stored else Trigger(idempotency_key(*place))):
+                    self._call(self._on_timer, name, key_state, due, emit, effects, firing=True)
 
     def _call(
         self,
@@ -204,7 +256,9 @@ class Stateful(StatefulStep):
         key_state.state = None if state is None else self.codec.load(state)
 
     def _store(self, key_state: KeyState) -> tuple[str | None, dict[str, Any]]:
-        pending: dict[str, Any] = {"timers": key_state.timers} if key_state.timers else {}
+        pending: dict[str, Any] = {}
+        if key_state.timers:
+            pending |= {"timers": key_state.timers, "triggers": key_state.triggers}
         if key_state.expires is not None:
             pending["expires"] = key_state.expires
         return None if key_state.state is None else self.codec.dump(key_state.state), pending

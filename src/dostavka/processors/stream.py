@@ -126,7 +126,8 @@ class Stream(Generic[T]):
     ) -> Stream[U]:
         """Keep state and timers for each key, and go on with what the functions yield.
 
-        State commits with the event's receipt, so a repeated message does not change it twice.
+        State commits with the event's receipt, so a repeated message does not change it twice. The answer to a
+        command that a function sends comes back under the same key, whatever key the answer has itself.
 
         Args:
             model: The state's type: a pydantic model, a dataclass, or a type such as `dict[int, str]`.
@@ -140,7 +141,7 @@ class Stream(Generic[T]):
                 `expire`, it is seconds or a `timedelta`.
 
         Raises:
-            ConfigurationError: A source contract has no key, or this key has such a step already.
+            ConfigurationError: No source contract has a key, or this key has such a step already.
         """
         step = Stateful(
             Codec(model, upgrade),
@@ -209,11 +210,8 @@ class Stream(Generic[T]):
             raise ConfigurationError(
                 f"windows, timers and expiry cannot follow windows, timers or a second key_by; {advice}"
             )
-        for spec in map(spec_of, self._plan.contracts):
-            if spec.key is None and not earlier:
-                raise ConfigurationError(
-                    f"{spec.type} has no key; give its contract key=, or use key_by first"
-                )
+        if not earlier:
+            _check_keys(self._plan.contracts, takes_answers=isinstance(step, Stateful))
         return self._with(stateful=step)
 
 
@@ -261,6 +259,17 @@ class Windows(Generic[T]):
         return self._with_stateful(
             Windowing(*self._options, Codec(model, upgrade), plain("aggregate", add), merge)
         )
+
+
+def _check_keys(contracts: tuple[type[Message], ...], takes_answers: bool) -> None:
+    """An answer needs no key of its own, and any event may be one. But some message must start a key off."""
+    specs = [spec_of(contract) for contract in contracts]
+    keyless = [spec for spec in specs if spec.key is None and not spec.is_pattern]
+    may_be_answers = (
+        takes_answers and len(keyless) < len(specs) and not any(one.is_command for one in keyless)
+    )
+    if keyless and not may_be_answers:
+        raise ConfigurationError(f"{keyless[0].type} has no key; give its contract key=, or use key_by first")
 
 
 def _check_sink(sink: object) -> None:

@@ -8,8 +8,9 @@ from typing import Any, Generic, TypeVar
 
 from dostavka.errors import ConfigurationError
 from dostavka.processors.codec import Codec
-from dostavka.processors.key_state import Effects, Emit, KeyState, StatefulStep, other_step
+from dostavka.processors.key_state import Emit, KeyState, StatefulStep, other_step
 from dostavka.processors.times import FOR_EVER, Duration, moment, span
+from dostavka.processors.triggers import Effects
 from dostavka.processors.zones import local_windows, zone_named
 
 A = TypeVar("A", covariant=True)

@@ -79,6 +79,11 @@ def receiver(sql: Sql, name: str) -> tuple[set[str], float] | None:
 def set_gap(sql: Sql, name: str) -> float:
     """Note that the subscription may have missed messages. Return when the subscription began."""
     sql.run("UPDATE {subscriptions} SET gap_at = {now} WHERE name = :name", name=name)
+    return created_at(sql, name)
+
+
+def created_at(sql: Sql, name: str) -> float:
+    """When a subscription was first set up."""
     return float(sql.value("SELECT created_at FROM {subscriptions} WHERE name = :name", name=name))
 
 

@@ -3,11 +3,15 @@
 An answer is an ordinary event, which the sender may have no subscription for. So a command that was sent
 outside a handler names its service in a header, and the owner writes a *copy* of the answer for that
 service alone. The copy ends in the sender's table of answers, where any of its processes can find it.
+
+A processor subscribes to its answers, but needs each under the key that sent the command. So its command has
+a *return key* in a header, the owner repeats that in the answer, and the processor's inbox files it by that.
 """
 
+import json
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic_core import from_json, to_json
 
@@ -18,6 +22,12 @@ from dostavka.store.records import ANSWER_COPY, Outgoing
 
 COPY_TO = "x-dostavka-copy-to"
 """On a command: the full name of the service that wants a copy of the answer."""
+RETURN_KEY = "x-dostavka-return-key"
+"""On a processor's command: a `ReturnKey`."""
+RETURNED_KEY = "x-dostavka-returned-key"
+"""On the answer to such a command: the same text."""
+MAX_RETURN_KEY = 2000
+"""A stored key of 255 bytes is shorter than this even if JSON escapes them all."""
 
 # On a copy: what the sender needs in order to file it and to read it.
 _COMMAND_ID = "x-dostavka-answer-command"
@@ -25,6 +35,38 @@ _TYPE = "x-dostavka-answer-type"
 _KEY = "x-dostavka-answer-key"
 
 _SERVICE_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,99}")
+
+
+class ReturnKey(NamedTuple):
+    """The place in a processor from which a command was sent."""
+
+    subscription: str
+    """Its `lasting_name`."""
+    stage: int
+    key: str
+
+    @property
+    def text(self) -> str:
+        return json.dumps(self, ensure_ascii=False, separators=(",", ":"))
+
+    @staticmethod
+    def in_answer(headers: Mapping[str, Any] | None, subscription: str | None = None) -> "ReturnKey | None":
+        """The one that a message's headers repeat, if any, and if it is this subscription's."""
+        text = headers.get(RETURNED_KEY) if headers else None
+        if not isinstance(text, str) or len(text) > MAX_RETURN_KEY:
+            return None
+        try:
+            parts = from_json(text)
+        except ValueError:
+            return None
+        match parts:
+            case [str(name), int(stage), str(key)] if key and stage >= 0 and subscription in (None, name):
+                return ReturnKey(name, stage, bounded(key))
+        return None
+
+    def inbox_key(self, own_key: str | None) -> str | None:
+        """The key to file the answer by. Later stages are reached through the processor's own `key_by`."""
+        return self.key if self.stage == 0 else own_key
 
 
 def routing_key(sender: str) -> str:

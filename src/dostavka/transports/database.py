@@ -2,12 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from pydantic_core import to_json
 
 from dostavka.store import answers as kept_answers
-from dostavka.store import inbox, registry
+from dostavka.store import inbox, registry, renames
 from dostavka.store.database import LibraryConnection
 from dostavka.store.records import ANSWER_COPY, Arrival, Outgoing, split_route
 from dostavka.store.sql import Row, Sql
@@ -66,8 +67,9 @@ class DatabasePublisher:
         for message in messages:
             destination = destinations[message.route]
             if arrival := self._arrival(sql, message, destination):
+                returning = _returning(sql, message, arrival, destination) if message.headers_json else {}
                 for subscription in destination.subscriptions:
-                    batches[subscription].append(arrival)
+                    batches[subscription].append(returning.get(subscription, arrival))
         for subscription, batch in batches.items():
             inbox.receive(sql, subscription, batch)
             self._stored(subscription)
@@ -94,6 +96,21 @@ class DatabasePublisher:
 
     def close(self) -> None:
         """The connection is the relay's."""
+
+
+def _returning(
+    sql: Sql, message: Outgoing, arrival: Arrival, destination: _Destination
+) -> dict[str, Arrival]:
+    """For the answer to a processor's command: that subscription, and the answer under the key that asked."""
+    is_answer = answers.RETURNED_KEY in (message.headers_json or "")
+    if not is_answer or (return_key := answers.ReturnKey.in_answer(message.headers)) is None:
+        return {}
+    subscription = return_key.subscription
+    if subscription not in destination.subscriptions and (
+        renamed := renames.names(sql, "subscription").get(subscription)
+    ):
+        subscription = renamed.stored_as
+    return {subscription: replace(arrival, key=return_key.inbox_key(arrival.key))}
 
 
 def properties_of(message: Outgoing, exchange: str, routing_key: str) -> dict[str, Any]:
