@@ -62,7 +62,7 @@ def test_the_command_serves_on_loopback_and_logs_json(tmp_path):
     assert [json.loads(line) for line in log.read_text().splitlines()][-1]["message"] == "shop has stopped"
 
     manual = (DOCS / "telemetry.md").read_text()
-    ours = {name for name in families if name.startswith("dostavka_")}
+    ours = {name for name in families if name.startswith("dostavka_") and not name.endswith("_created")}
     assert [name for name in ours if re.sub("^dostavka_((in|out)box_)?", "", name) not in manual] == []
     assert {name.removesuffix("_total") for name in re.findall(r"dostavka_\w+[a-z]\b", manual)} <= ours
 

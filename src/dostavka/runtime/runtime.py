@@ -296,7 +296,14 @@ class Runtime:
         return Health(self._running and not fatal and all(loop.is_alive() for loop in essential), problems)
 
     def _report(self) -> dict[str, Any]:
-        relay = None if self.relay is None else "leading" if self.relay.leading else "standby"
+        # The first heartbeat comes before the relay is built. On SQLite a long handler can hold up the second.
+        relay = (
+            None
+            if self._only == "handlers"
+            else "leading"
+            if self.relay and self.relay.leading
+            else "standby"
+        )
         dispatchers = self.engine.dispatchers if self.engine else []
         stalled = [one.name for one in dispatchers if one.is_stalled]
         return {
