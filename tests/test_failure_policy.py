@@ -16,6 +16,11 @@ TABLE = {
     "a first error": (Outcome.RAISED, History(), Decision(Action.RETRY, 1)),
     "the last error": (Outcome.RAISED, History(attempts=2), Decision(Action.DEAD_LETTER, 3)),
     "a rejection": (Outcome.REJECTED, History(), Decision(Action.DEAD_LETTER, 1, Reason.REJECTED)),
+    "a wish to wait, on the last attempt of a batch": (
+        Outcome.ASKED_TO_WAIT,
+        History(attempts=2, batch_size=4),
+        Decision(Action.DEFER, 2, Reason.DEFERRED),
+    ),
     "a rejected probe": (
         Outcome.REJECTED,
         History(is_probe=True),

@@ -6,7 +6,7 @@ import time
 import pytest
 
 from dostavka import Limit, RetryAfter, operations
-from dostavka.store import inbox, limits
+from dostavka.store import inbox, limits, throttled
 from dostavka.store.records import State
 from tests.limits.support import Call, calls, in_order, most_within, store_calls
 from tests.stacks import ASYNC
@@ -106,16 +106,19 @@ def test_a_restart_forgets_neither_the_last_start_nor_a_place(world):
     assert world.effects(services[1]) == {"a": [0]}
 
 
-def test_a_limit_that_does_not_bind_makes_few_reservations(world, monkeypatch):
+def test_a_limit_that_does_not_bind_stores_nothing_and_makes_few_reservations(world, monkeypatch):
     carrier, reservations, lock = world.service("carrier"), [], limits.lock
     monkeypatch.setattr(limits, "lock", lambda *arguments: reservations.append(1) or lock(*arguments))
-    world.on(carrier, Call, limit=Limit(rate=1_000_000, running=1000, per="tenant"))(record)
+    stored, put = [], throttled.put
+    monkeypatch.setattr(throttled, "put", lambda *arguments: stored.append(1) or put(*arguments))
+    carrier.on(Call, limit=Limit(rate=1_000_000, running=1000, per="tenant"))(lambda call, ctx: None)
     carrier.setup()
-    store_calls(carrier, [f"k{number}" for number in range(800)])
+    store_calls(carrier, [f"k{number}" for number in range(1500)])
     world.start(carrier)
 
     until(lambda: world.count(carrier, "inbox") == 0)
     assert 1 <= len(reservations) <= 15
+    assert not stored
 
 
 def test_subscriptions_that_share_a_limit_take_turns(new_world):

@@ -56,7 +56,7 @@ class Dispatcher:
         self.slowdowns = Slowdowns(name)
         self.partitions = Partitions(name, presence, self.scheduler)
         self.throttle = Throttle(
-            subscription, self.scheduler, self.partitions, service.backlog, self._take_in, lambda: self.wake()
+            subscription, self.scheduler, self.partitions, service.backlog, self._take_in, self.refill
         )
         self.retired = RetiredTypes(service, subscription)
         self.is_paused = False
@@ -105,7 +105,7 @@ class Dispatcher:
 
     def refill(self) -> None:
         """Called after each job."""
-        if self._has_more and self.scheduler.waiting <= self._read_ahead // 2:
+        if self._has_more and self.scheduler.runnable <= self._read_ahead // 2:
             self._has_more = False
             self.wake()
         if self.throttle.crowded_out:
@@ -146,11 +146,11 @@ class Dispatcher:
             return self._rest_until - started
         found = self._connection.run(self._read)
         now = time.monotonic()
-        is_parking = self._has_more and self.scheduler.waiting <= self._read_ahead // 2
+        is_parking = self._has_more and self.scheduler.runnable <= self._read_ahead // 2
         if not found and not is_parking and now - started > 0.005:
             # It has walked over a backlog of other keys in vain, and must not be woken to do so again at once.
             self._rest_until = now + min(3 * (now - started), 0.25)
-        if self._has_more and self.scheduler.waiting <= self._read_ahead // 2:
+        if self._has_more and self.scheduler.runnable <= self._read_ahead // 2:
             return 0
         return max(0.0, min(self._poll.after(found), self._chores_at - now, sweep_at - now))
 
@@ -166,10 +166,10 @@ class Dispatcher:
     def _read(self, sql: Sql) -> int:
         """Return how many messages were found."""
         scheduler, mine = self.scheduler, self.partitions.mine
-        if self.is_paused or not mine or self._pool.problem or self.throttle.crowded_out:
+        if self.is_paused or not mine or self._pool.problem:
             self._has_more = False
             return 0
-        if scheduler.waiting <= self._read_ahead // 2:
+        if scheduler.runnable <= self._read_ahead // 2:
             seqs, _ = scheduler.before_reading()
             found, self._has_more = inbox.ready(sql, self.name, self._read_ahead, mine, [], seqs)
             if self._has_more and self.subscription.limits and (self.throttle.has_stored or not found):
@@ -177,7 +177,8 @@ class Dispatcher:
         else:
             self._has_more = True
             seqs, lanes = scheduler.before_reading()
-            if len(lanes) - len(scheduler.lines.queues) >= 2 * self.subscription.concurrency:
+            has_enough_keys = len(lanes) - len(scheduler.lines.queues) >= 2 * self.subscription.concurrency
+            if has_enough_keys or scheduler.lines.flowing > self._read_ahead // 2:
                 return 0
             # A few busy keys fill the memory. Other keys must not wait behind their backlog.
             keys = [lane for lane in lanes if isinstance(lane, str)]

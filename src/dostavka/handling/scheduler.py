@@ -105,6 +105,11 @@ class Scheduler:
         return bool(self._heads or self.lines.open) and len(self.running) < self._subscription.concurrency
 
     @property
+    def runnable(self) -> int:
+        """How many messages have been read, are in no job, and are not held back by a limit."""
+        return self.waiting + self.lines.flowing
+
+    @property
     def free_slots(self) -> int:
         return self._subscription.concurrency - len(self.running)
 

@@ -185,7 +185,7 @@ class Worker:
         self, job: Job, transaction: HandlerTransaction, contexts: list[HandlerContext], has_hooks: bool
     ) -> None:
         sql, flusher, group = transaction.sql, self._flusher, job.handler.group
-        has_backlog = self.scheduler.waiting > 0
+        has_backlog = self.scheduler.runnable > 0
         is_acted_on = has_hooks or transaction.has_written_messages
         may_be_lazy = has_backlog and not is_acted_on and len(contexts) == 1
         is_lazy = may_be_lazy and flusher is not None and flusher.begin_lazy_commit(group)

@@ -4,14 +4,14 @@ A bucket is one limit, or one tenant's part of it. Its row in `limits` is also t
 """
 
 from collections import defaultdict
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 
 from dostavka.store.sql import Sql
 
 _TRIMMED_AT_ONCE = 1000
 
 
-@dataclass(slots=True)
+@dataclass
 class Pace:
     """A bucket's row. Times are by the database's clock."""
 
@@ -22,7 +22,7 @@ class Pace:
     """From then on the row says no more than a missing one would."""
 
 
-@dataclass(slots=True)
+@dataclass
 class Holder:
     """One process's part in a bucket's places."""
 
@@ -57,7 +57,7 @@ def write_paces(sql: Sql, service: str, paces: list[Pace]) -> None:
         "INSERT INTO {limits} (service, bucket, last_start, paused_until, expires_at)"
         " VALUES (:service, :bucket, :last_start, :paused_until, :expires_at) "
         + sql.dialect.upsert(["service", "bucket"], ["last_start", "paused_until", "expires_at"]),
-        [asdict(pace) | {"service": service} for pace in paces],
+        [vars(pace) | {"service": service} for pace in paces],
     )
 
 
@@ -77,7 +77,7 @@ def write_holders(sql: Sql, service: str, changed: list[Holder]) -> None:
         "INSERT INTO {places} (service, bucket, process, held, wanted, since)"
         " VALUES (:service, :bucket, :process, :held, :wanted, :since) "
         + sql.dialect.upsert(["service", "bucket", "process"], ["held", "wanted", "since"]),
-        [asdict(holder) | {"service": service} for holder in changed],
+        [vars(holder) | {"service": service} for holder in changed],
     )
 
 

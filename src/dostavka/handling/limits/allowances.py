@@ -13,6 +13,7 @@ from dostavka.handling.limits.buckets import limit_name_of
 EARLY = 0.005
 """A start may be used this long before its time, so that a high rate needs no timer for each."""
 _RECENT = 1.0
+_BINDS_FOR = 0.25
 
 
 class Start(NamedTuple):
@@ -34,6 +35,8 @@ class Allowance:
         self.ask_at = -math.inf
         """Asking earlier is in vain: the bucket is paused, or its next start is far off."""
         self.used_at = now
+        self.bound_at = -math.inf
+        """When the limit itself last kept a message from starting."""
         self.look_at = math.inf
         """When the limiter's timer for it is set."""
 
@@ -63,12 +66,20 @@ class Allowance:
         self._counted_since = now
 
     def can_start(self, now: float) -> bool:
-        if not self.is_granted or self.running >= self.places:
+        """Ask only for a message that waits. If the limit is why it cannot, that is noted."""
+        if not self.is_granted:
             return False
-        if not self.spacing:
-            return True
-        self.drop_lapsed(now)
-        return bool(self.starts) and self.starts[0].at <= now + EARLY
+        if self.starts and self.starts[0].lapses_at < now:
+            self.drop_lapsed(now)
+        if self.running >= self.places or (self.starts and self.starts[0].at > now + EARLY):
+            self.bound_at = now
+            return False
+        return bool(self.starts) or not self.spacing
+
+    def is_binding(self, now: float) -> bool:
+        """For a message that waits: whether the limit holds it back, or has just held one back."""
+        self.can_start(now)
+        return self.ask_at > now or now - self.bound_at < _BINDS_FOR
 
     def drop_lapsed(self, now: float) -> None:
         while self.starts and self.starts[0].lapses_at < now:

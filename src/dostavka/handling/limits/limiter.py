@@ -4,6 +4,7 @@ import heapq
 import math
 
 from dostavka.handling.limits.allowances import Allowance, Allowances
+from dostavka.handling.limits.lines import Line
 from dostavka.handling.limits.reservations import HORIZON, Reservations
 from dostavka.handling.limits.throttle import Demand, Outlook, Throttle
 from dostavka.handling.presence import Presence
@@ -138,7 +139,7 @@ class Limiter:
             self._reservations.reserve(sql, demands)
         # 2. Store the messages that cannot start soon, and fetch those that can.
         with self.allowances.lock:
-            outlooks = {allowance.bucket: self._outlook(allowance) for allowance in allowances}
+            outlooks = {one.bucket: self._outlook(one) for one in allowances if self._lines_of(one.bucket)}
         for throttle in self._throttles:
             throttle.tend(sql, outlooks)
         # 3. Let the lines go on, and decide when to look again.
@@ -163,15 +164,18 @@ class Limiter:
                 roomiest = max(waiting, key=room.__getitem__)
                 if room[roomiest] <= 0 and bucket not in roomiest.lines.open:
                     for throttle in waiting:
-                        throttle.crowded_out[bucket] = None
+                        throttle.crowd_out(bucket)
                     continue
                 room[roomiest] -= 1
             for throttle in self._throttles:
-                throttle.end_crowding(bucket)
+                throttle.crowded_out.pop(bucket, None)
             served.append(allowance)
             if is_wanted or is_owed:
                 demands[allowance] = demand
         return served, demands
+
+    def _lines_of(self, bucket: str) -> list[Line]:
+        return [line for one in self._throttles if (line := one.lines.by_bucket.get(bucket))]
 
     def _demand(self, bucket: str) -> Demand:
         return sum((throttle.demand(bucket) for throttle in self._throttles), Demand())
@@ -179,19 +183,20 @@ class Limiter:
     def _outlook(self, allowance: Allowance) -> Outlook:
         now = self.allowances.clock()
         if allowance.ask_at > now and not allowance.starts:
-            return Outlook(0, 0)
+            return Outlook(0, 0, is_binding=True)
         by_rate = math.inf
         if allowance.spacing:
             by_rate = math.ceil(HORIZON / allowance.spacing / (1 + len(self._reservations.peers)))
         # How soon a place comes free is known only from how fast they have lately.
         free = max(0, allowance.places - allowance.running)
         by_places = free + allowance.recent_starts(now)
-        return Outlook(by_rate if free else min(by_rate, by_places), min(by_rate, by_places))
+        likely = min(by_rate, by_places)
+        return Outlook(by_rate if free else likely, likely, allowance.is_binding(now))
 
     def _go_on(self, allowance: Allowance) -> bool:
         """Open a bucket's lines if it can start, and set its timer. False if it is idle, and so forgotten."""
         bucket, now = allowance.bucket, self.allowances.clock()
-        lines = [line for one in self._throttles if (line := one.lines.by_bucket.get(bucket))]
+        lines = self._lines_of(bucket)
         with self.allowances.lock:
             is_unused = not lines and not allowance.running
             if is_unused and not allowance.has_unwritten_pause and now >= allowance.used_at + _LINGER:
@@ -199,7 +204,7 @@ class Limiter:
                 for throttle in self._throttles:
                     throttle.forget(bucket)
                 return False
-            can_start = allowance.can_start(now)
+            can_start = bool(lines) and allowance.can_start(now)
             times = [allowance.used_at + _LINGER if is_unused else math.inf]
             if allowance.is_short or (lines and self._reservations.lacks_places(allowance)):
                 times.append(

@@ -20,6 +20,8 @@ class Line:
     stored_from: float = math.inf
     """The number of the oldest message that waits in the database. No younger one passes it."""
     fetch_at_size: int = 0
+    is_held_back: bool = False
+    """Whether it waits for the limit itself. Otherwise it waits only for a reservation or a worker."""
 
     @property
     def has_stored(self) -> bool:
@@ -39,6 +41,8 @@ class Lines:
         self.by_bucket: dict[str, Line] = {}
         self.open: dict[str, Line] = {}
         """Those that may get a permit if they try now, in the order of their turns."""
+        self.flowing = 0
+        """How many messages are in lines that are not held back."""
         self.neighbours: list[Lines] = []
         """Those of the other subscriptions, which may share a limit with this one."""
         self.has_free_slot = has_free_slot
@@ -54,7 +58,7 @@ class Lines:
         """Take over a lane whose first message needs a permit."""
         line, first = self.line(bucket), queue[0]
         heapq.heappush(line.heads, (first.seq, first.lane))
-        line.size += len(queue)
+        self._grow(line, len(queue))
         self.queues[first.lane], self._line_of[first.lane] = queue, line
         self.open[bucket] = line
 
@@ -62,8 +66,18 @@ class Lines:
         """Add a message to a lane that is here."""
         line = self._line_of[delivery.lane]
         self.queues[delivery.lane].append(delivery)
-        line.size += 1
+        self._grow(line, 1)
         self.open[line.bucket] = line  # when it closes again, the limiter sees how long it has grown
+
+    def _grow(self, line: Line, by: int) -> None:
+        line.size += by
+        if not line.is_held_back:
+            self.flowing += by
+
+    def set_held_back(self, line: Line, is_held_back: bool) -> None:
+        if is_held_back != line.is_held_back:
+            line.is_held_back = is_held_back
+            self.flowing += -line.size if is_held_back else line.size
 
     def reopen(self, bucket: str) -> None:
         if (line := self.by_bucket.get(bucket)) is None:
@@ -121,7 +135,7 @@ class Lines:
 
     def _remove(self, lane: Lane) -> deque[Delivery]:
         queue = self.queues.pop(lane)
-        self._line_of.pop(lane).size -= len(queue)
+        self._grow(self._line_of.pop(lane), -len(queue))
         return queue
 
     def drop_if_empty(self, line: Line) -> None:
@@ -140,3 +154,4 @@ class Lines:
 
     def clear(self) -> None:
         self.by_bucket, self.open, self.queues, self._line_of = {}, {}, {}, {}
+        self.flowing = 0

@@ -107,7 +107,7 @@ class Reservations:
             offset = self._allowances.clock() - now
             others = self._holders(sql, [one.bucket for one in demands if one.all_places])
             for allowance, demand in demands.items():
-                pace, before = replace(rows[allowance.bucket]), others.get(allowance.bucket, [])
+                pace, before = Pace(**vars(rows[allowance.bucket])), others.get(allowance.bucket, [])
                 with self._allowances.lock:
                     grant = self._grant(allowance, demand, pace, before, now, offset)
                 grants.append(grant)

@@ -25,6 +25,7 @@ class Outlook:
 
     at_most: float
     likely: float
+    is_binding: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,9 +50,9 @@ class Throttle:
         partitions: Partitions,
         backlog: int,
         take_in: Callable[[Sql, list[Delivery]], object],
-        wake_dispatcher: Callable[[], object],
+        refill: Callable[[], object],
     ) -> None:
-        """`take_in` gives messages to the scheduler, as the dispatcher does with those that it reads."""
+        """`take_in` and `refill` are the dispatcher's: they schedule messages, and have it read more."""
         self.subscription = subscription
         self.scheduler = scheduler
         self.lines = scheduler.lines
@@ -63,7 +64,7 @@ class Throttle:
         self._partitions = partitions
         self._allowances = scheduler.lines.allowances
         self._take_in = take_in
-        self._wake_dispatcher = wake_dispatcher
+        self._refill = refill
         # A message in a line is still ready, so intake counts it. A line may grow to twice its length.
         self._all_lines_length = max(1, min(_LONGEST_LINE, backlog // 4))
         self._lengths: dict[str, int] = {}
@@ -82,11 +83,11 @@ class Throttle:
         """How many more lines could be served at once."""
         return self.scheduler.free_slots - len(self.lines.open)
 
-    def end_crowding(self, bucket: str) -> None:
-        if bucket in self.crowded_out:
-            del self.crowded_out[bucket]
-            if not self.crowded_out:
-                self._wake_dispatcher()  # it has read nothing meanwhile
+    def crowd_out(self, bucket: str) -> None:
+        self.crowded_out[bucket] = None
+        with self.scheduler.lock:
+            if (line := self.lines.by_bucket.get(bucket)) is not None:
+                self.lines.set_held_back(line, False)
 
     def after_job(self) -> None:
         if self.crowded_out and len(self.lines.open) <= self.subscription.concurrency // 4:
@@ -110,11 +111,13 @@ class Throttle:
                 if (line := self.lines.by_bucket.get(bucket)) is None:
                     continue
                 longest, length = self._length(bucket, outlook.at_most), self._length(bucket, outlook.likely)
-                if line.size > 2 * longest or line.has_stored:
-                    keep = longest if line.size > 2 * longest else math.inf
-                    if queues := self.lines.cut(line, keep):
-                        too_many[bucket] = [[delivery.seq for delivery in queue] for queue in queues]
-                self._lengths[bucket], line.fetch_at_size = length, length // 2
+                self.lines.set_held_back(line, outlook.is_binding)
+                is_too_long = outlook.is_binding and line.size > 2 * longest
+                keep = longest if is_too_long else math.inf
+                if (is_too_long or line.has_stored) and (queues := self.lines.cut(line, keep)):
+                    too_many[bucket] = [[delivery.seq for delivery in queue] for queue in queues]
+                self._lengths[bucket] = length if outlook.is_binding else holds.RELEASED_AT_ONCE
+                line.fetch_at_size = length // 2
                 if line.has_stored and line.size <= line.fetch_at_size and length:
                     too_few[bucket] = length - line.size
                 self.lines.drop_if_empty(line)
@@ -123,6 +126,7 @@ class Throttle:
             throttled.put(sql, self._name, too_many)
         if too_few:
             self._fetch(sql, too_few)
+        self._refill()
 
     def _length(self, bucket: str, starts: float) -> int:
         """In messages, since a batch takes many with each start."""
