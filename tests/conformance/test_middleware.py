@@ -4,8 +4,6 @@ import contextlib
 import threading
 from contextvars import ContextVar
 
-import pytest
-
 from dostavka import Command, Refusal, Reject, Retry, Router, operations
 from tests.stacks import Async
 from tests.waiting import until
@@ -143,30 +141,3 @@ def test_a_tenant_follows_a_chain_through_delays_retries_replays_batches_and_ref
     )
     assert sorted(headers_seen, key=lambda one: one["tenant"]) == [sent[0]] * 3 + [sent[1]] * 3
     assert all(signed == {name} for name, signed in batches)
-
-
-def test_middleware_sees_a_commit_fail_while_a_backlog_drains(world):
-    """With no middleware, such a commit's answer is read only after the thread's next message."""
-    if world.stack.dialect != "postgresql":
-        pytest.skip("needs a deferred constraint")
-    catalog, outcomes = world.service("catalog"), {}
-    world.query(catalog, "ALTER TABLE effects ADD UNIQUE (n) DEFERRABLE INITIALLY DEFERRED")
-    world.query(catalog, "INSERT INTO effects (n) VALUES (5), (15), (25)")
-
-    def note_outcome(ctx):
-        try:
-            yield
-        except Exception as error:
-            outcomes[ctx.message.n] = "unique" in str(error) and "refused"
-        else:
-            outcomes[ctx.message.n] = "committed"
-
-    use(world, catalog, note_outcome)
-    world.on(catalog, Step, retry=Retry(attempts=1))(record)
-    world.start(catalog, only="relay")
-    world.publish(catalog, *[Step(key=f"k{n}", n=n) for n in range(30)])
-    world.start(catalog, only="handlers")
-
-    world.wait_dead(catalog, 3)
-    until(lambda: len(outcomes) == 30)
-    assert outcomes == {n: "refused" if n % 10 == 5 else "committed" for n in range(30)}

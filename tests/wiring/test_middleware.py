@@ -299,3 +299,31 @@ def test_middleware_sees_the_errors_of_all_commit_hooks():
 
     assert deliver(catalog, Step(key="a", n=0)) == []
     assert seen == [ZeroDivisionError, KeyError]
+
+
+@on("postgresql", "asyncpg", "django_postgresql")
+def test_middleware_sees_a_commit_fail_while_a_backlog_drains(world):
+    """With no middleware, such a commit's answer is read only after the thread's next message."""
+    catalog, outcomes = world.service("catalog"), {}
+    world.query(catalog, "ALTER TABLE effects ADD UNIQUE (n) DEFERRABLE INITIALLY DEFERRED")
+    world.query(catalog, "INSERT INTO effects (n) VALUES (5), (15), (25)")
+
+    @catalog.use
+    @contextmanager
+    def note_outcome(ctx):
+        try:
+            yield
+        except Exception as error:
+            outcomes[ctx.message.n] = "unique" in str(error) and "refused"
+        else:
+            outcomes[ctx.message.n] = "committed"
+
+    world.on(catalog, Step, retry=ONCE)(record)
+    world.start(catalog, only="relay")
+    world.publish(catalog, *[Step(key=f"k{n}", n=n) for n in range(30)])
+    until(lambda: world.count(catalog, "inbox") == 30)
+    world.start(catalog, only="handlers")
+
+    world.wait_dead(catalog, 3)
+    until(lambda: len(outcomes) == 30)
+    assert outcomes == {n: "refused" if n % 10 == 5 else "committed" for n in range(30)}
