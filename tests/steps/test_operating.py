@@ -112,3 +112,30 @@ def test_forget_erases_results_except_those_that_an_unhandled_message_needs(worl
     operations.discard(catalog, operations.ALL)
     assert not operations.forget(ANN, catalog).kept
     assert results(world, catalog) == ["bob"]
+
+
+@on_stacks(named("postgresql", "mysql", "sqlite"), always=("sqlite",))
+def test_results_and_keys_follow_their_message_through_a_rename(world):
+    providers = Providers()
+
+    def version(subscription):
+        catalog = world.service("catalog")
+
+        @world.on(catalog, Step, subscription=subscription, retry=ONCE)
+        def handle(event, ctx, work):
+            ctx.step("charge", providers("charge"))
+            ctx.step("label", lambda key: providers("label")(key) and 1 / (subscription == "new"))
+            record(event, ctx, work)
+
+        return catalog
+
+    old, new = version("old"), version("new")
+    with start_with(world, old, [Step(key="a", n=1)]):
+        until(lambda: dead(old))
+    new.setup()
+    operations.rename(new, "old", "new")
+    world.start(new)
+    operations.replay(new, operations.ALL)
+    world.expect(new, {"a": [1]}, "new")
+    assert providers.names == ["charge", "label", "label"]
+    assert len(set(providers.calls)) == 2

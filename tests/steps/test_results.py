@@ -9,7 +9,7 @@ from decimal import Decimal
 import pytest
 from pydantic import BaseModel, ConfigDict
 
-from dostavka import Command, Retry, operations
+from dostavka import Command, Retry, RetryAfter, operations
 from dostavka.errors import ContractError, StepError, TransactionError
 from dostavka.testing import Harness
 from tests.isolation.support import on_stacks
@@ -251,3 +251,19 @@ def test_hostile_mode_crashes_after_each_step_and_spends_no_attempt(world):
     assert providers.names == [int(one.name) for one in reception.steps] == list(range(12))
     assert world.effects(billing) == {"a": [1]}
     assert world.query(billing, "SELECT * FROM dostavka_steps") == []
+
+
+def test_a_step_that_asks_to_wait_repeats_no_earlier_one(new_service):
+    billing, providers = new_service("billing"), Providers()
+
+    def label(key):
+        if providers("label")(key) == {"call": 2}:
+            raise RetryAfter(30)
+
+    @billing.on(Step, retry=Retry(attempts=1))
+    def handle(event, ctx):
+        ctx.step("charge", providers("charge"))
+        ctx.step("label", label)
+
+    assert handle_once(billing) == []
+    assert providers.names == ["charge", "label", "label"]

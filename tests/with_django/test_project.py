@@ -59,7 +59,7 @@ class Project(TestCase):
 
         def announce(event, ctx):
             transaction.on_commit(lambda: called.append(event.order_id), service.database.alias)
-            assert event.order_id == 1
+            assert ctx.step("look up", lambda key: event.order_id) == 1
 
         service.on(OrderPlaced)(announce)
         with Harness(service) as harness:
@@ -67,6 +67,8 @@ class Project(TestCase):
             place(2)
             harness.drain(raising=False)
             self.assertEqual(harness.published(InvoiceIssued), [InvoiceIssued(order_id=1)])
+            results = service.database.connection().run(lambda sql: sql.column("SELECT result FROM {steps}"))
+            self.assertEqual(sorted(results), ["1", "2"])  # also that of the attempt which was rolled back
         self.assertEqual(([one.order_id for one in Invoice.objects.all()], called), ([1], [1]))
         Publishing.test_it_needs_a_block(self)
 

@@ -42,7 +42,8 @@ def find(sql: Sql, subscription: str, step: StepAddress) -> str | None:
 def add(sql: Sql, result: StepResult, at: float | None = None) -> None:
     """Insert a result. It fails if the step has one, and does nothing if the message's receipt has gone."""
     sql.run(
-        "INSERT INTO {steps} (subscription, received_at, seq, name, at, attempt, ordinal, result)"
+        f"{sql.dialect.claiming(sql)}INSERT INTO {{steps}}"
+        " (subscription, received_at, seq, name, at, attempt, ordinal, result)"
         " SELECT r.subscription, r.at, r.seq, :name, coalesce(:at, {now}), :attempt, :ordinal, :text"
         # By id too, since after a failover a number may belong to another message.
         " FROM {receipts} r WHERE r.id = :id AND r.source = :source AND r.seq = :seq",

@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
+from datetime import datetime
 from typing import assert_type
 
 from django.db import connection, connections
@@ -145,3 +146,34 @@ def sign(publication: Publication) -> None:
 
 @service.on_dead_letter
 def alert(letter: DeadLetterDetail) -> None: ...
+
+
+async def look_up(key: str) -> int:
+    return len(key)
+
+
+@service.on(Packed)
+def with_steps(event: Packed, ctx: Context[Session]) -> None:
+    assert_type(ctx.step("count", lambda key: len(key)), int)
+    ctx.step("count", lambda: 1)  # wrong
+
+
+@service.on(Packed)
+async def with_awaited_steps(event: Packed, ctx: Context[AsyncSession]) -> None:
+    assert_type(await ctx.step("count", look_up), int)
+    ctx.step("count", look_up)  # wrong
+
+
+@service.on(Packed)
+async def with_steps_and_a_bare_context(event: Packed, ctx: Context) -> None:
+    await ctx.step("count", look_up)
+    await ctx.step("length", lambda key: len(key))
+
+
+@router.schedule("0 3 * * *", tz="Europe/Berlin")
+def nightly(at: datetime) -> Paid:
+    return Paid(amount=at.day)
+
+
+@router.schedule("0 3 * * *")  # wrong
+def with_no_message(at: datetime) -> None: ...
