@@ -2,12 +2,14 @@
 
 from sqlalchemy.orm import Session
 
-from . import shop, worker
+from . import pickups, shop, worker
 from .settings import engine
 
 worker.Base.metadata.create_all(engine)
 worker.service.setup()
 shop.service.setup()
+pickups.Base.metadata.create_all(engine)
+pickups.service.setup()
 
 with Session(engine) as session, session.begin():
     session.merge(worker.Parcel(id="P17", address="12 Quince Lane, Exampleton", grams=1200))

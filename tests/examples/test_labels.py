@@ -4,12 +4,17 @@ import contextlib
 import itertools
 import json
 import os
+import re
 import secrets
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from urllib.error import HTTPError
 from urllib.parse import urlsplit
+from urllib.request import Request, urlopen
 
+import pika
 import pytest
 from sqlalchemy import create_engine, text
 
@@ -27,7 +32,7 @@ class Site(contextlib.ExitStack):
         self.namespace, self.folder = f"test{secrets.token_hex(6)}", folder
         url = servers.create_database(postgres)
         self.callback(servers.drop_database, url)
-        queues = [f"{self.namespace}.{name}" for name in ("labels", "shop.dostavka-answers")]
+        queues = [f"{self.namespace}.{name}" for name in ("labels", "pickups", "shop.dostavka-answers")]
         self.callback(servers.forget_namespace, rabbitmq, self.namespace, queues)
         self.engine = create_engine(url)
         self.callback(self.engine.dispose)
@@ -158,3 +163,40 @@ def test_an_unknown_version_is_set_aside_by_name_until_a_worker_has_learnt_it(si
     assert upgraded.wait(60) == 0
     assert site.labels("V1") == ["label-V1-v1", "label-V1-v2"]
     assert site.query("SELECT text FROM labels WHERE command_id = 'label-V1-v1'")[0].endswith("10.00")
+
+
+def test_pickups_keep_to_the_carriers_quota_and_book_each_parcel_once(site):
+    site.settings["CARRIER_URL"] = "http://127.0.0.1:0"
+    carrier = site.start("examples.labels.carrier")
+    url = site.settings["CARRIER_URL"] = until(lambda: re.search(r"http://\S+", carrier.log.read_text()), 60)[
+        0
+    ]
+    # The other tests' labels wait for a pickup too, and would only make this one slow.
+    with pika.BlockingConnection(pika.URLParameters(site.settings["BROKER_URL"])) as connection:
+        connection.channel().queue_purge(f"{site.namespace}.pickups")
+    # The first write of this parcel's pickup fails, after the carrier has been called.
+    site.query("CREATE SEQUENCE tries")
+    site.query(
+        "ALTER TABLE pickups ADD CHECK (CASE WHEN parcel_id = 'C0' THEN nextval('tries') > 1 ELSE true END)"
+    )
+    pickups = site.start("dostavka", "run", "examples.labels.pickups:service")
+    until(lambda: "is running" in pickups.log.read_text(), 60)
+
+    def use_up_the_quota():
+        request = Request(f"{url}/pickups", b'{"parcel_id": "other"}', {"Idempotency-Key": "other"})
+        with contextlib.suppress(HTTPError), urlopen(request):
+            pass
+
+    parcels = [f"C{number}" for number in range(12)]
+    for parcel in parcels:
+        site.parcel(parcel)
+    site.send(*map(command, parcels))
+    deferred = "SELECT count(*) FROM dostavka_journal WHERE event = 'deferred'"
+    with ThreadPoolExecutor(5) as others:
+        until(lambda: [*others.map(lambda _: use_up_the_quota(), range(5))] and site.query(deferred)[0], 60)
+
+    booked = "SELECT parcel_id FROM pickups WHERE parcel_id LIKE 'C%'"
+    until(lambda: sorted(site.query(booked)) == sorted(parcels), 60, pickups.log.read_text)
+    assert sorted(re.findall(r"booked (C\d+)", carrier.log.read_text())) == sorted(parcels)
+    spent = "SELECT attempt FROM dostavka_journal WHERE subscription LIKE '%pickups' AND event <> 'deferred'"
+    assert site.query(spent) == [1]

@@ -6,7 +6,7 @@ import time
 import pytest
 
 from dostavka import Limit, RetryAfter, operations
-from dostavka.store import inbox, limits, throttled
+from dostavka.store import fills, inbox, limits, throttled
 from dostavka.store.records import State
 from tests.limits.support import Call, calls, in_order, most_within, store_calls
 from tests.stacks import ASYNC
@@ -88,6 +88,30 @@ def test_stored_messages_go_on_in_order_when_a_deploy_changes_the_limit(new_worl
     world.start(new)
     world.expect(new, in_order(10, 3))
     assert rows(world, new, "throttled") == 0
+
+
+def test_history_that_is_put_ahead_of_a_throttled_message_runs_first(world):
+    old, new = world.service("carrier"), world.service("carrier")
+
+    @world.on(old, Call, limit=Limit(name="api"))
+    def refuse(call, ctx, work):
+        raise RetryAfter(3600, pause_limit=True)
+
+    world.on(new, Call, limit=Limit(name="api"))(record)
+    runtime = world.start(old)
+    world.publish(old, Call(key="a", n=1))
+    until(lambda: operations.retry_now(old, operations.ALL) and world.count(old, "inbox", State.THROTTLED))
+    runtime.stop()
+
+    store_calls(new, ["a"])
+    connection = new.database.connection()
+    (history_at,) = world.query(new, "SELECT max(received_at) FROM dostavka_inbox")[0]
+    world.query(new, "UPDATE dostavka_inbox SET received_at = :at WHERE state <> 0", at=history_at + 1)
+    connection.run(fills.put_live_last, new.full_name, history_at + 0.5, [])
+    operations.resume(new)
+    world.start(new)
+    world.expect(new, {"a": [0, 1]})
+    until(lambda: rows(world, new, "throttled") == rows(world, new, "holds") == 0)
 
 
 def test_a_restart_forgets_neither_the_last_start_nor_a_place(world):

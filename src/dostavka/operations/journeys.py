@@ -78,8 +78,8 @@ class Step:
 
     Attributes:
         at: When it happened, by the clock of that place's database.
-        event: committed, confirmed, received, step, attempt, replayed, released, retried, discarded, refused,
-            handled or caused.
+        event: committed, confirmed, received, step, attempt, deferred, replayed, released, retried,
+            discarded, refused, handled or caused.
         place: A service's name for what its outbox did; otherwise a subscription's.
         text: The event in words.
         traceback: That of a failed attempt.

@@ -374,7 +374,9 @@ def pause(service: Declaration, *subscriptions: str, by: str = "the application"
 
 
 def resume(service: Declaration, *subscriptions: str, by: str = "the application") -> list[str]:
-    """Go on handling after a pause, and end any slow-down of a failing handler. Returns the subscriptions' names.
+    """Go on handling after a pause. Returns the subscriptions' names.
+
+    It also ends any slow-down of a failing handler, and any pause that `RetryAfter` has put on a limit.
 
     Args:
         service: The service.

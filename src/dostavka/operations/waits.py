@@ -28,8 +28,8 @@ class Wait:
     """Why a message is not done yet.
 
     Attributes:
-        state: dead, held, paused, no_worker, no_relay, unrouted, scheduled, retrying, tripped, stalled, blocked,
-            running, queued, in_transit or missed.
+        state: dead, held, paused, no_worker, no_relay, unrouted, scheduled, retrying, deferred, throttled,
+            tripped, stalled, blocked, running, queued, in_transit or missed.
         why: The same in words.
         service: The service that APP stands for in `fix`.
         fix: The command that sets it going. None if it will go on by itself.
