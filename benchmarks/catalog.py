@@ -70,6 +70,11 @@ STACKS = {
         "Dostavka, SQLite as transport", "library", 10_000, broker=False, database="sqlite"
     ),
     "dostavka-processor": Stack("Dostavka, stateful processor", "processor", 30_000),
+    "dostavka-middleware": Stack("Dostavka, three empty middlewares", "library", 14_000, {"middlewares": 3}),
+    "dostavka-limit": Stack(
+        "Dostavka, a limit that does not bind", "library", 14_000, {"handler": "limited"}
+    ),
+    "dostavka-step": Stack("Dostavka, one step", "library", 6000, {"handler": "stepping"}),
     "dostavka-telemetry": Stack("Dostavka, metrics and every span", "observed", 9000),
     "limit": Stack("Limit: raw frames, no inbox", "limit", 100_000),
 }

@@ -191,7 +191,7 @@ SCENARIOS = {
         "What a feature costs a Core handler, local database",
         "events/s",
         [drain],
-        ("dostavka", "dostavka-telemetry"),
+        ("dostavka", "dostavka-middleware", "dostavka-limit", "dostavka-step", "dostavka-telemetry"),
     ),
     "large-bodies": Scenario(
         "Events of 50 KB, local database", "events/s", [large_bodies], (*PAIR, "dostavka-batch"), rounds=1

@@ -65,6 +65,10 @@ def against_fastest_rival(cases: dict) -> float:
     return median(cases["dostavka"]) / max(median(cases[name]) for name in ORDERED_RIVALS)
 
 
+def step_cost(cases: dict) -> float:
+    return 1e6 / median(cases["dostavka-step"]) - 1e6 / median(cases["dostavka"])
+
+
 def latency_p99(cases: dict) -> float:
     return statistics.median(run["p99"] for run in cases["dostavka"])
 
@@ -91,6 +95,9 @@ TARGETS = [
     Target("remote", "Remote: Core handler / fastest rival in order", against_fastest_rival, 4, 8),
     Target("drain", "Local: Core handler / fastest rival in order", against_fastest_rival, 4, 8),
     Target("drain", "Batch handler / limit", ratio("dostavka-batch", "limit"), None, 0.75),
+    Target("features", "Three empty middlewares / none", ratio("dostavka-middleware", "dostavka"), 0.95, 1),
+    Target("features", "A limit that does not bind / none", ratio("dostavka-limit", "dostavka"), 0.9, 1),
+    Target("features", "What a step adds to a message", step_cost, None, None, " µs"),
     Target("features", "Metrics and every span / none", ratio("dostavka-telemetry", "dostavka"), 0.8, 0.9),
     Target("processes", "8 processes / 1, Core handler", EIGHT_AGAINST_ONE, 0.8, None),
     Target("processes-waiting", "8 processes / 1, handlers that wait 5 ms", EIGHT_AGAINST_ONE, 3.5, None),

@@ -2,11 +2,13 @@
 
 import time
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from sqlalchemy import create_engine, text
 
 from benchmarks import tally
-from dostavka import Context, Retry, Service
+from dostavka import Context, Limit, Retry, Service
 
 from .common import WAIT, OrderChanged, consumer_settings, engine, fill, job, publish, relay, run, sender
 from .models import Change, Tally
@@ -30,6 +32,16 @@ def failing(event: OrderChanged, ctx: Context) -> None:
     core(event, ctx)
     if ctx.attempt == 1 and zlib.crc32(f"{event.key} {event.number}".encode()) % 10 == 0:
         raise ConnectionError("one message in ten fails once")
+
+
+def stepping(event: OrderChanged, ctx: Context) -> None:
+    ctx.step("call", lambda key: {"id": key})
+    core(event, ctx)
+
+
+@contextmanager
+def empty_middleware(ctx: Context) -> Iterator[None]:
+    yield
 
 
 def orm(event: OrderChanged, ctx: Context) -> None:
@@ -56,6 +68,8 @@ HANDLERS = {
     "core": (core, {}),
     # The default first pause, a second, would be most of what is measured.
     "failing": (failing, {"retry": Retry(delay=0.01)}),
+    "limited": (core, {"limit": Limit(rate=100_000, running=1000)}),
+    "stepping": (stepping, {}),
     "orm": (orm, {}),
     "orm-update": (orm_update, {}),
     "batch": (batch, {}),
@@ -63,6 +77,8 @@ HANDLERS = {
 handler, options = HANDLERS[job.options.get("handler", "core")]
 declare = receiver.on_batch if handler is batch else receiver.on
 declare(OrderChanged, **options)(handler)
+for _ in range(job.options.get("middlewares", 0)):
+    receiver.use(empty_middleware)
 
 
 def prepare():
