@@ -63,8 +63,12 @@ def to_add(sql: Sql, service: Declaration, subscription: Subscription) -> set[st
 
 
 def unmark_wanted(sql: Sql, service: Declaration) -> None:
+    still_bound = recorded(sql, service)
     for bound in wanted(service) & retiring(sql, service):
-        queues.unmark_retiring(sql, *bound)
+        if bound in still_bound:
+            queues.unmark_retiring(sql, *bound)
+        else:
+            queues.forget_retiring(sql, *bound)
 
 
 def retire_unwanted(service: Declaration, connection: LibraryConnection) -> None:
@@ -101,8 +105,12 @@ def remove_expired(service: Declaration, connection: LibraryConnection) -> None:
 
 
 def abandoned(sql: Sql, service: Declaration) -> set[Bound]:
-    """The retiring bindings that no live process handles."""
-    found = retiring(sql, service)
+    """The bindings that a `setup` has marked, and that no live process handles.
+
+    A mark that was taken away counts too. An old pod's `setup` does that after a handler has been dropped for
+    good, and the type's messages would otherwise hold their keys for a worker that never comes.
+    """
+    found = {Bound(*row) for row in queues.ever_retiring(sql, service.full_name)}
     if not found:
         return found
     for silence, report in registry.processes(sql, service.full_name).values():

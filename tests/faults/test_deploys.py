@@ -57,6 +57,30 @@ def test_a_dropped_handlers_messages_hold_no_key_and_wait_for_a_rollback(world, 
     world.expect(old, {"a": [*range(1, 40, 2), *range(0, 40, 2)]})
 
 
+def test_an_old_setup_after_a_handler_was_dropped_blocks_no_key(world):
+    shop, old, new = world.service("shop"), world.subscriber("catalog", Step, Other), world.subscriber()
+    old.setup()
+    world.start(shop, new)
+
+    old.setup()
+    world.publish(shop, *mixed(20))
+
+    world.expect(new, {"a": list(range(1, 20, 2))}, timeout=15)
+    world.wait_dead(new, 10)
+
+
+def test_a_binding_that_setup_wants_again_never_expires_until_it_is_marked_again(world):
+    old, new = world.subscriber("catalog", Step, Other), world.subscriber()
+    for service in (old, new, old):
+        service.setup()
+    world.query(new, "UPDATE dostavka_retiring SET handled_at = handled_at - 8 * 86400")
+
+    assert topology.setup(old).retiring == []
+    changes = topology.setup(new)
+
+    assert ([one.routing_key for one in changes.retiring], changes.removed) == (["test.other"], [])
+
+
 def test_a_retiring_type_keeps_its_order_while_any_process_handles_it(world):
     shop, old, new = world.service("shop"), world.subscriber("catalog", Step, Other), world.subscriber()
     world.start(shop, old)

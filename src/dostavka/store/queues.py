@@ -30,14 +30,25 @@ def retiring(sql: Sql, service: str, unhandled_for: float | None = None) -> list
     """The subscription and route of each binding that `setup` has marked, or of those unhandled for so long."""
     return sql.rows(
         "SELECT r.subscription, r.route FROM {retiring} r JOIN {subscriptions} s ON s.name = r.subscription"
-        " WHERE s.service = :service"
+        " WHERE s.service = :service AND r.is_wanted_again = 0"
         + ("" if unhandled_for is None else " AND r.handled_at < {now} - :seconds"),
         service=service,
         seconds=unhandled_for,
     )
 
 
+def ever_retiring(sql: Sql, service: str) -> list[Row]:
+    """As `retiring`, with the bindings whose mark a later `setup` has taken away."""
+    return sql.rows(
+        "SELECT r.subscription, r.route FROM {retiring} r JOIN {subscriptions} s ON s.name = r.subscription"
+        " WHERE s.service = :service",
+        service=service,
+    )
+
+
 def mark_retiring(sql: Sql, name: str, route: str) -> None:
+    """A binding that is marked already keeps its date."""
+    sql.run(f"DELETE FROM {{retiring}} WHERE {_BINDING} AND is_wanted_again = 1", name=name, route=route)
     sql.run(
         "INSERT INTO {retiring} (subscription, route, handled_at) VALUES (:name, :route, {now}) "
         + sql.dialect.upsert(["subscription", "route"]),
@@ -47,6 +58,10 @@ def mark_retiring(sql: Sql, name: str, route: str) -> None:
 
 
 def unmark_retiring(sql: Sql, name: str, route: str) -> None:
+    sql.run(f"UPDATE {{retiring}} SET is_wanted_again = 1 WHERE {_BINDING}", name=name, route=route)
+
+
+def forget_retiring(sql: Sql, name: str, route: str) -> None:
     sql.run(f"DELETE FROM {{retiring}} WHERE {_BINDING}", name=name, route=route)
 
 
@@ -57,7 +72,8 @@ def note_handled(sql: Sql, name: str, route: str) -> None:
 def unbind_if_retiring(sql: Sql, name: str, route: str) -> None:
     """A `setup` may have taken the mark away just now. The next declaration then binds the queue again."""
     sql.run(
-        f"DELETE FROM {{bindings}} WHERE {_BINDING} AND EXISTS (SELECT 1 FROM {{retiring}} WHERE {_BINDING})",
+        f"DELETE FROM {{bindings}} WHERE {_BINDING}"
+        f" AND EXISTS (SELECT 1 FROM {{retiring}} WHERE {_BINDING} AND is_wanted_again = 0)",
         name=name,
         route=route,
     )

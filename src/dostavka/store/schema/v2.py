@@ -65,6 +65,7 @@ TABLES = (
         subscription name NOT NULL
         route route NOT NULL
         handled_at time NOT NULL
+        is_wanted_again small NOT NULL DEFAULT 0
         """,
         key="subscription, route",
     ),
