@@ -1,9 +1,12 @@
 # Needs only make and Python 3.11 or later. Each target builds the environment it runs in.
 PYTHON ?= python3
 OLDEST_PYTHON ?= python3.11
-NEWEST_PYTHON ?= python3.13
+NEWEST_PYTHON ?= python3.14
 WORKERS ?= 5
 VENV ?= .venv
+PYTEST_OPTIONS = -n $(WORKERS) --dist worksteal -o tmp_path_retention_policy=failed
+MATRIX_EXTRAS = all,psycopg2
+MATRIX_TOOLS = alembic fastapi httpx hypothesis pytest pytest-timeout pytest-xdist sqlmodel
 DEMO_EXTRAS = postgres,rabbitmq,console
 
 # $(call install,PYTHON,PIP ARGUMENTS) fills the environment whose stamp file is the target.
@@ -19,12 +22,12 @@ endef
 python = PATH="$(CURDIR)/$(1)/bin:$$PATH" $(1)/bin/python
 served = $(call python,$(1)) -m tests.servers -- $(1)/bin/python
 
-.PHONY: test lint docs demo chaos bench matrix matrix-oldest matrix-newest
+.PHONY: test lint docs demo chaos bench matrix matrix-oldest matrix-pinned matrix-newest
 
 test: $(VENV)/.installed
 	@# Tests start hundreds of interpreters, and under PYTHONDONTWRITEBYTECODE each would compile these anew.
 	@$(VENV)/bin/python -m compileall -q src tests examples
-	$(call served,$(VENV)) -m pytest -n $(WORKERS) --dist worksteal -o tmp_path_retention_policy=failed $(ARGS)
+	$(call served,$(VENV)) -m pytest $(PYTEST_OPTIONS) $(ARGS)
 
 lint: $(VENV)/.installed
 	$(VENV)/bin/ruff check .
@@ -46,10 +49,22 @@ chaos: $(VENV)/.installed
 bench: $(VENV)/.installed
 	$(call python,$(VENV)) -m benchmarks $(ARGS)
 
-matrix: matrix-oldest matrix-newest
+# $(call leg,ENVIRONMENT,RABBITMQ,POSTGRESQL,MYSQL) starts servers of those releases, whatever others are exported.
+# With no release of MySQL it starts the system's MariaDB.
+leg = DOSTAVKA_TEST_RABBITMQ= DOSTAVKA_TEST_POSTGRES= DOSTAVKA_TEST_MYSQL= \
+	DOSTAVKA_TEST_RABBITMQ_RELEASE=$(2) DOSTAVKA_TEST_POSTGRES_RELEASE=$(3) DOSTAVKA_TEST_MYSQL_RELEASE=$(4) \
+	$(call served,$(1)) -m tests.matrix $(PYTEST_OPTIONS) $(ARGS)
 
-matrix-oldest matrix-newest: matrix-%: .venv-%/.installed
-	$(call served,.venv-$*) -m pytest -n $(WORKERS) $(ARGS)
+matrix: matrix-oldest matrix-pinned matrix-newest
+
+matrix-oldest: .venv-oldest/.installed
+	$(call leg,.venv-oldest,3.10,15,)
+
+matrix-pinned: $(VENV)/.installed
+	$(call leg,$(VENV),4.0,13,)
+
+matrix-newest: .venv-newest/.installed
+	$(call leg,.venv-newest,4.3,18,9.7)
 
 $(VENV)/.installed: pyproject.toml constraints.txt
 	$(call install,$(PYTHON),-c constraints.txt -e '.[dev]')
@@ -57,10 +72,11 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 .venv-demo/.installed: pyproject.toml constraints.txt
 	$(call install,$(PYTHON),-c constraints.txt -e '.[$(DEMO_EXTRAS)]' fastapi httpx rich uvicorn)
 
+# A newer FastAPI would refuse the oldest Starlette.
 .venv-oldest/.installed: pyproject.toml
-	$(call install,$(OLDEST_PYTHON),-e '.[dev]' sqlalchemy==2.0.38 pika==1.3.2)
+	$(call install,$(OLDEST_PYTHON),-e '.[$(MATRIX_EXTRAS)]' $$($(OLDEST_PYTHON) tests/matrix/oldest.py) $(MATRIX_TOOLS) 'fastapi<0.116')
 
 # Upgraded on every run, since "newest" changes without any file changing.
 .PHONY: .venv-newest/.installed
 .venv-newest/.installed:
-	$(call install,$(NEWEST_PYTHON),--upgrade -e '.[dev]' sqlalchemy pika)
+	$(call install,$(NEWEST_PYTHON),--upgrade --upgrade-strategy eager -e '.[$(MATRIX_EXTRAS)]' $(MATRIX_TOOLS))

@@ -55,19 +55,19 @@ def url_of(variable, kind):
 @pytest.fixture(scope="session")
 def postgres():
     """The admin URL of the PostgreSQL that all tests share. A test that breaks a server starts its own."""
-    with url_of("DOSTAVKA_TEST_POSTGRES", servers.Postgres) as url:
+    with url_of("DOSTAVKA_TEST_POSTGRES", servers.chosen("postgres")) as url:
         yield url
 
 
 @pytest.fixture(scope="session")
 def mariadb():
-    with url_of("DOSTAVKA_TEST_MYSQL", servers.MariaDB) as url:
+    with url_of("DOSTAVKA_TEST_MYSQL", servers.chosen("mysql")) as url:
         yield url
 
 
 @pytest.fixture(scope="session")
 def rabbitmq(pytestconfig):
-    with url_of("DOSTAVKA_TEST_RABBITMQ", servers.RabbitMQ) as url:
+    with url_of("DOSTAVKA_TEST_RABBITMQ", servers.chosen("rabbitmq")) as url:
         pytestconfig.stash[BROKER] = url
         yield url
 

@@ -11,6 +11,7 @@ import click
 from tests.chaos.faults import KINDS
 from tests.chaos.run import Plan, run
 from tests.chaos.sabotage import REMOVALS
+from tests.servers.chosen import RELEASES
 from tests.stacks import STACKS
 
 SOME = click.IntRange(min=1)
@@ -22,13 +23,20 @@ SOME = click.IntRange(min=1)
 @click.option("--seed", default=Plan.seed, help="Fixes the faults and their places in the traffic.")
 @click.option("--stack", default=Plan.stack, type=click.Choice([stack.name for stack in STACKS]))
 @click.option("--transport", default=Plan.transport, type=click.Choice(["rabbitmq", "database"]))
+@click.option("--rabbitmq", default=Plan.rabbitmq, type=click.Choice(list(RELEASES["rabbitmq"])))
+@click.option("--nodes", default=Plan.nodes, type=SOME, help="The size of the broker's cluster.")
 @click.option("--relays", default=Plan.relays, type=SOME)
-@click.option("--workers", default=Plan.workers, type=SOME)
+@click.option("--workers", default=Plan.workers, type=SOME, help="How many run at first.")
 @click.option("--writers", default=Plan.writers, type=SOME)
 @click.option("--keys", default=Plan.keys, type=SOME)
 @click.option("--batch", is_flag=True, help="Give one of the two message types a batch handler.")
 @click.option(
-    "--kind", "kinds", multiple=True, default=Plan.kinds, type=click.Choice(list(KINDS)), show_default="all"
+    "--kind",
+    "kinds",
+    multiple=True,
+    default=Plan.kinds,
+    type=click.Choice(list(KINDS)),
+    show_default="the usual",
 )
 @click.option("--stretch", default=Plan.stretch, help="Multiply the length of every fault.")
 @click.option("--sabotage", type=click.Choice(list(REMOVALS)), help="Remove the safeguard against this.")

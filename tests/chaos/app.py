@@ -28,6 +28,17 @@ class Debited(Event, type="account.debited", key="account"):
     mood: str
 
 
+class Noted(Event, type="account.noted", key="account"):
+    """Only one of the consumer's two releases handles it. It shares its keys with the others."""
+
+    account: str
+    token: str
+
+
+def keep_note(event, ctx, work):
+    work.execute("INSERT INTO kept_notes (token) VALUES (:token)", token=event.token)
+
+
 def apply(event, ctx, work):
     work.execute(
         "INSERT INTO effects (account, token, part) VALUES (:account, :token, :part)",
@@ -62,3 +73,5 @@ if service.name == "consumer":
         service.on_batch(Debited, retry=RETRY)(STACK.handler(apply_all))
     else:
         service.on(Debited, retry=RETRY)(STACK.handler(apply))
+    if SETTINGS["handles_notes"]:
+        service.on(Noted, retry=RETRY)(STACK.handler(keep_note))

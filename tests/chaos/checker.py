@@ -2,6 +2,9 @@
 
 A row of `facts` is one committed change of an account, told in `parts` messages. Its `version` was taken
 under the account's row lock, so versions are the commit order. A row of `effects` is one handled message.
+
+A row of `notes` is a message whose handler comes and goes, and `kept_notes` has its effect. It may be overtaken
+while nothing handles it, so each note counts as an account of its own.
 """
 
 from dataclasses import dataclass, field
@@ -57,7 +60,8 @@ def compare(facts, effects):
 def check(producer, consumer):
     """Judge two databases, given as SQLAlchemy engines."""
     with producer.connect() as one, consumer.connect() as other:
-        return compare(
-            one.execute(text("SELECT account, token, version, parts FROM facts")).all(),
-            other.execute(text("SELECT account, token, part FROM effects ORDER BY id")).all(),
-        )
+        facts = one.execute(text("SELECT account, token, version, parts FROM facts")).all()
+        facts += one.execute(text("SELECT token, 'note', 1, 1 FROM notes")).all()
+        effects = other.execute(text("SELECT account, token, part FROM effects ORDER BY id")).all()
+        effects += other.execute(text("SELECT token, 'note', 0 FROM kept_notes")).all()
+    return compare(facts, effects)

@@ -3,7 +3,6 @@
 import contextlib
 import math
 import secrets
-import signal
 import threading
 import time
 from collections import Counter
@@ -12,25 +11,29 @@ from dataclasses import dataclass, field
 from sqlalchemy.exc import DBAPIError
 
 from tests.chaos import checker, faults
-from tests.chaos.faults import KINDS
-from tests.chaos.fleet import Member
+from tests.chaos.faults import USUAL
+from tests.chaos.fleet import Fleet
 from tests.chaos.site import Site
-from tests.stacks import STACKS
+
+DEPLOY_SECONDS = 8
 
 
 @dataclass(frozen=True)
 class Plan:
-    messages: int = 200_000
-    faults: int = 100
+    messages: int = 1_000_000
+    faults: int = 1000
     seed: int = 1
     stack: str = "postgresql"
     transport: str = "rabbitmq"
+    rabbitmq: str | None = "4.3"
+    """The broker's release. None is the one that the other tests start."""
+    nodes: int = 3
     relays: int = 3
     workers: int = 3
     writers: int = 3
     keys: int = 1000
     batch: bool = False
-    kinds: tuple = tuple(KINDS)
+    kinds: tuple = USUAL
     victim: str | None = None
     stretch: float = 1.0
     """Multiplies the length of every fault."""
@@ -74,10 +77,9 @@ class Halt(Exception):
 
 def run(plan, folder, say=print, namespace=None, lent=None):
     """The logs of every process and of the faults stay in `folder`."""
-    dialect = next(stack.dialect for stack in STACKS if stack.name == plan.stack)
     namespace = namespace or f"chaos{secrets.token_hex(4)}"
     with contextlib.ExitStack() as cleanup:
-        site = Site(dialect, plan.transport == "rabbitmq", namespace, folder, cleanup, lent)
+        site = Site(plan, namespace, folder, cleanup, lent)
         return Run(plan, site, folder, say).complete(cleanup)
 
 
@@ -85,38 +87,27 @@ class Run:
     def __init__(self, plan, site, folder, say):
         self.plan, self.site, self.folder, self.say = plan, site, folder, say
         self.report = Report()
-        self.members, self.strikes = [], []
+        self.fleet = Fleet(plan, site, folder)
+        self.strikes = []
         self.effects = 0
+        self._deploy_began = None
         self._over = threading.Event()
         # Writers stay ahead of the handlers, so that every stage is busy when a fault strikes.
         self._ahead = plan.ahead or max(100, plan.messages // (plan.faults + 1))
         self._began = self._moved_at = self._excused_at = self._inspected_at = time.monotonic()
 
-    def settings(self, service):
-        plan, site = self.plan, self.site
-        return {name: getattr(plan, name) for name in ("stack", "seed", "keys", "batch", "sabotage")} | {
-            "service": service,
-            "database": site.urls[service],
-            "broker": site.broker,
-            "namespace": site.namespace,
-            "quota": str(self.folder / "quota"),
-        }
-
     def complete(self, cleanup):
         plan, site, report = self.plan, self.site, self.report
-        site.prepare(plan.keys, self.settings)
+        site.create_tables(plan.keys)
         self.allow(0)
-        for role, count in (("worker", plan.workers), ("relay", plan.relays), ("writer", plan.writers)):
-            settings = self.settings("consumer" if role == "worker" else "producer")
-            for index in range(count):
-                self.members.append(Member(role, f"{role}{index}", settings, self.folder))
-                cleanup.callback(self.members[-1].close)
+        cleanup.callback(self.fleet.close)
+        self.fleet.start()
         cleanup.callback(self.undo_faults)
         try:
-            self.wait(lambda: all(member.has_started for member in self.members), most=0, patience=120)
+            self.wait(lambda: all(member.has_started for member in self.fleet.running), most=0, patience=120)
             self._began = self._moved_at = self._excused_at = time.monotonic()
             report.longest_pause = 0.0
-            for fault in faults.schedule(plan, site.reachable):
+            for fault in faults.schedule(plan, site.parts):
                 self.strike(fault)
             self.drain()
         except Halt as halt:
@@ -124,8 +115,7 @@ class Run:
         self.undo_faults()
         report.seconds = time.monotonic() - self._began
         report.dump = site.dump()
-        for member in self.members:
-            member.end(signal.SIGKILL)
+        self.fleet.close()
         report.verdict = checker.check(site.engines["producer"], site.engines["consumer"])
         report.undelivered = site.stored() + site.queued()
         return report
@@ -141,17 +131,27 @@ class Run:
         draft.write_text(str(share))
         draft.replace(self.folder / "quota")
 
+    def trickle(self):
+        """A deploy takes seconds, so the traffic is slowed down to last through all its steps."""
+        if not any(strike.fault.kind == "deploy" for strike in self.strikes):
+            return math.inf
+        since, allowed_then = self._deploy_began
+        between_faults = self.plan.messages / (self.plan.faults + 1)
+        return allowed_then + between_faults * (time.monotonic() - since) / DEPLOY_SECONDS
+
     def strike(self, fault):
         due = time.monotonic() + (math.inf if fault.follows is None else fault.follows)
         self.wait(lambda: self.effects >= fault.after or time.monotonic() > due)
 
         def aimed():
-            strike = faults.Strike(fault, self.victims(fault.victim), self.site.servers, self._over)
+            strike = faults.Strike(fault, self.victims(fault.victim), self.fleet, self.site, self._over)
             busy = [target for other in self.strikes for target in other.targets]
             return None if any(target in busy for target in strike.targets) else strike
 
         # While its target is under another fault, the traffic that is meant for this one is kept back.
         strike = self.wait(aimed, most=fault.after + self._ahead)
+        if fault.kind == "deploy":
+            self._deploy_began = time.monotonic(), self.effects + self._ahead
         self.strikes.append(strike)
         strike.start()
         self.report.struck[fault.kind] += 1
@@ -167,10 +167,11 @@ class Run:
         if name == faults.LEADER:
             with contextlib.suppress(DBAPIError):
                 pid = self.site.leader()
-                if found := [member for member in self.members if member.process.pid == pid]:
-                    return found
+                for relay in self.fleet.relays:
+                    if (process := relay.process) and process.pid == pid:
+                        return [relay]
             name = "relay0"
-        return [member for member in self.members if name in (member.name, faults.EVERYONE)]
+        return [member for member in self.fleet.members if name in (member.name, faults.EVERYONE)]
 
     def drain(self):
         def written():
@@ -184,14 +185,22 @@ class Run:
             return calm and not self.site.stored() and not self.site.queued()
 
         self.wait(lambda: not self.strikes and written())
+        if not self.fleet.handles_notes:
+            self.bring_back_the_notes_handler()
         self.wait(empty)
+
+    def bring_back_the_notes_handler(self):
+        """First every other message must take effect, which shows that the kept notes hold no key."""
+        self.wait(lambda: self.effects >= self.site.committed())
+        self.fleet.deploy()
+        self._excused_at = time.monotonic()
 
     def wait(self, condition, most=math.inf, patience=None):
         """Keep the traffic flowing and the processes running until the condition holds."""
         while True:
             started = time.monotonic()
             self.watch(patience or self.plan.patience)
-            self.allow(min(self.effects + self._ahead, most))
+            self.allow(min(self.effects + self._ahead, most, self.trickle()))
             if found := condition():
                 return found
             time.sleep(min(0.02 + 10 * (time.monotonic() - started), 0.3))
@@ -200,7 +209,9 @@ class Run:
         now = time.monotonic()
         ended = [strike for strike in self.strikes if not strike.is_alive()]
         self.strikes = [strike for strike in self.strikes if strike not in ended]
-        problems = [strike.problem for strike in ended] + [member.supervise() for member in self.members]
+        problems = [strike.problem for strike in ended] + [
+            member.supervise() for member in self.fleet.members
+        ]
         with contextlib.suppress(DBAPIError):  # the database may be down
             if (effects := self.site.effects()) != self.effects:
                 self.report.longest_pause = max(self.report.longest_pause, now - self._moved_at)

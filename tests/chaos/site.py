@@ -1,13 +1,12 @@
-"""The servers and tables of one run, and what can be seen in them. None of this passes through a proxy."""
+"""The servers and tables of one run, and what can be seen in them. No fault strikes these connections."""
 
 import json
-import subprocess
 
 import pika
-from sqlalchemy import create_engine, text
+from sqlalchemy import create_engine, make_url, text
 
 from tests import servers
-from tests.chaos.fleet import APP, spawn
+from tests.stacks import STACKS
 from tests.world import _IDENTITY
 
 DUMPS = (
@@ -18,42 +17,87 @@ DUMPS = (
     "SELECT name, relay, relay_until FROM dostavka_services",
     "SELECT subscription, process, wanted_by, count(*) FROM dostavka_leases GROUP BY 1, 2, 3",
     "SELECT * FROM dostavka_slowdowns",
+    "SELECT * FROM dostavka_retiring",
     "SELECT id, seen_at, report FROM dostavka_processes ORDER BY seen_at DESC LIMIT 10",
 )
 
 
+def own_servers(plan, dialect):
+    """The broker comes first, since it is the slowest to boot."""
+    found = {}
+    if plan.transport == "rabbitmq":
+        found["broker"] = servers.RabbitCluster(plan.nodes, kind=servers.chosen("rabbitmq", plan.rabbitmq))
+    if dialect == "mysql":
+        found["database"] = servers.chosen("mysql")()
+    elif dialect == "postgresql":
+        kind = servers.chosen("postgres")
+        found["database"] = servers.SynchronousPair(kind) if "promote-standby" in plan.kinds else kind()
+    return found
+
+
 class Site:
-    def __init__(self, dialect, has_broker, namespace, folder, cleanup, lent=None):
+    def __init__(self, plan, namespace, folder, cleanup, lent=None):
         """`lent` gives the URLs of a database server and a broker, for a run that crashes neither."""
         self.namespace = namespace
-        self.servers = {}
-        if lent is None:
-            kinds = {"database": {"postgresql": servers.Postgres, "mysql": servers.MariaDB}.get(dialect)}
-            kinds["broker"] = servers.RabbitMQ if has_broker else None
-            self.servers = {name: kind() for name, kind in kinds.items() if kind}
-            for server in reversed(self.servers.values()):
-                cleanup.callback(server.close)
-                server.launch()
-            lent = {name: server.start().url for name, server in self.servers.items()}
-        self.reachable = set(lent)
-        self.broker = lent.get("broker")
+        self._dialect = next(stack.dialect for stack in STACKS if stack.name == plan.stack)
+        self._cleanup = cleanup
+        self._database_proxies = []
+        self.servers = {} if lent else own_servers(plan, self._dialect)
+        for server in self.servers.values():
+            cleanup.callback(server.close)
+            server.launch()
+        for server in self.servers.values():
+            server.start()
+
+        self.brokers = []
+        """The URL of each node."""
+        if lent:
+            self.brokers = [lent["broker"]]
+        elif "broker" in self.servers:
+            self.brokers = self.servers["broker"].urls
+        self.parts = set(lent or self.servers)
+        """What the run has for faults to strike."""
+        if isinstance(self.servers.get("database"), servers.SynchronousPair):
+            self.parts.add("standby")
 
         def database(name):
-            if dialect == "sqlite":
+            if self._dialect == "sqlite":
                 return f"sqlite:///{folder}/{name}.db"
-            url = servers.create_database(lent["database"])
-            if not self.servers:
+            if lent:
+                url = servers.create_database(lent["database"])
                 cleanup.callback(servers.drop_database, url)
-            return url
+                return url
+            return servers.create_database(self.servers["database"].url)
 
-        self.urls = {"producer": database("producer")}
-        self.urls["consumer"] = database("consumer") if has_broker else self.urls["producer"]
+        self._databases = {"producer": database("producer")}
+        self._databases["consumer"] = database("consumer") if self.brokers else self._databases["producer"]
+        self.urls = {name: self.way_to_database(name)[0] for name in self._databases}
         self.engines = {name: create_engine(url, pool_pre_ping=True) for name, url in self.urls.items()}
         for engine in self.engines.values():
             cleanup.callback(engine.dispose)
-        self._dialect = dialect
 
-    def prepare(self, keys, settings):
+    def way_to_database(self, service):
+        """Return a URL that leads to whichever server is the primary, and the new proxies on that way."""
+        url = self._databases[service]
+        if self._dialect == "sqlite":
+            return url, []
+        proxy = self._cleanup.enter_context(servers.Proxy.to(url))
+        self._database_proxies.append(proxy)
+        return proxy.through(url), [proxy]
+
+    def way_to_broker(self, first):
+        """Return a URL for each node, beginning with the one at `first`, and the new proxies on those ways."""
+        urls = [self.brokers[(first + step) % len(self.brokers)] for step in range(len(self.brokers))]
+        proxies = [self._cleanup.enter_context(servers.Proxy.to(url)) for url in urls]
+        return [proxy.through(url) for proxy, url in zip(proxies, urls, strict=True)], proxies
+
+    def follow_the_primary(self):
+        """Move the database's address to the promoted server, as a virtual IP address would."""
+        primary = make_url(self.servers["database"].url)
+        for proxy in self._database_proxies:
+            proxy.target = (primary.host, primary.port)
+
+    def create_tables(self, keys):
         with self.engines["producer"].begin() as connection:
             connection.exec_driver_sql(
                 "CREATE TABLE accounts (name varchar(20) PRIMARY KEY, version integer)"
@@ -62,6 +106,7 @@ class Site:
                 "CREATE TABLE facts (token varchar(20), account varchar(20), version integer, parts integer,"
                 " writer varchar(20))"
             )
+            connection.exec_driver_sql("CREATE TABLE notes (token varchar(20))")
             names = [{"name": f"a{index}"} for index in range(keys)]
             connection.execute(text("INSERT INTO accounts VALUES (:name, 0)"), names)
         with self.engines["consumer"].begin() as connection:
@@ -69,14 +114,7 @@ class Site:
                 f"CREATE TABLE effects (id {_IDENTITY[self._dialect]}, account varchar(20), token varchar(20),"
                 " part integer)"
             )
-        for setup in [
-            spawn(["dostavka", "setup", APP], settings(name), subprocess.PIPE) for name in self.urls
-        ]:
-            output = setup.communicate()[0]
-            if setup.returncode:
-                raise RuntimeError(f"dostavka setup failed: {output.decode()}")
-        if "broker" in self.servers:
-            self.servers["broker"].save_queues()
+            connection.exec_driver_sql("CREATE TABLE kept_notes (token varchar(20))")
 
     def rows(self, service, statement):
         with self.engines[service].connect() as connection:
@@ -97,13 +135,21 @@ class Site:
         )
 
     def dead_letters(self):
-        return self.stored("WHERE state = 2")
+        """Notes are kept as dead letters while no worker handles them, but must not hold their keys."""
+        return self.stored("WHERE state = 2 AND type <> 'account.noted'")
+
+    def keys_held_by_notes(self):
+        return self.number(
+            "consumer",
+            "SELECT count(*) FROM dostavka_holds h JOIN dostavka_inbox i"
+            " ON i.seq = h.seq AND i.message_key = h.message_key WHERE i.state = 2 AND i.type = 'account.noted'",
+        )
 
     def queued(self):
         """What a consumer holds unacknowledged shows here only once it has gone."""
-        if self.broker is None:
+        if not self.brokers:
             return 0
-        with pika.BlockingConnection(pika.URLParameters(self.broker)) as connection:
+        with pika.BlockingConnection(pika.URLParameters(self.brokers[0])) as connection:
             queue = connection.channel().queue_declare(f"{self.namespace}.consumer", passive=True)
             return queue.method.message_count
 
@@ -116,7 +162,7 @@ class Site:
 
     def dump(self):
         lines = []
-        for service in self.urls if self.broker else ["consumer"]:
+        for service in self.urls if self.brokers else ["consumer"]:
             for statement in DUMPS:
                 if rows := self.rows(service, statement):
                     lines += [f"{service}: {statement}", *(f"    {str(row)[:400]}" for row in rows)]

@@ -31,6 +31,8 @@ def test_a_short_run_keeps_the_promises(stack, transport, tmp_path):
         stack=stack,
         transport=transport,
         batch=transport == "database",
+        rabbitmq=None,
+        nodes=1,
         keys=200,
         relays=2,
         workers=2,
@@ -98,8 +100,9 @@ def test_the_checker_is_independent():
 
 
 def test_the_long_schedule_is_seeded_and_has_every_kind_all_through_the_traffic():
-    plan, servers = Plan(), ["database", "broker"]
+    plan, servers = Plan(), ["database", "broker", "standby"]
     planned = faults.schedule(plan, servers)
     assert planned == faults.schedule(plan, servers) != faults.schedule(Plan(seed=2), servers)
-    assert {fault.kind for fault in planned} == set(faults.KINDS)
+    assert {fault.kind for fault in planned} == set(faults.USUAL)
+    assert {fault.workers for fault in planned} >= {1, 8}
     assert {fault.after * 10 // plan.messages for fault in planned} == set(range(10))

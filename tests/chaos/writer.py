@@ -10,7 +10,7 @@ from pathlib import Path
 from sqlalchemy import NullPool, create_engine, text
 
 from dostavka.errors import summary
-from tests.chaos.app import SETTINGS, STACK, Credited, Debited, service
+from tests.chaos.app import SETTINGS, STACK, Credited, Debited, Noted, service
 
 NAME = SETTINGS["name"]
 
@@ -20,7 +20,7 @@ class Rollback(Exception):
 
 
 def change(work, rng, account):
-    """Return the number of messages. The update locks the account, which gives its changes an order."""
+    """Return the number of messages, notes aside. The update locks the account, which gives its changes an order."""
     token, parts = secrets.token_hex(8), rng.randint(1, 6)
     work.execute("UPDATE accounts SET version = version + 1 WHERE name = :account", account=account)
     work.execute(
@@ -38,6 +38,9 @@ def change(work, rng, account):
         for part, mood in enumerate(moods)
     ]
     work.publish(events[0]) if parts == 1 else work.call("publish_many", events)
+    if SETTINGS["writes_notes"] and rng.random() < 0.1:
+        work.execute("INSERT INTO notes (token) VALUES (:token)", token=token)
+        work.publish(Noted(account=account, token=token))
     return parts
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from dostavka import operations
 from tests.faults.checks import drained
-from tests.servers.rabbitmq43 import RabbitMQ43
+from tests.servers import RabbitMQ43
 from tests.world import steps
 
 

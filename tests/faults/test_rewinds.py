@@ -13,7 +13,6 @@ from dostavka.runtime.retention import Cleaner
 from tests import servers
 from tests.faults.checks import drained
 from tests.isolation.support import POSTGRESQL, on_stacks
-from tests.isolation.test_durability import Standby
 from tests.servers.databases import admin
 from tests.waiting import until
 from tests.world import Step, World, record, steps
@@ -189,7 +188,7 @@ def test_a_failover_to_a_lagging_replica_loses_no_later_message_and_is_reported(
             record(step, ctx, work)
 
         primary.url = replication.through(primary.url)
-        with Standby(primary) as replica, world.cleanup:
+        with servers.Standby(primary) as replica, world.cleanup:
             world.cleanup.callback(operator.database.engine.dispose)
             world.start(shop, catalog)
             world.cleanup.callback(release.set)

@@ -11,7 +11,6 @@ from dostavka.relay.relay import Relay
 from tests import servers
 from tests.faults.checks import blamed, drained, problems
 from tests.isolation.support import ONCE, POSTGRESQL, on_stacks
-from tests.isolation.test_durability import Standby
 from tests.servers.databases import admin
 from tests.waiting import until
 from tests.world import Other, Step, World, record, steps
@@ -96,7 +95,7 @@ def test_a_connection_that_only_reads_leaves_a_former_primary_too(new_world):
         url = address.through(servers.create_database(old.url))
         world = new_world(None, databases=lambda dialect: url)
         catalog = world.subscriber()
-        with Standby(old) as new, world.cleanup:
+        with servers.Standby(old) as new, world.cleanup:
             runtime = world.start(catalog)
             world.publish(catalog, Step(key="a", n=0))
             world.expect(catalog, {"a": [0]})

@@ -21,19 +21,6 @@ from tests.waiting import until
 from tests.world import Other, Step, World, record, steps
 
 
-class Standby(servers.Postgres):
-    """A streaming replica of another server."""
-
-    def __init__(self, primary):
-        super().__init__()
-        self.primary = primary
-
-    def prepare(self):
-        source = self.primary.url.replace("+psycopg", "")
-        options = ["--write-recovery-conf", "--checkpoint=fast", "--no-sync"]
-        self.run(self.programs / "pg_basebackup", f"--dbname={source}", "--pgdata=data", *options)
-
-
 @pytest.fixture
 def primary():
     with servers.Postgres(settings={"wal_writer_delay": "10s", "autovacuum": "off"}) as server:
@@ -207,7 +194,7 @@ def standby(world, primary):
         with admin(primary.url) as connection:
             return connection.scalar(text("SELECT sync_state FROM pg_stat_replication")) == "sync"
 
-    with Standby(primary) as server:
+    with servers.Standby(primary) as server:
         wait_for("*")
         until(is_synchronous)
         yield server

@@ -1,7 +1,6 @@
 """`python -m tests.servers -- COMMAND` runs a command with one set of servers for all its processes.
 
 Without a command it prints the variables to export, and serves until it is interrupted.
-`--mysql`, as the first argument, starts Oracle's MySQL in place of MariaDB.
 """
 
 import contextlib
@@ -11,13 +10,13 @@ import subprocess
 import sys
 import tempfile
 
-from . import MariaDB, MySQL, Postgres, RabbitMQ
+from . import chosen
 
 # The slowest to boot comes first.
 SERVERS = {
-    "DOSTAVKA_TEST_RABBITMQ": RabbitMQ,
-    "DOSTAVKA_TEST_POSTGRES": Postgres,
-    "DOSTAVKA_TEST_MYSQL": MariaDB,
+    "DOSTAVKA_TEST_RABBITMQ": "rabbitmq",
+    "DOSTAVKA_TEST_POSTGRES": "postgres",
+    "DOSTAVKA_TEST_MYSQL": "mysql",
 }
 MEMORY = "/dev/shm"
 ROOM_NEEDED = 4 * 2**30
@@ -38,7 +37,9 @@ def main(command):
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda number, _: sys.exit(128 + number))
     with contextlib.ExitStack() as stack:
-        servers = {variable: kind() for variable, kind in SERVERS.items() if not os.environ.get(variable)}
+        servers = {
+            variable: chosen(name)() for variable, name in SERVERS.items() if not os.environ.get(variable)
+        }
         for server in servers.values():
             stack.callback(server.close)
             server.launch()
@@ -58,7 +59,4 @@ def main(command):
 
 if __name__ == "__main__":
     arguments = sys.argv[1:]
-    if arguments[:1] == ["--mysql"]:
-        SERVERS["DOSTAVKA_TEST_MYSQL"] = MySQL
-        del arguments[0]
     sys.exit(main(arguments[1:] if arguments[:1] == ["--"] else arguments))

@@ -13,6 +13,7 @@ class RabbitCluster(Disposable):
 
     def __init__(self, size=3, config=None, kind=RabbitMQ):
         self._epmd = Epmd()
+        self._has_formed = False
         self.nodes = [kind(config, epmd=self._epmd) for _ in range(size)]
         self.urls = [node.url for node in self.nodes]
         for position, node in enumerate(self.nodes[1:], start=1):
@@ -20,16 +21,24 @@ class RabbitCluster(Disposable):
             for number, peer in enumerate(self.nodes[: position + 1], start=1):
                 node.config[f"cluster_formation.classic_config.nodes.{number}"] = peer.name
 
+    def launch(self):
+        """Let the first node boot while the caller starts other servers."""
+        self.nodes[0].launch()
+
     def start(self):
         for node in self.nodes:
-            is_new = node.folder is None
             node.launch()
             # New nodes join one at a time. Restarted ones wait for each other, so they boot together.
-            if is_new:
+            if not self._has_formed:
                 node.wait_until_ready()
         for node in self.nodes:
             node.wait_until_ready()
+        self._has_formed = True
         return self
+
+    def save_queues(self):
+        for node in self.nodes:
+            node.save_queues()
 
     def leader_of(self, queue):
         """Return the node that leads a quorum queue, waiting out an election."""

@@ -18,7 +18,7 @@ class Postgres(Server):
     def __init__(self, fsync=False, settings=None):
         super().__init__()
         self.url = f"postgresql+psycopg://{USER}:{PASSWORD}@127.0.0.1:{self.port}/postgres"
-        self.programs = ensure("postgresql").resolve().parent
+        self.programs = self.install()
         self.settings = {
             "port": self.port,
             "listen_addresses": "127.0.0.1",
@@ -28,6 +28,9 @@ class Postgres(Server):
             "dynamic_shared_memory_type": "mmap",  # In the folder, so a crash leaves nothing in /dev/shm.
             **(settings or {}),
         }
+
+    def install(self):
+        return ensure("postgresql").resolve().parent
 
     def prepare(self):
         password = self.write("password", PASSWORD)

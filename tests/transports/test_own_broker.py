@@ -12,7 +12,7 @@ from tests import servers
 from tests.transports.amqp import fates, message, numbered, receive
 from tests.waiting import until
 
-KINDS = [servers.RabbitMQ, pytest.param(servers.RabbitMQ4, marks=pytest.mark.chaos)]
+KINDS = [servers.chosen("rabbitmq"), pytest.param(servers.RabbitMQ4, marks=pytest.mark.chaos)]
 
 
 @pytest.fixture(scope="module", params=KINDS)
