@@ -114,7 +114,16 @@ def test_four_processes_fill_the_places_and_take_turns(new_world, tmp_path, dial
     assert len({one.pid for one in starts}) == 4
 
 
-def test_the_places_of_a_dead_process_are_freed(world, tmp_path):
+@pytest.mark.parametrize(
+    ("dialect", "seconds"),
+    [
+        # Its heartbeat is missed after 3 s. What would free the places otherwise takes 30.
+        ("postgresql", 15),
+        *(pytest.param(dialect, 5, marks=pytest.mark.chaos) for dialect in ("postgresql", "mysql", "sqlite")),
+    ],
+)
+def test_the_places_of_a_dead_process_are_freed(new_world, tmp_path, dialect, seconds):
+    world = new_world(dialect)
     fleet = Fleet(world, tmp_path, 2, running=1, rate=100_000)
     store_calls(fleet.service, ["first"], tenant="slow")
     fleet.wait_for(1, "start")
@@ -127,9 +136,28 @@ def test_the_places_of_a_dead_process_are_freed(world, tmp_path):
     killed_at = time.time()
     (tmp_path / "calls.go").touch()
     fleet.wait_for(21)
-    # Its heartbeat is missed after 3 s. What would free the places otherwise takes 30.
-    assert fleet.entries()[1].at - killed_at < 15
+    print(f"freed after {fleet.entries()[1].at - killed_at:.1f} s")
+    assert fleet.entries()[1].at - killed_at < seconds
     assert world.query(fleet.service, "SELECT max(attempt) FROM dostavka_journal") == [(None,)]
+
+
+@pytest.mark.chaos
+def test_processes_that_are_killed_or_stopped_lose_no_throttled_message(world, tmp_path):
+    fleet = Fleet(world, tmp_path, 4, seconds=0.01, rate=100, running=3)
+    store_calls(fleet.service, keys(60, 10))
+    fleet.wait_for(100)
+    fleet.children[0].kill()
+    fleet.wait_for(200)
+    fleet.children[1].stop()
+    until(lambda: world.count(fleet.service, "inbox") == 0)
+
+    starts = fleet.entries()
+    assert len({(one.key, one.n) for one in starts}) == 600
+    assert len(starts) <= 603  # only what was running when its process was killed runs again
+    assert most_within(1, [one.at for one in starts]) <= 110
+    for key in keys(60):
+        numbers = [one.n for one in starts if one.key == key]
+        assert numbers == sorted(numbers)
 
 
 def test_a_pause_stops_a_process_that_has_starts_in_reserve(world, tmp_path):

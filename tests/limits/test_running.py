@@ -114,6 +114,18 @@ def test_history_that_is_put_ahead_of_a_throttled_message_runs_first(world):
     until(lambda: rows(world, new, "throttled") == rows(world, new, "holds") == 0)
 
 
+def test_throttled_messages_go_on_in_order_after_every_connection_is_lost(world):
+    carrier = world.service("carrier")
+    world.on(carrier, Call, limit=Limit(rate=60, running=2))(record)
+    world.start(carrier)
+    world.publish(carrier, *calls(30, 3))
+    until(lambda: world.effects(carrier) and world.count(carrier, "inbox", State.THROTTLED))
+
+    ours = "pg_stat_activity WHERE datname = current_database() AND application_name LIKE 'dostavka:%'"
+    assert world.query(carrier, f"SELECT pg_terminate_backend(pid) FROM {ours}")
+    world.expect(carrier, in_order(30, 3))
+
+
 def test_a_restart_forgets_neither_the_last_start_nor_a_place(world):
     services = [world.service("carrier") for _ in range(2)]
     for service in services:

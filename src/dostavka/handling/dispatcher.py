@@ -116,10 +116,13 @@ class Dispatcher:
         try:
             return self._step()
         except ConnectionLost:
-            # The next connection may reach a database that has gone back in time.
-            self.scheduler.reset(Claim(self.scheduler.claim.token, self.scheduler.claim.epoch))
-            self._chores_at = 0.0
+            self.after_lost_connection()
             raise
+
+    def after_lost_connection(self) -> None:
+        """Forget what has been read, since the next connection may reach a database that has gone back in time."""
+        self.scheduler.reset(Claim(self.scheduler.claim.token, self.scheduler.claim.epoch))
+        self._chores_at = 0.0
 
     def _step(self) -> float:
         epoch = self.presence.epoch

@@ -91,7 +91,14 @@ class Engine:
         return wait
 
     def tend_limits(self, limiter: Limiter) -> float:
-        wait = limiter.step()
+        try:
+            wait = limiter.step()
+        except ConnectionLost:
+            # The dispatchers share its connection, and would otherwise never learn that it was lost.
+            for dispatcher in self.dispatchers:
+                dispatcher.after_lost_connection()
+            limiter.start_afresh()
+            raise
         self.executor.start_jobs()
         return wait
 

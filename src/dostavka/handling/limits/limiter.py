@@ -50,7 +50,7 @@ class Limiter:
         if not self._presence.holds(self._presence.epoch):
             return 0.05
         if self._epoch != self._presence.epoch:
-            self._after_lapse()
+            self.start_afresh()
         if self.allowances.by_bucket and self.allowances.clock() >= self._news_at:
             self._connection.run(self._hear_news)
         if buckets := self._due_buckets():
@@ -79,8 +79,8 @@ class Limiter:
         """Look for news in the next step."""
         self._news_at = -math.inf
 
-    def _after_lapse(self) -> None:
-        """The others may have taken this process for dead, and freed its places."""
+    def start_afresh(self) -> None:
+        """Its places may be gone: freed by others who took this process for dead, or lost in a failover."""
         self._epoch = self._presence.epoch
         for allowance in self.allowances.by_bucket.values():
             with self.allowances.lock:
