@@ -13,7 +13,7 @@ import click
 from pydantic_core import to_jsonable_python
 
 from dostavka import tracebacks
-from dostavka.declarations.signatures import require_arguments
+from dostavka.declarations.signatures import is_async, require_arguments
 from dostavka.errors import ConfigurationError, DostavkaError, origin, printable, summary
 from dostavka.service import Service
 
@@ -61,7 +61,7 @@ def load_service(app: str) -> Service:
 
 def _call_factory(app: str, factory: Callable[..., object]) -> object:
     require_arguments(factory)
-    if inspect.iscoroutinefunction(factory):
+    if is_async(factory):
         raise ConfigurationError(f"{app} is async; declare it with plain def, and await things in on_startup")
     try:
         return factory()

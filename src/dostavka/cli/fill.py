@@ -1,6 +1,5 @@
 """`dostavka fill`."""
 
-import inspect
 from collections.abc import Callable
 
 import click
@@ -9,6 +8,7 @@ from dostavka import operations
 from dostavka.cli import progress, render
 from dostavka.cli.common import emit_json, json_option, load, load_service
 from dostavka.cli.repairing import yes_option
+from dostavka.declarations.signatures import is_async
 from dostavka.operations import OperationError
 
 
@@ -93,6 +93,6 @@ def fill(
 
 def _plain_function(reference: str) -> Callable[[], object]:
     function: Callable[[], object] = load(reference, "search.tables:empty")
-    if not callable(function) or inspect.iscoroutinefunction(function):
+    if not callable(function) or is_async(function):
         raise OperationError(f"--reset {reference} must name a plain function without arguments")
     return function

@@ -11,6 +11,8 @@ from enum import Enum
 from pydantic_core import to_json, to_jsonable_python
 
 MAX_BYTES = 255
+SEPARATOR = "\x1f"
+"""Joins a key to its key space. `store.records.split_key` takes them apart."""
 # What a CloudEvents string may not hold: control characters, surrogates and Unicode's noncharacters.
 _PLANE_ENDS = "".join(chr(plane << 16 | end) for plane in range(17) for end in (0xFFFE, 0xFFFF))
 _FORBIDDEN = re.compile(f"[\x00-\x1f\x7f-\x9f\ud800-\udfff\ufdd0-\ufdef{_PLANE_ENDS}]")
@@ -56,7 +58,7 @@ def key_text(value: object) -> str:
 def stored_key(value: object, space: str | None = None) -> str:
     """The key as the outbox and the inbox hold it."""
     text = key_text(value)
-    return bounded(f"{text}\x1f{space}" if space else text)
+    return bounded(f"{text}{SEPARATOR}{space}" if space else text)
 
 
 def new_id() -> str:

@@ -1,6 +1,5 @@
 """How fast a handler may start, and how many of it may run at once."""
 
-import inspect
 import math
 import re
 from collections.abc import Callable
@@ -10,7 +9,7 @@ from difflib import get_close_matches
 from typing import Any
 
 from dostavka.contracts import Message
-from dostavka.declarations.signatures import name_of, require_arguments
+from dostavka.declarations.signatures import is_async, name_of, require_arguments
 from dostavka.errors import ConfigurationError
 
 
@@ -64,7 +63,7 @@ class Limit:
             )
         if callable(self.per):
             require_arguments(self.per, "message", "ctx")
-            if inspect.iscoroutinefunction(self.per):
+            if is_async(self.per):
                 raise ConfigurationError(
                     f"Limit(per={name_of(self.per)}) must be a plain function that waits for nothing; remove async"
                 )

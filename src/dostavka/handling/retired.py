@@ -13,7 +13,7 @@ from dostavka.errors import Superseded
 from dostavka.store import inbox
 from dostavka.store.records import Reason, State
 from dostavka.store.sql import Sql
-from dostavka.transports.resent import matches
+from dostavka.transports.routing import Address
 
 
 class RetiredTypes:
@@ -54,5 +54,5 @@ class RetiredTypes:
             properties = from_json(inbox.content(sql, self._name, seq, State.DEAD)[1])
         except Superseded:
             return None
-        address = properties.get("exchange", ""), properties.get("routing_key", "")
-        return next((route for route in routes if matches(route, *address)), None)
+        address = Address(properties.get("exchange", ""), properties.get("routing_key", ""))
+        return next(filter(address.matches, routes), None)

@@ -23,12 +23,13 @@ from dostavka.relay.rounds import Round
 from dostavka.relay.screening import screen
 from dostavka.store import fills, migrations, registry, renames, written
 from dostavka.store.fills import Fill, Purpose
-from dostavka.store.records import Arrival, Outgoing, split_route
+from dostavka.store.records import Arrival, Outgoing
 from dostavka.store.sql import Sql
 from dostavka.store.written import History, Written
 from dostavka.transports.answers import ReturnKey
-from dostavka.transports.database import arrival_of, properties_of
-from dostavka.transports.resent import expired, matches
+from dostavka.transports.database import arrival_of
+from dostavka.transports.resent import expired
+from dostavka.transports.routing import Address, properties_of
 
 log = logging.getLogger("dostavka")
 
@@ -270,10 +271,7 @@ def _history(producer: Declaration, target: Subscription, turn: Turn) -> History
 
     @lru_cache(10_000)
     def is_bound(route: str) -> bool:
-        exchange, routing_key = split_route(str(route))
-        return any(
-            matches(one, producer.namespace if exchange is None else exchange, routing_key) for one in routes
-        )
+        return Address.of(str(route), producer.namespace).matches_any(routes)
 
     def wanted(seq: int, created_at: float, route: str) -> bool:
         return seq > copied and created_at >= since and is_bound(route)
@@ -312,10 +310,7 @@ def _arrivals(service: Declaration, target: Subscription, batch: list[_Next], ol
         if not screen([outgoing], Round(has_more=False)):
             continue
         outgoing.headers_json = written.resent_headers(message, first_fill=False)
-        exchange, routing_key = split_route(outgoing.route)
-        properties = properties_of(
-            outgoing, producer.namespace if exchange is None else exchange, routing_key
-        )
+        properties = properties_of(outgoing, Address.of(outgoing.route, producer.namespace))
         if service.broker is None:
             found = [arrival := arrival_of(outgoing, properties)]
             if return_key := ReturnKey.in_answer(outgoing.headers, target.lasting_name):

@@ -12,9 +12,8 @@ from dostavka.declarations.declaration import Declaration
 from dostavka.declarations.subscription import Subscription
 from dostavka.errors import DostavkaError
 from dostavka.operations.common import run
-from dostavka.store.records import split_route
 from dostavka.store.reports import progress
-from dostavka.transports.resent import matches
+from dostavka.transports.routing import Address
 
 _MOST_READ = 100_000
 
@@ -34,10 +33,7 @@ def first_queued(
             for second, route, count, written_at in run(
                 producer, progress.latest_sent, producer.full_name, since, _MOST_READ
             ):
-                exchange, routing_key = split_route(route)
-                exchange = producer.namespace if exchange is None else exchange
-                is_addressed = (exchange, routing_key) == ("", subscription.queue_name)
-                if is_addressed or any(matches(bound, exchange, routing_key) for bound in routes):
+                if Address.of(route, producer.namespace).reaches(subscription.queue_name, routes):
                     sent.append((float(second), int(count), float(written_at)))
     times = []
     for _, count, written_at in sorted(sent, reverse=True):

@@ -17,11 +17,11 @@ from dostavka.operations.outcomes import Outcome, ending_of
 from dostavka.operations.tracing import trace
 from dostavka.operations.waits import Wait
 from dostavka.store import holds, inbox, migrations, registry
-from dostavka.store.records import State, split_route
+from dostavka.store.records import State
 from dostavka.store.reports import chains, letters, search
 from dostavka.store.reports.search import Receipt, Written
 from dostavka.store.sql import Sql
-from dostavka.transports.resent import matches
+from dostavka.transports.routing import Address
 from dostavka.waiting.chains import WATCH_LASTS, progress_topic, token_of, watch_topic
 from dostavka.waiting.listener import Patience
 
@@ -199,14 +199,11 @@ class _Chain:
         message.awaited |= set(self._queues_by_route(producer, row)) - message.finished
 
     def _queues_by_route(self, producer: Declaration, row: Written) -> Iterator[str]:
-        exchange, routing_key = split_route(row.route)
-        exchange = producer.namespace if exchange is None else exchange
+        address = Address.of(row.route, producer.namespace)
         for service, queues in self._routes.items():
             skipping = {one.queue_name for one in service.handled if one.skips(row.type)}
             for queue, routes in queues.items():
-                is_addressed = (exchange, routing_key) == ("", queue)
-                is_bound = any(matches(route, exchange, routing_key) for route in routes)
-                if (is_addressed or is_bound) and queue not in skipping:
+                if address.reaches(queue, routes) and queue not in skipping:
                     yield queue
         yield from self._queues_by_type(row.type, only_foreign=True)  # we cannot see those queues' bindings
 

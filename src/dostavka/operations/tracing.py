@@ -22,11 +22,11 @@ from dostavka.operations.letters import history
 from dostavka.operations.outcomes import ending_of
 from dostavka.operations.waits import Snapshot, Wait
 from dostavka.store import inbox, steps
-from dostavka.store.records import State, split_key, split_route
+from dostavka.store.records import State, split_key
 from dostavka.store.reports import letters, search
 from dostavka.store.reports.search import Match, Receipt, Unsent, Written
 from dostavka.store.sql import Sql
-from dostavka.transports.resent import matches
+from dostavka.transports.routing import Address
 
 MAX_LIMIT = 1000
 # A refusal is a handler's normal outcome. The reception's history tells it apart.
@@ -213,13 +213,10 @@ def _journey(source: str, facts: _Facts, snapshots: list[Snapshot], caused: list
     written = first if isinstance(first, Written) else None
     receptions = dict(facts.receptions)
     if written and producer:
-        exchange, routing_key = split_route(written.route)
-        exchange = producer.namespace if exchange is None else exchange
+        address = Address.of(written.route, producer.namespace)
         for snapshot in snapshots:
             for one in snapshot.service.handled:
-                if one.queue_name in receptions or not any(
-                    matches(bound, exchange, routing_key) for bound in one.routes
-                ):
+                if one.queue_name in receptions or not address.matches_any(one.routes):
                     continue
                 late = None
                 if facts.sent_at is not None and wait is None:

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple, overload
 
 from pydantic_core import from_json
 
-SEPARATOR = "\x1f"
+from dostavka.contracts.keys import SEPARATOR as SEPARATOR
+
 INLINE_BYTES = 16_384
 """Larger bodies are left out of a claim and read later, which bounds its memory."""
 

@@ -6,14 +6,16 @@ from typing import Any
 from dostavka.errors import ContractError
 from dostavka.intake.arrivals import unpack
 from dostavka.store import answers, dropped, inbox
-from dostavka.store.records import ANSWER_COPY, Arrival, Outgoing, split_route
+from dostavka.store.records import ANSWER_COPY, Arrival, Outgoing
 from dostavka.testing.hostility import Hostility
 from dostavka.testing.sandbox import MARK
 from dostavka.testing.stepping import Inbox, Stepper
 from dostavka.testing.witness import Failed
+from dostavka.transports import routing
 from dostavka.transports.answers import to_keep_of_row
 from dostavka.transports.port import CONFIRMED, Outcome
-from dostavka.transports.resent import admit_resent, matches
+from dostavka.transports.resent import admit_resent
+from dostavka.transports.routing import Address
 
 Properties = dict[str, Any]
 
@@ -24,17 +26,11 @@ def declared(name: str) -> str:
 
 
 def properties_of(message: Outgoing, namespace: str) -> Properties:
-    exchange, routing_key = split_route(message.route)
-    properties = {
-        "exchange": declared(namespace) if exchange is None else exchange,
-        "routing_key": routing_key,
-        "content_type": message.content_type,
-        "message_id": message.id,
-        "type": message.type,
-        "correlation_id": message.correlation_id,
-        "headers": message.headers,
-    }
-    return {name: value for name, value in properties.items() if value is not None}
+    """The AMQP properties that a broker would deliver with the message."""
+    properties = routing.properties_of(message, Address.of(message.route, declared(namespace)))
+    if message.correlation_id is not None:
+        properties["correlation_id"] = message.correlation_id
+    return properties
 
 
 class Exchange:
@@ -98,18 +94,24 @@ class Exchange:
 
 
 def _takes(target: Inbox, properties: Properties) -> bool:
-    subscription, exchange, key = target.subscription, properties["exchange"], properties["routing_key"]
-    if subscription.foreign_queue is not None:  # its bindings are another system's, so its types must tell
-        return key == subscription.foreign_queue or properties.get("type") in subscription.types
-    if any(
-        spec.type == properties.get("type") and not spec.binding_keys for spec in subscription.reader.specs
-    ):
-        return True  # a webhook, which no exchange routes
-    namespace = declared(subscription.namespace)
-    if not exchange and key in (subscription.queue_name, f"{namespace}.{subscription.name}"):
+    """Whether a subscription would get a delivery with these properties."""
+    subscription, type = target.subscription, properties.get("type")
+    address = Address(properties["exchange"], properties["routing_key"])
+    # Another system binds its own queue, and we cannot see how. The subscription's types stand in for that.
+    if subscription.foreign_queue is not None:
+        return address.routing_key == subscription.foreign_queue or type in subscription.types
+    is_webhook = any(spec.type == type and not spec.binding_keys for spec in subscription.reader.specs)
+    if is_webhook:  # no exchange routes those
         return True
-    exchanges = {exchange, subscription.namespace} if exchange == namespace else {exchange}
-    return any(matches(route, name, key) for route in subscription.routes for name in exchanges)
+
+    # The harness adds a token to the namespace, but a test names exchanges and queues as they are declared.
+    namespace = declared(subscription.namespace)
+    if address.named_queue == f"{namespace}.{subscription.name}":
+        return True
+    addresses = [address]
+    if address.exchange == namespace:
+        addresses.append(Address(subscription.namespace, address.routing_key))
+    return any(one.reaches(subscription.queue_name, subscription.routes) for one in addresses)
 
 
 class Outlet:

@@ -10,16 +10,16 @@ from pydantic_core import to_json
 from dostavka.store import answers as kept_answers
 from dostavka.store import inbox, registry, renames
 from dostavka.store.database import LibraryConnection
-from dostavka.store.records import ANSWER_COPY, Arrival, Outgoing, split_route
+from dostavka.store.records import ANSWER_COPY, Arrival, Outgoing
 from dostavka.store.sql import Row, Sql
 from dostavka.transports import answers
 from dostavka.transports.port import CONFIRMED, UNROUTED, Outcome
-from dostavka.transports.resent import admit_resent, matches
+from dostavka.transports.resent import admit_resent
+from dostavka.transports.routing import Address, properties_of
 
 
 class _Destination(NamedTuple):
-    exchange: str
-    routing_key: str
+    address: Address
     subscriptions: set[str]
     receiver: tuple[set[str], float] | None
     """If the route names one subscription: its routes, and how long it keeps receipts."""
@@ -76,18 +76,14 @@ class DatabasePublisher:
         return [CONFIRMED if destinations[message.route].subscriptions else UNROUTED for message in messages]
 
     def _destination(self, sql: Sql, route: str, bindings: list[Row]) -> _Destination:
-        exchange, routing_key = split_route(route)
-        if exchange is None:
-            exchange = self._namespace
-        # As at a broker, the default exchange routes to the queue that the routing key names.
-        if exchange == "" and (receiver := registry.receiver(sql, routing_key)):
-            return _Destination(exchange, routing_key, {routing_key}, receiver)
-        subscriptions = {name for bound, name in bindings if matches(bound, exchange, routing_key)}
-        return _Destination(exchange, routing_key, subscriptions, None)
+        address = Address.of(route, self._namespace)
+        if (queue := address.named_queue) and (receiver := registry.receiver(sql, queue)):
+            return _Destination(address, {queue}, receiver)
+        return _Destination(address, {name for binding, name in bindings if address.matches(binding)}, None)
 
     def _arrival(self, sql: Sql, message: Outgoing, destination: _Destination) -> Arrival | None:
         """None for a resent message of a type that the subscription does not take."""
-        properties = properties_of(message, destination.exchange, destination.routing_key)
+        properties = properties_of(message, destination.address)
         arrival, headers = arrival_of(message, properties), properties.get("headers")
         if not headers or destination.receiver is None:
             return arrival
@@ -111,20 +107,6 @@ def _returning(
     ):
         subscription = renamed.stored_as
     return {subscription: replace(arrival, key=return_key.inbox_key(arrival.key))}
-
-
-def properties_of(message: Outgoing, exchange: str, routing_key: str) -> dict[str, Any]:
-    """What a broker would deliver with the message, as far as a handler needs it."""
-    properties: dict[str, Any] = {
-        "exchange": exchange,
-        "routing_key": routing_key,
-        "content_type": message.content_type,
-        "message_id": message.id,
-        "type": message.type,
-    }
-    if headers := message.headers:
-        properties["headers"] = headers
-    return properties
 
 
 def arrival_of(message: Outgoing, properties: dict[str, Any]) -> Arrival:

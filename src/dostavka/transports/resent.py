@@ -3,19 +3,13 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from dostavka.contracts.routing import binds
-from dostavka.store.records import FIRST_FILL, RESENT, Arrival, Reason, split_route
+from dostavka.store.records import FIRST_FILL, RESENT, Arrival, Reason
+from dostavka.transports.routing import Address
 
 EXPIRED = (
     "it was resent, and is older than this subscription's receipts, so it may have been handled before;"
     " replay it if it was not, or use `dostavka resend --first-fill` for a new subscription"
 )
-
-
-def matches(binding: str, exchange: str, routing_key: str) -> bool:
-    """Whether a binding's route takes a message, by a topic exchange's rule."""
-    bound_exchange, binding_key = split_route(binding)
-    return bound_exchange == exchange and binds(binding_key, routing_key)
 
 
 def admit_resent(
@@ -30,8 +24,7 @@ def admit_resent(
         written = float(stamp)
     except ValueError:
         return arrival
-    exchange, routing_key = split_route(route)
-    if not any(matches(bound, namespace if exchange is None else exchange, routing_key) for bound in routes):
+    if not Address.of(route, namespace).matches_any(routes):
         return None
     return expired(arrival) if written < oldest and FIRST_FILL not in headers else arrival
 
