@@ -8,7 +8,7 @@ import pytest
 from pydantic import AwareDatetime, Field, create_model
 
 from dostavka.contracts import Command, Envelope, Event
-from dostavka.contracts.catalog import Catalog, Intake
+from dostavka.contracts.catalog import Catalog, CatalogSubscription
 from dostavka.contracts.compatibility import against_export, between
 
 LENIENT = {"unknown_fields": "ignore"}
@@ -23,7 +23,7 @@ def producer(*contracts, namespace="ns"):
 
 
 def consumer(*contracts):
-    return Catalog("audit", "ns", (), (Intake("audit", "ns.audit", contracts),))
+    return Catalog("audit", "ns", (), (CatalogSubscription("audit", "ns.audit", contracts),))
 
 
 def changes(old, new, role=producer):
@@ -92,7 +92,9 @@ def test_a_consumer_may_drop_a_field_that_it_then_ignores_and_a_producer_may_not
 
 
 def test_another_systems_queue_is_not_checked_for_bindings():
-    reader = Catalog("audit", "ns", (), (Intake("audit", "theirs", (contract({}),), owned=False),))
+    reader = Catalog(
+        "audit", "ns", (), (CatalogSubscription("audit", "theirs", (contract({}),), owned=False),)
+    )
     assert between([producer(contract({}, exchange="x")), reader]) == []
 
 

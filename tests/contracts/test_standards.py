@@ -12,7 +12,7 @@ from pydantic import BaseModel, Field
 
 from dostavka.contracts import Event, Reader, encode
 from dostavka.contracts.asyncapi import asyncapi
-from dostavka.contracts.catalog import Catalog, Intake, document
+from dostavka.contracts.catalog import Catalog, CatalogSubscription, document
 from tests.contracts.samples import CalculateLabel, MaterialPublished, OrderPacked, OrderPlaced, Paid
 from tests.samples import CALCULATE_LABEL, MATERIAL_PUBLISHED, ORDER_EVENTS
 
@@ -84,8 +84,8 @@ def references(node):
 @pytest.fixture
 def api():
     intakes = (
-        Intake("shop", "ns.shop", (Paid, CalculateLabel)),
-        Intake("erp", "their queue", (OrderPlaced,), owned=False),
+        CatalogSubscription("shop", "ns.shop", (Paid, CalculateLabel)),
+        CatalogSubscription("erp", "their queue", (OrderPlaced,), owned=False),
     )
     return asyncapi(Catalog("shop", "ns", (Paid, Tree, MaterialPublished, CalculateLabel), intakes))
 

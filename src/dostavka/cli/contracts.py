@@ -10,7 +10,7 @@ import click
 from dostavka.cli.common import emit_json, json_option, load_service, say
 from dostavka.contracts import Raw, spec_of
 from dostavka.contracts.asyncapi import asyncapi
-from dostavka.contracts.catalog import DECLARATION, Catalog, Intake
+from dostavka.contracts.catalog import DECLARATION, Catalog, CatalogSubscription
 from dostavka.contracts.compatibility import Break, against_export, between
 from dostavka.errors import ContractError, DostavkaError
 
@@ -105,7 +105,7 @@ def describe(app: str, api_version: str) -> None:
 def _catalog(app: str) -> Catalog:
     service = load_service(app)
     intakes = (
-        Intake(
+        CatalogSubscription(
             s.name,
             s.queue.name,
             tuple(

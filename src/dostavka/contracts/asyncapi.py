@@ -49,15 +49,15 @@ def asyncapi(catalog: Catalog, version: str = "1.0.0") -> Json:
         }
         add("send", key or exchange, channel, contracts, {"cc": [key], "deliveryMode": 2, "mandatory": True})
 
-    for intake in catalog.subscriptions:
+    for subscription in catalog.subscriptions:
         bound = sorted(
-            {(catalog.exchange(c), key) for c in intake.contracts for key in spec_of(c).binding_keys}
+            {(catalog.exchange(c), key) for c in subscription.contracts for key in spec_of(c).binding_keys}
         )
-        owned = intake.owned
+        owned = subscription.owned
         traits = {"durable": True, "exclusive": False, "autoDelete": False} if owned else {}
         channel = {
-            "address": intake.queue,
-            "bindings": _amqp({"is": "queue", "queue": {"name": intake.queue, **traits}}),
+            "address": subscription.queue,
+            "bindings": _amqp({"is": "queue", "queue": {"name": subscription.queue, **traits}}),
         }
         binding: Json = {"ack": True}
         if owned:
@@ -65,7 +65,7 @@ def asyncapi(catalog: Catalog, version: str = "1.0.0") -> Json:
                 "Bound to " + ", ".join(f"`{key}` on `{name}`" for name, key in bound) + "."
             )
             binding["cc"] = sorted({key for _, key in bound})
-        add("receive", intake.queue, channel, list(intake.contracts), binding)
+        add("receive", subscription.queue, channel, list(subscription.contracts), binding)
 
     return {
         "asyncapi": "3.0.0",

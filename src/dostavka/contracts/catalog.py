@@ -13,7 +13,7 @@ DECLARATION = "x-dostavka"
 
 
 @dataclass(frozen=True, slots=True)
-class Intake:
+class CatalogSubscription:
     """A subscription. `contracts` includes those that it reads through upcasters."""
 
     name: str
@@ -25,10 +25,12 @@ class Intake:
 
 @dataclass(frozen=True, slots=True)
 class Catalog:
+    """One service's contracts. It needs no database, so that CI can check them."""
+
     service: str
     namespace: str
     publishes: tuple[type[Message], ...] = ()
-    subscriptions: tuple[Intake, ...] = ()
+    subscriptions: tuple[CatalogSubscription, ...] = ()
 
     @property
     def folder(self) -> str:
@@ -37,7 +39,8 @@ class Catalog:
     def uses(self) -> Iterator[tuple[str | None, type[Message]]]:
         """Each contract, with the subscription that handles it, or None where it is published."""
         yield from ((None, contract) for contract in self.publishes)
-        yield from ((intake.name, contract) for intake in self.subscriptions for contract in intake.contracts)
+        for subscription in self.subscriptions:
+            yield from ((subscription.name, contract) for contract in subscription.contracts)
 
     def exchange(self, contract: type[Message]) -> str:
         exchange = spec_of(contract).exchange

@@ -54,6 +54,7 @@ def version_of(value: object) -> int | None:
 def identify(
     event: dict[str, Any], properties: Mapping[str, Any], routes: Mapping[str, Mapping[int, Route]]
 ) -> Identity:
+    """An event's identity. If the sender states no key, it is read from the field that our contract names."""
     id, type = label(event.get("id")), label(event.get("type"))
     if id is None or type is None:
         raise ContractError(f"the CloudEvent has no {'type' if id else 'id'}; the sender must set one")

@@ -6,13 +6,13 @@ from itertools import product
 from typing import Any
 from urllib.parse import unquote
 
-from dostavka.contracts.catalog import DECLARATION, Catalog, Intake, document
+from dostavka.contracts.catalog import DECLARATION, Catalog, CatalogSubscription, document
 from dostavka.contracts.message import Message, spec_of
 from dostavka.contracts.routing import binds
-from dostavka.contracts.subset import gaps
+from dostavka.contracts.subset import differences
 
 Document = dict[str, Any]
-_DECLARED = {
+_HARM_OF_CHANGING = {
     "kind": "running readers are bound to the old route",
     "owner": "commands already sent wait for the old owner",
     "exchange": "running services still use the old one",
@@ -27,6 +27,8 @@ _DECLARED = {
 
 @dataclass(frozen=True, slots=True)
 class Break:
+    """One incompatibility, with its fix, as `dostavka contracts check` prints it."""
+
     service: str
     type: str
     version: int
@@ -40,7 +42,10 @@ class Break:
 
 
 def against_export(catalog: Catalog, exported: Mapping[str, Document]) -> list[Break]:
-    """`exported` stands for what runs and what is stored; its keys are those of `Catalog.documents`."""
+    """What a deploy of this code would break, in the processes that still run and the messages that are stored.
+
+    `exported` describes those. Its keys are the paths of `Catalog.documents`.
+    """
     current = catalog.documents()
     found = []
     for path, old in exported.items():
@@ -62,25 +67,26 @@ def against_export(catalog: Catalog, exported: Mapping[str, Document]) -> list[B
 
 
 def _changes(old: Document, new: Document, *, writes: bool) -> Iterator[tuple[str | None, str]]:
-    for name, harm in _DECLARED.items():
+    """Each field and problem between two editions of one version. `writes` is whether the service publishes it."""
+    for name, harm in _HARM_OF_CHANGING.items():
         before, after = old[DECLARATION].get(name), new[DECLARATION].get(name)
         if before != after:
             yield None, f"its {name} changed from {before or 'none'} to {after or 'none'}; {harm}"
     problems: dict[str, str] = {}
-    for gap in gaps(new, old, writes_defaults=True):
-        if gap.kind == "missing" and not writes:
+    for difference in differences(new, old, writes_defaults=True):
+        if difference.kind == "missing" and not writes:
             continue  # a reader may drop a field, if the next loop finds that it ignores it
-        problems[gap.field] = {
+        problems[difference.field] = {
             "unknown": "added, and running readers refuse unknown fields",
             "missing": "removed, and running readers require it",
-            "mismatch": f"retyped from {gap.read} to {gap.written}, which running readers can refuse",
-        }[gap.kind]
-    for gap in gaps(old, new, writes_defaults=False):
-        problems[gap.field] = {
+            "mismatch": f"retyped from {difference.read} to {difference.written}, which running readers can refuse",
+        }[difference.kind]
+    for difference in differences(old, new, writes_defaults=False):
+        problems[difference.field] = {
             "unknown": "removed, so stored messages that have it would be refused",
             "missing": "newly required, so stored messages without it would be refused",
-            "mismatch": f"retyped from {gap.written} to {gap.read}, so stored messages could be refused",
-        }[gap.kind]
+            "mismatch": f"retyped from {difference.written} to {difference.read}, so stored messages could be refused",
+        }[difference.kind]
     yield from problems.items()
 
 
@@ -99,36 +105,42 @@ def between(catalogs: Sequence[Catalog]) -> list[Break]:
 def _received(
     producer: Catalog, contract: type[Message], consumer: Catalog
 ) -> Iterator[tuple[str | None, str, str]]:
+    """Each field, problem and fix, for a contract in all of the consumer's subscriptions that take its type."""
     spec = spec_of(contract)
     if spec.is_command and spec.owner != consumer.service:
         return
     if producer.namespace != consumer.namespace and spec.exchange is None and not spec.is_command:
         # Another namespace hears it only by naming this one's exchange.
-        intakes = [
-            intake
-            for intake in consumer.subscriptions
-            if any(consumer.exchange(read) == producer.namespace for read in intake.contracts)
+        subscriptions = [
+            subscription
+            for subscription in consumer.subscriptions
+            if any(consumer.exchange(read) == producer.namespace for read in subscription.contracts)
         ]
     else:
-        intakes = list(consumer.subscriptions)
-    intakes = [intake for intake in intakes if any(spec_of(c).type == spec.type for c in intake.contracts)]
-    if spec.is_command and not intakes:
+        subscriptions = list(consumer.subscriptions)
+    subscriptions = [
+        subscription
+        for subscription in subscriptions
+        if any(spec_of(c).type == spec.type for c in subscription.contracts)
+    ]
+    if spec.is_command and not subscriptions:
         yield (
             None,
             f"{producer.service} sends this command, and its owner does not handle it",
             "add a handler",
         )
-    for intake in intakes:
-        yield from _read(producer, contract, consumer, intake)
+    for subscription in subscriptions:
+        yield from _read(producer, contract, consumer, subscription)
 
 
 def _read(
-    producer: Catalog, contract: type[Message], consumer: Catalog, intake: Intake
+    producer: Catalog, contract: type[Message], consumer: Catalog, subscription: CatalogSubscription
 ) -> Iterator[tuple[str | None, str, str]]:
-    spec, sender, reader = spec_of(contract), producer.service, f"subscription {intake.name}"
+    """Each field, problem and fix, for a contract in one subscription."""
+    spec, sender, reader = spec_of(contract), producer.service, f"subscription {subscription.name}"
     same = [
         read
-        for read in intake.contracts
+        for read in subscription.contracts
         if (spec_of(read).type, spec_of(read).version) == (spec.type, spec.version)
     ]
     if not same:
@@ -137,9 +149,12 @@ def _read(
         return
     exchange = producer.exchange(contract)
     keys = [
-        key for c in intake.contracts if consumer.exchange(c) == exchange for key in spec_of(c).binding_keys
+        key
+        for c in subscription.contracts
+        if consumer.exchange(c) == exchange
+        for key in spec_of(c).binding_keys
     ]
-    if intake.owned and not any(binds(key, spec.routing_key) for key in keys):
+    if subscription.owned and not any(binds(key, spec.routing_key) for key in keys):
         problem = (
             f"{sender} sends it to exchange {exchange} as {spec.routing_key}, where {reader} is not bound"
         )
@@ -148,7 +163,7 @@ def _read(
     if written[DECLARATION]["format"] != read[DECLARATION]["format"]:
         yield None, f"{sender} and {reader} use different wire formats", "give both the same envelope="
         return
-    for gap in gaps(written, read, writes_defaults=True):
+    for difference in differences(written, read, writes_defaults=True):
         problem, fix = {
             "unknown": (
                 f"{sender} sends it, and {reader} refuses unknown fields",
@@ -159,8 +174,8 @@ def _read(
                 "give it a default in the reader's contract, or send it in a new version",
             ),
             "mismatch": (
-                f"{sender} sends {gap.written}, and {reader} takes {gap.read}",
+                f"{sender} sends {difference.written}, and {reader} takes {difference.read}",
                 "give the reader's field the sender's type",
             ),
-        }[gap.kind]
-        yield gap.field, problem, fix
+        }[difference.kind]
+        yield difference.field, problem, fix

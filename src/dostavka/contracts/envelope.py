@@ -19,6 +19,8 @@ Finder = Callable[[Any, Mapping[str, Any]], Any]
 
 
 class IdFrom(Enum):
+    """The places outside the body where a message's id can be."""
+
     MESSAGE_ID = "the AMQP message_id"
 
 

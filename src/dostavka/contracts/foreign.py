@@ -108,9 +108,9 @@ def data_of(spec: Spec, received: Received) -> dict[str, Any]:
     layout = spec.layout
     assert layout is not None
     content = content_of(spec, received)
-    strangers = list(layout.strangers(content))
-    if strangers and spec.unknown_fields == "refuse":
-        raise unknown_fields(spec, strangers)
+    unknown_places = list(layout.unknown_places(content))
+    if unknown_places and spec.unknown_fields == "refuse":
+        raise unknown_fields(spec, unknown_places)
     return layout.unpack(content)
 
 
@@ -118,7 +118,7 @@ def _correlation(properties: Mapping[str, Any], headers: Mapping[str, Any]) -> s
     return label(headers.get(HEADER + "correlation-id") or properties.get("correlation_id"))
 
 
-class Way:
+class RouteMatch:
     """The contracts that a delivery's exchange and routing key point to.
 
     Most messages state their type, so this is worked out only when it is asked for.
@@ -164,10 +164,10 @@ class Shape:
     def takes(self, type: str) -> bool:
         return type in self.types or first_matching(self.patterns, type) is not None
 
-    def is_on(self, way: Way) -> bool:
-        return any(route.spec.envelope == self.envelope for route in way.routes)
+    def is_matched_by(self, match: RouteMatch) -> bool:
+        return any(route.spec.envelope == self.envelope for route in match.routes)
 
-    def types_of(self, received: Received, way: Way) -> list[str]:
+    def types_of(self, received: Received, match: RouteMatch) -> list[str]:
         """The message's type. There are several if it states none and its route fits them alike."""
         if stated := stated_types(self.envelope, received):
             handled = [type for type in stated if type in self.types] or list(filter(self.takes, stated))
@@ -179,11 +179,11 @@ class Shape:
         amqp_type = label(received.properties.get("type"))
         if amqp_type is not None and amqp_type in self.types:
             return [amqp_type]
-        routed = sorted({route.spec.type for route in self._routes if route in way.routes})
+        routed = sorted({route.spec.type for route in self._routes if route in match.routes})
         # An AMQP type that we do not know gives way only to a routing key that leaves no doubt.
-        if len(routed) == 1 and (way.by_key or amqp_type is None):
+        if len(routed) == 1 and (match.by_key or amqp_type is None):
             return routed
-        if routed and way.by_key and amqp_type is None:
+        if routed and match.by_key and amqp_type is None:
             return routed
         unknown = amqp_type or label(received.properties.get("routing_key"))
         return [unknown] if unknown else []
@@ -196,28 +196,32 @@ class Shape:
             return version_of(received.headers[HEADER + "version"])
         return min(self.types.get(type, (1,)))  # a sender that states no version has never changed it
 
-    def fit(self, received: Received, way: Way) -> tuple[int, ...]:
+    def fit(self, received: Received, match: RouteMatch) -> tuple[int, ...]:
         """How well a delivery matches, for choosing among a subscription's envelopes. Greater is better."""
         try:
             states_type = bool(stated_types(self.envelope, received))
-            type = next(iter(self.types_of(received, way)), "")
+            type = next(iter(self.types_of(received, match)), "")
             has_id = id_of(self.envelope, received) is not None
         except ContractError:
             return ()
         versions = self.types.get(type, {})
         present = [pick(received.document, path) is not None for path in self._paths.values()]
-        return (
-            states_type and bool(versions),
-            states_type and has_id and self.takes(type),
-            self.version_of(type, received) in versions and all(present) and has_id,
-            any(route in way.routes for route in versions.values()),
+        states_known_type = states_type and bool(versions)
+        is_identified = states_type and has_id and self.takes(type)
+        is_complete = self.version_of(type, received) in versions and all(present) and has_id
+        came_by_its_route = any(route in match.routes for route in versions.values())
+        return (  # the strongest evidence first
+            states_known_type,
+            is_identified,
+            is_complete,
+            came_by_its_route,
             all(present),
             sum(present),
-            self.is_on(way),
+            self.is_matched_by(match),
             received.headers.get(HEADER + "source") == self.envelope.source,
         )
 
-    def identify(self, received: Received, way: Way) -> Identity:
+    def identify(self, received: Received, match: RouteMatch) -> Identity:
         envelope = self.envelope
         if not isinstance(received.document, dict) and not callable(envelope.data):
             raise ContractError("the body must be a JSON object")
@@ -229,7 +233,7 @@ class Shape:
             raise ContractError(
                 f"the message is no CloudEvent and has no id in {place}; the sender must set it"
             )
-        types = self.types_of(received, way)
+        types = self.types_of(received, match)
         if not types:
             place = envelope.attributes.get("type", "the AMQP type or routing key")
             raise ContractError(f"the message has no type in {place}; the sender must set it")

@@ -17,6 +17,7 @@ def path_of(place: str) -> Path:
 
 
 def pick(document: Any, path: Path, default: Any = None) -> Any:
+    """The value at a path in parsed JSON, or `default` if there is none."""
     for name in path:
         if not isinstance(document, dict) or name not in document:
             return default
@@ -25,6 +26,7 @@ def pick(document: Any, path: Path, default: Any = None) -> Any:
 
 
 def put(document: dict[str, Any], path: Path, value: Any) -> None:
+    """Set the value at a path, and make the objects that lead to it."""
     for name in path[:-1]:
         document = document.setdefault(name, {})
     document[path[-1]] = value
@@ -61,7 +63,10 @@ class Layout:
             )
 
     def pack(self, attributes: Mapping[str, Any], data: Mapping[str, Any]) -> dict[str, Any]:
-        """A field that exposes an attribute supplies it, unless the field is None."""
+        """The body for a message's attributes and fields.
+
+        A field may share its place with an attribute, such as the id. The field's value wins, unless it is None.
+        """
         document: dict[str, Any] = {}
         if unit := self.envelope.time_unit:
             stated = [name for name in self._numeric_times if data.get(name) is not None]
@@ -76,6 +81,7 @@ class Layout:
         return document
 
     def unpack(self, document: dict[str, Any]) -> dict[str, Any]:
+        """The contract's fields in a body, under their JSON names."""
         found = ((name, pick(document, path, ABSENT)) for name, path in self.fields.items())
         data = {name: value for name, value in found if value is not ABSENT}
         for name in self._numeric_times:
@@ -94,13 +100,13 @@ class Layout:
             named[name] = value
         return named
 
-    def strangers(self, node: Any, path: Path = ()) -> Iterator[str]:
+    def unknown_places(self, node: Any, path: Path = ()) -> Iterator[str]:
         """The places in a document that neither the envelope nor the contract knows."""
         if not isinstance(node, dict):
             raise ContractError(f"{'.'.join(path)} must be a JSON object")
         for name, value in node.items():
             place = (*path, name)
             if place in self._objects:
-                yield from self.strangers(value, place)
+                yield from self.unknown_places(value, place)
             elif place not in self._leaves:
                 yield ".".join(place)

@@ -118,6 +118,7 @@ class Message(BaseModel):
 
 
 def spec_of(cls: type[Message]) -> Spec:
+    """What a contract's class declares. Raises `ContractError` for anything that is no contract."""
     spec = getattr(cls, "__dostavka_spec__", None)
     if spec is not None and isinstance(cls, type):
         return spec  # type: ignore[no-any-return]
@@ -151,6 +152,8 @@ def _suggest(name: object, choices: Any) -> str:
 
 
 def _declare(cls: type[Message], declared: dict[str, Any]) -> Spec:
+    """Check a class's keywords, with those that it inherits, and work out its route."""
+
     def refuse(problem: str) -> ContractError:
         return ContractError(f"{cls.__name__}: {problem}")
 
@@ -193,6 +196,7 @@ def _declare(cls: type[Message], declared: dict[str, Any]) -> Spec:
     routing_key = given if given is not None else command_key(owner, name) if is_command else name
     if len(routing_key.encode()) > 255:
         raise refuse("owner= and type= together make a routing key over 255 bytes; shorten one")
+    # Another system may send a command under its bare type, without the "to.<owner>." in front.
     also_bare = is_command and routing_key != name and (exchange is None or given is None)
     binding_keys = (routing_key, name) if also_bare else (routing_key,)
     return Spec(
@@ -212,19 +216,51 @@ def _declare(cls: type[Message], declared: dict[str, Any]) -> Spec:
 
 
 class Event(Message):
-    """A fact. Every subscription that handles its type gets it."""
+    """A fact. Every subscription that handles its type gets it.
+
+        class OrderPlaced(Event, type="order.placed", key="order_id"):
+            order_id: int
+            total: Decimal
+
+    It is a frozen pydantic model, and its class keywords declare its contract. A subclass without `type=`
+    only shares its fields and keywords with its own subclasses.
+
+    | Class keyword | Meaning |
+    |---|---|
+    | `type` | Its name on the wire: words joined by dots. |
+    | `version` | Its schema's version, 1 by default. Raise it for a change that an older reader would refuse. |
+    | `key` | The field within whose value messages keep their order. Without one they have no order. |
+    | `key_space` | Keeps its keys apart from equal keys of other contracts, such as order 7 and customer 7. |
+    | `unknown_fields` | With "refuse", the default, an unknown field makes a dead letter. "ignore" drops the field. |
+    | `envelope` | Another system's JSON shape, in place of a CloudEvent. |
+    | `exchange` | Another system's exchange, in place of the namespace's. |
+    | `routing_key` | In place of the type. |
+    """
 
     __dostavka_kind__ = "event"
 
 
 class Command(Message):
-    """A request to one service, its `owner=`, whose workers share the work."""
+    """A request to one service, whose workers share the work. It waits for that service, however long.
+
+        class ReserveStock(Command, type="stock.reserve", owner="warehouse", key="sku"):
+            sku: str
+
+    It takes the class keywords of `Event`, and needs `owner=`, the name of the service that handles it.
+    """
 
     __dostavka_kind__ = "command"
 
 
 class Refusal(Event, type="dostavka.refused"):
-    """The owner's answer that it will not carry out a command."""
+    """The owner's answer that it will not carry out a command. `ctx.refuse` writes it, and undoes the handler's work.
+
+    Attributes:
+        command_id: The command's id.
+        command_type: Its type.
+        reason: Why, in the owner's words.
+        owner: The service that has refused.
+    """
 
     command_id: str
     command_type: str

@@ -12,7 +12,7 @@ from dostavka.contracts import cloudevents, foreign
 from dostavka.contracts.arrival import Decoded, Identity, label
 from dostavka.contracts.compression import decompressed
 from dostavka.contracts.envelope import HEADER, Envelope
-from dostavka.contracts.foreign import Received, Shape, Way
+from dostavka.contracts.foreign import Received, RouteMatch, Shape
 from dostavka.contracts.keys import stored_key
 from dostavka.contracts.message import Message, Spec
 from dostavka.contracts.times import parse_time
@@ -24,9 +24,10 @@ Properties = Mapping[str, Any]
 
 
 class Reader:
-    """Holds nothing that changes, so threads may share it.
+    """Turns a subscription's deliveries into messages. It holds nothing that changes, so threads may share it.
 
-    `namespace` is the exchange of the contracts that name none.
+    Intake calls `split` and `identify`, which find just enough to store a message. A worker calls `decode`
+    later, which checks all of it. `namespace` is the exchange of the contracts that name none.
     """
 
     def __init__(
@@ -89,9 +90,9 @@ class Reader:
             return False
         if HEADER + "id" in received.headers:  # our own writer sends only messages
             return False
-        way = self._way(received)
+        match = self._route_match(received)
         return any(
-            shape.envelope.skip and shape.is_on(way) and received.find("skip", shape.envelope.skip)
+            shape.envelope.skip and shape.is_matched_by(match) and received.find("skip", shape.envelope.skip)
             for shape in self._skipping
         )
 
@@ -104,7 +105,7 @@ class Reader:
                 body = decompressed(body, properties, headers, self.max_size)
             document = parse(body)
         except ContractError:
-            document = _salvage(body)
+            document = _parse_leniently(body)
             if document is None and event is None:
                 if identity := foreign.from_headers(properties, headers):
                     return identity
@@ -123,6 +124,7 @@ class Reader:
         return identity
 
     def decode(self, body: bytes, properties: Properties) -> Decoded:
+        """Check a message against its contract, and upcast it to its handler's version. Raises `ContractError`."""
         if len(body) > self.max_size:
             raise MessageTooLarge(
                 f"the message is {len(body)} bytes and the limit is {self.max_size}; "
@@ -206,8 +208,8 @@ class Reader:
         """A type that has a contract never goes to a pattern, so an unknown version waits for its handler."""
         return None if type in self._exact_types else first_matching(self._patterns, type)
 
-    def _way(self, received: Received) -> Way:
-        return Way(received.properties, self._all_routes, self._namespace)
+    def _route_match(self, received: Received) -> RouteMatch:
+        return RouteMatch(received.properties, self._all_routes, self._namespace)
 
     def _identify_foreign(self, received: Received) -> tuple[Identity, Shape | None, list[str]]:
         """Also gives the shape, if it is known, and every type that the message could be."""
@@ -230,12 +232,12 @@ class Reader:
                 "the message is no CloudEvent (it has no specversion), so it has no id; "
                 "send a CloudEvent, or give its contract an Envelope"
             )
-        best, way = self._shapes, self._way(received)
+        best, match = self._shapes, self._route_match(received)
         if len(best) > 1:
-            fits = [shape.fit(received, way) for shape in best]
+            fits = [shape.fit(received, match) for shape in best]
             best = [shape for shape, fit in zip(best, fits, strict=True) if fit == max(fits)]
-        identity = best[0].identify(received, way)
-        types = {type for shape in best for type in shape.types_of(received, way) if type in shape.types}
+        identity = best[0].identify(received, match)
+        types = {type for shape in best for type in shape.types_of(received, match) if type in shape.types}
         return identity, best[0], sorted(types)
 
     def _unknown(self, type: str, version: int | None, place: str | None = None) -> UnknownContract:
@@ -309,7 +311,7 @@ def _is_cloudevent(document: Any, headers: Mapping[str, Any]) -> bool:
     return type(document) is dict and "specversion" in document and HEADER + "id" not in headers
 
 
-def _salvage(body: bytes) -> Any:
+def _parse_leniently(body: bytes) -> Any:
     """NaN or half a surrogate pair spoils the data, but the id and the key beside it can still be read."""
     try:
         return json.loads(body.removeprefix(BOM).decode())

@@ -4,7 +4,7 @@
 def binds(binding_key: str, routing_key: str) -> bool:
     """In a binding key, * stands for one word and # for any number."""
     words = routing_key.split(".")
-    matched = {0}
+    matched = {0}  # each number of the key's words that the binding's parts so far could have taken
     for part in binding_key.split("."):
         if part == "#":
             matched = set(range(min(matched, default=len(words) + 1), len(words) + 1))

@@ -19,8 +19,16 @@ _TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", list:
 
 
 @dataclass(frozen=True, slots=True)
-class Gap:
-    """unknown: only the writer has the field. missing: the reader needs one that the writer may omit."""
+class Difference:
+    """A field whose written values the reader might refuse.
+
+    Attributes:
+        field: Its dotted path.
+        kind: "unknown" if only the writer has it, "missing" if the reader needs it and the writer may leave it
+            out, and "mismatch" if their types or rules disagree.
+        written: For a mismatch, what the writer allows.
+        read: For a mismatch, what the reader allows.
+    """
 
     field: str
     kind: Literal["unknown", "missing", "mismatch"]
@@ -28,34 +36,34 @@ class Gap:
     read: str = ""
 
 
-def gaps(writer: Schema, reader: Schema, *, writes_defaults: bool) -> list[Gap]:
-    """With `writes_defaults` the writer is ours, which sends optional fields too."""
+def differences(writer: Schema, reader: Schema, *, writes_defaults: bool) -> list[Difference]:
+    """Where `writer` allows what `reader` refuses. Our own writer sends optional fields too: `writes_defaults`."""
     return list(dict.fromkeys(_Comparison(writer, reader, writes_defaults).compare(writer, reader, "")))
 
 
 class _Comparison:
     def __init__(self, writer: Schema, reader: Schema, writes_defaults: bool) -> None:
         self._writer, self._reader, self._writes_defaults = writer, reader, writes_defaults
-        self._open: set[tuple[int, int]] = set()
+        self._in_progress: set[tuple[int, int]] = set()
 
-    def compare(self, writer: Any, reader: Any, field: str) -> list[Gap]:
+    def compare(self, writer: Any, reader: Any, field: str) -> list[Difference]:
         pair = (id(writer), id(reader))
-        if pair in self._open:  # a recursive model: the outer comparison decides
+        if pair in self._in_progress:  # a recursive model: the outer comparison decides
             return []
-        self._open.add(pair)
+        self._in_progress.add(pair)
         written, read = _branches(writer, self._writer), _branches(reader, self._reader)
-        found: list[Gap] = []
+        found: list[Difference] = []
         for branch in written:
             attempts = [list(self._within(branch, other, field)) for other in read if _fits(branch, other)]
             if attempts:
-                # Among a union's models, the one whose tag matches explains the gap best.
+                # Among a union's models, the one whose tag matches explains the difference best.
                 found += min(attempts, key=lambda some: (sum(g.kind == "mismatch" for g in some), len(some)))
             else:
-                found.append(Gap(field, "mismatch", _describe(written), _describe(read)))
-        self._open.discard(pair)
+                found.append(Difference(field, "mismatch", _describe(written), _describe(read)))
+        self._in_progress.discard(pair)
         return found
 
-    def _within(self, writer: Schema, reader: Schema, field: str) -> Iterator[Gap]:
+    def _within(self, writer: Schema, reader: Schema, field: str) -> Iterator[Difference]:
         if writer.get("type") == reader.get("type") == "array":
             first, second = writer.get("prefixItems", []), reader.get("prefixItems", [])
             for index in range(max(len(first), len(second)) + 1):
@@ -66,16 +74,18 @@ class _Comparison:
         elif writer.get("type") == reader.get("type") == "object":
             yield from self._object(writer, reader, f"{field}." if field else "")
 
-    def _object(self, writer: Schema, reader: Schema, prefix: str) -> Iterator[Gap]:
+    def _object(self, writer: Schema, reader: Schema, prefix: str) -> Iterator[Difference]:
         written, read = writer.get("properties", {}), reader.get("properties", {})
         others = _other_values(reader)
         for name, schema in written.items():
             if name not in read and others is False:
-                yield Gap(prefix + name, "unknown")
+                yield Difference(prefix + name, "unknown")
             else:
                 yield from self.compare(schema, read.get(name, others), prefix + name)
         sent = written if self._writes_defaults else writer.get("required", ())
-        yield from (Gap(prefix + name, "missing") for name in reader.get("required", ()) if name not in sent)
+        yield from (
+            Difference(prefix + name, "missing") for name in reader.get("required", ()) if name not in sent
+        )
         if "properties" not in writer:  # a mapping; a model sends no field beyond its own
             for name, schema in {**read, "*": others}.items():
                 yield from self.compare(_other_values(writer), schema, prefix + name)

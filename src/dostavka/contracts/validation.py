@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic_core import ErrorDetails, ValidationError, from_json, to_json
 
-from dostavka.contracts.guesses import first_guess
+from dostavka.contracts.coercions import first_coercion
 from dostavka.contracts.message import Message, Spec
 from dostavka.contracts.schema import data_schema, subschemas
 from dostavka.contracts.times import respell
@@ -35,6 +35,7 @@ _SPELT_AS_OTHER = {
 
 
 def parse(body: bytes, what: str = "the body") -> Any:
+    """Parse JSON, with or without a byte order mark. `what` names the text in the `ContractError`."""
     try:
         return from_json(body.removeprefix(BOM), allow_inf_nan=False)
     except ValueError as error:
@@ -64,13 +65,15 @@ def validate(cls: type[Message], spec: Spec, data: Any) -> Message:
             problems = error.errors(include_url=False, include_context=False)
         except Exception as error:
             raise ContractError(f"{spec}: its validator raised {describe(error, data)}") from None
+        # .NET, Java and Go spell times in ways that pydantic does not read. Respell them all, and try again.
         if sum(_respell_time(data, problem) for problem in problems):
             continue
+        # Lax mode gets one try, and only if strict mode's sole objections were to JSON's own spellings.
         if not strict or not all(map(_is_only_spelling, problems)):
             raise _explain(cls, spec, problems)
         strict = False
-    if guess := first_guess(message, data):
-        raise ContractError(f"{spec} is invalid: {guess}")
+    if coercion := first_coercion(message, data):
+        raise ContractError(f"{spec} is invalid: {coercion}")
     return message
 
 
@@ -107,6 +110,7 @@ def _values(data: Any) -> Iterator[str]:
 
 
 def _scrub(text: str, data: Any) -> str:
+    """An error's text without the message's values, which may be personal data and must stay out of logs."""
     if len(text) > 2000:
         return "(a long text, left out)"
     folded = text.lower()
@@ -125,11 +129,13 @@ def _cause(problem: ErrorDetails) -> str:
 
 
 def _is_only_spelling(problem: ErrorDetails) -> bool:
+    """Whether strict mode has refused the only form that JSON has for a type, such as a list for a tuple."""
     kind = problem["type"]
     return isinstance(problem["input"], str if kind in _SPELT_AS_TEXT else _SPELT_AS_OTHER.get(kind, ()))
 
 
 def _respell_time(data: Any, problem: ErrorDetails) -> bool:
+    """If pydantic has refused another platform's timestamp, put its RFC 3339 form in `data` and return True."""
     text = problem["input"]
     if not problem["type"].startswith("datetime_") or not isinstance(text, str):
         return False
@@ -155,6 +161,8 @@ def _declared_names(cls: type[Message]) -> frozenset[str]:
 
 
 def _explain(cls: type[Message], spec: Spec, problems: list[ErrorDetails]) -> ContractError:
+    """Pydantic's errors as one of ours. Unknown fields come first, since a newer deploy may know them."""
+
     def place(location: Sequence[int | str]) -> list[str]:
         # Any other step is a union's branch, or a mapping's key, which is the sender's data.
         steps = [str(s) if isinstance(s, int) or s in _declared_names(cls) else "*" for s in location]

@@ -50,7 +50,10 @@ def encode(
     extensions: Mapping[str, str] | None = None,
     max_size: int = 1 << 20,
 ) -> Encoded:
-    """Reads back what it writes: a message that no reader would take fails here, before it is committed."""
+    """A message as a CloudEvent, or in its contract's envelope.
+
+    The bytes are read back at once. So a message that no reader would take fails here, before it is committed.
+    """
     if isinstance(message, type):
         raise ContractError(f"expected a message, not the class {message.__name__}; create an instance")
     spec = spec_of(type(message))
@@ -69,7 +72,7 @@ def encode(
     stored = None if key is None else stored_key(key, spec.key_space)
 
     if spec.layout is not None:
-        id, body, own_headers = _envelop(message, spec, spec.layout, data, id)
+        id, body, own_headers = _in_envelope(message, spec, spec.layout, data, id)
         _check_size(spec, body, max_size)
         source = spec.layout.envelope.source
         beside = {"source": source, "id": id, "type": spec.type, "version": str(spec.version), "key": stored}
@@ -107,7 +110,7 @@ def encode(
         event.update(extensions)
     body = b'%b,"data":%b}' % (to_json(event)[:-1], data)
     _check_size(spec, body, max_size)
-    if not _plainly_reads_back(message, data):
+    if not _reads_back_in_one_pass(message, data):
         # The brackets stand for the event around the data, which counts towards the limit on nesting.
         _read_back(message, spec, parse(b"[%b]" % data, spec.type)[0])
     return Encoded(id, source, spec.type, stored, body, cloudevents.CONTENT_TYPE, None)
@@ -164,7 +167,7 @@ def _serialize(message: Message, spec: Spec) -> bytes:
     )
 
 
-def _envelop(
+def _in_envelope(
     message: Message, spec: Spec, layout: Layout, data: bytes, id: str | None
 ) -> tuple[str, bytes, dict[str, str]]:
     """The message's id, its body in the envelope's shape, and the envelope's own headers."""
@@ -239,7 +242,7 @@ def _spell_offsets(plain: Any, rich: Any) -> Any:
     return plain
 
 
-def _plainly_reads_back(message: Message, data: bytes) -> bool:
+def _reads_back_in_one_pass(message: Message, data: bytes) -> bool:
     """The usual case in one pass: fields that are only text and whole numbers, and come back equal."""
     if not _PLAIN.issuperset(map(type, message.__dict__.values())):
         return False
@@ -251,6 +254,7 @@ def _plainly_reads_back(message: Message, data: bytes) -> bool:
 
 
 def _read_back(message: Message, spec: Spec, data: Any) -> None:
+    """Raise `ContractError` unless a reader would get a message equal to this one from `data`."""
     try:
         copy = validate(type(message), spec, data)
     except ContractError as error:

@@ -1,6 +1,6 @@
 """Tests of services on the real engine, with no broker, no background threads and a clock that stands still."""
 
 from dostavka.testing.harness import Harness
-from dostavka.testing.witness import Failed
+from dostavka.testing.recorder import Failed
 
 __all__ = ["Failed", "Harness"]

@@ -7,10 +7,10 @@ from dostavka.errors import ContractError
 from dostavka.intake.arrivals import unpack
 from dostavka.store import answers, dropped, inbox
 from dostavka.store.records import ANSWER_COPY, Arrival, Outgoing
-from dostavka.testing.hostility import Hostility
-from dostavka.testing.sandbox import MARK
+from dostavka.testing.crashes import CrashPlan
+from dostavka.testing.recorder import Failed
+from dostavka.testing.sandbox import TOKEN_SEPARATOR
 from dostavka.testing.stepping import Inbox, Stepper
-from dostavka.testing.witness import Failed
 from dostavka.transports import routing
 from dostavka.transports.answers import to_keep_of_row
 from dostavka.transports.port import CONFIRMED, Outcome
@@ -22,7 +22,7 @@ Properties = dict[str, Any]
 
 def declared(name: str) -> str:
     """An exchange's name without the test's token."""
-    return name.partition(MARK)[0]
+    return name.partition(TOKEN_SEPARATOR)[0]
 
 
 def properties_of(message: Outgoing, namespace: str) -> Properties:
@@ -34,22 +34,25 @@ def properties_of(message: Outgoing, namespace: str) -> Properties:
 
 
 class Exchange:
-    def __init__(self, failures: list[Failed], hostility: Hostility | None) -> None:
+    """Takes what the services' relays send to the inboxes of their subscriptions. In hostile mode it does so twice."""
+
+    def __init__(self, failures: list[Failed], crash_plan: CrashPlan | None) -> None:
         self.inboxes: list[Inbox] = []
         self.steppers: list[Stepper] = []
-        self.carried: list[tuple[Stepper, Outgoing]] = []
+        self.sent: list[tuple[Stepper, Outgoing]] = []
         self._failures = failures
-        self._hostility = hostility
+        self._crash_plan = crash_plan
         self._repeats: list[tuple[Inbox, bytes, Properties]] = []
 
     def route(self, properties: Properties) -> list[Inbox]:
+        """The inboxes that get a delivery with these properties."""
         return [one for one in self.inboxes if _takes(one, properties)]
 
     def put(self, target: Inbox, body: bytes, properties: Properties) -> str:
         """Store a delivery as intake does, and return its id: the first of a batch, or "" if it is skipped."""
         message_id = self._store(target, body, properties)
-        if self._hostility is not None:
-            if self._hostility.random.random() < 0.5:
+        if self._crash_plan is not None:
+            if self._crash_plan.random.random() < 0.5:
                 self._store(target, body, properties)
             else:
                 self._repeats.append((target, body, properties))
@@ -84,8 +87,8 @@ class Exchange:
 
     def _receive(self, target: Inbox, arrival: Arrival) -> None:
         service, subscription = target.service, target.subscription
-        if self._hostility is not None:
-            self._hostility.arrived(subscription.queue_name, arrival.source, arrival.id)
+        if self._crash_plan is not None:
+            self._crash_plan.arrived(subscription.queue_name, arrival.source, arrival.id)
         if target.connection.run(inbox.receive, subscription.queue_name, [arrival]) and arrival.reason:
             error, reason = ContractError(arrival.error), str(arrival.reason)
             self._failures.append(
@@ -114,7 +117,7 @@ def _takes(target: Inbox, properties: Properties) -> bool:
     return any(one.reaches(subscription.queue_name, subscription.routes) for one in addresses)
 
 
-class Outlet:
+class HarnessPublisher:
     """A relay's publisher. It confirms what nobody takes too, since a test has only some of the services."""
 
     keeps_order = True
@@ -133,7 +136,7 @@ class Outlet:
             properties = properties_of(message, self._sender.service.namespace)
             for target in self._exchange.route(properties):
                 self._exchange.put(target, message.body, properties)
-            self._exchange.carried.append((self._sender, message))
+            self._exchange.sent.append((self._sender, message))
         return [CONFIRMED] * len(messages)
 
     def close(self) -> None:

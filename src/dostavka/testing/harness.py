@@ -1,4 +1,4 @@
-"""What a test holds: services under one clock, joined by an exchange that is only a function call."""
+"""The harness: services under one clock, joined by an exchange that is only a function call."""
 
 import asyncio
 import contextlib
@@ -19,30 +19,39 @@ from dostavka.runtime.hooks import start_up
 from dostavka.service import Service
 from dostavka.store.records import Outgoing
 from dostavka.store.sandbox import unsent
-from dostavka.testing import outside, sandbox
-from dostavka.testing.exchange import Exchange, Outlet, properties_of
-from dostavka.testing.hostility import Hostility
+from dostavka.testing import delivering, sandbox
+from dostavka.testing.crashes import CrashPlan
+from dostavka.testing.exchange import Exchange, HarnessPublisher, properties_of
+from dostavka.testing.recorder import Failed, Recorder
 from dostavka.testing.stepping import Stepper
-from dostavka.testing.witness import Failed, Witness
 
 M = TypeVar("M", bound=Message)
 T = TypeVar("T")
 
-ROUNDS = 1000
+MAX_ROUNDS = 1000
 """The longest chain of messages that cause each other at one instant."""
-_PAST = 1e-5
+_PAST_DUE = 1e-5
 """Each stop of the clock is this far past what falls due, so that rounding cannot leave it waiting."""
 _SLACK = 1e-3
+"""`advance` goes this much further than it is asked, so that what is due at its very end still happens."""
 
 
 class Harness:
-    """Use it in a `with` block. Handlers run only within `drain` and `advance`, or a wait for an outcome.
+    """Runs services in a test, on the real engine and their own databases, with no broker and a stopped clock.
+
+        with Harness(shop, billing) as harness:
+            harness.deliver(OrderPlaced(order_id=42))
+            harness.drain()
+            assert harness.published(OrderPaid) == [OrderPaid(order_id=42)]
+
+    Handlers run only within `drain` and `advance`, or a wait for an outcome. Their transactions really commit.
+    When the block ends, the library's rows of this test are deleted; the application's rows stay.
 
     Args:
         services: The services under test.
         hostile: Whether to crash handlers before their commits and after their steps, and to repeat deliveries.
         seed: Fixes what hostile mode does.
-        startup_hooks: Whether each such call runs the services' start-up and shutdown hooks.
+        startup_hooks: Whether each `drain` and `advance` runs the services' start-up and shutdown hooks.
         start: The time at which the services' clock starts, with a time zone. By default it is now.
         schedules: Whether schedules fire as the clock moves.
     """
@@ -80,22 +89,28 @@ class Harness:
     def __enter__(self) -> Self:
         token = secrets.token_hex(6)
         start = time.time() if self._start_at is None else self._start_at.timestamp()
-        hostility = None if self.seed is None else Hostility(self.seed)
+        crash_plan = None if self.seed is None else CrashPlan(self.seed)
         self.failures.clear()
-        exchange, steppers = Exchange(self.failures, hostility), []
+        exchange, steppers = Exchange(self.failures, crash_plan), []
         with contextlib.ExitStack() as stack:
             for service in self._services:
-                witness = Witness(service, self.failures)
-                sandbox.borrow(stack, service, token, start, witness)
+                recorder = Recorder(service, self.failures)
+                sandbox.isolate(stack, service, token, start, recorder)
                 steppers.append(
-                    Stepper(service, witness, partial(Outlet, exchange), hostility, self._fires_schedules)
+                    Stepper(
+                        service,
+                        recorder,
+                        partial(HarnessPublisher, exchange),
+                        crash_plan,
+                        self._fires_schedules,
+                    )
                 )
                 exchange.inboxes += steppers[-1].inboxes
                 exchange.steppers.append(steppers[-1])
-                sandbox.swap(stack, service.waiters, test_driver=self)
+                sandbox.override(stack, service.waiters, test_driver=self)
             self._stack = stack.pop_all()
-        self._steppers, self._exchange, self._hostility = steppers, exchange, hostility
-        self._start, self._moved, self._reported = start, 0.0, 0
+        self._steppers, self._exchange, self._crash_plan = steppers, exchange, crash_plan
+        self._start, self._elapsed, self._failures_reported = start, 0.0, 0
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
@@ -108,23 +123,33 @@ class Harness:
     def now(self) -> datetime:
         """The services' clock: its `start`, plus every `advance`."""
         self._require_open()
-        return datetime.fromtimestamp(self._start + self._moved, UTC)
+        return datetime.fromtimestamp(self._start + self._elapsed, UTC)
 
     @overload
     def published(self, contract: type[M], *, by: Service | None = None) -> list[M]: ...
     @overload
     def published(self, *, by: Service | None = None) -> list[Message]: ...
     def published(self, contract: type[Message] = Message, *, by: Service | None = None) -> list[Any]:
-        """The committed events and commands, read back from their bytes. A delayed one counts once it is sent."""
+        """The committed events and commands, read back from their bytes. A delayed one counts once it is sent.
+
+        Args:
+            contract: Only the messages of this class. By default, all.
+            by: Only those that this service wrote.
+        """
         waiting = self._unsent("outbox")
-        return self._decoded(self._exchange.carried + waiting, contract, by)
+        return self._decoded(self._exchange.sent + waiting, contract, by)
 
     @overload
     def scheduled(self, contract: type[M], *, by: Service | None = None) -> list[M]: ...
     @overload
     def scheduled(self, *, by: Service | None = None) -> list[Message]: ...
     def scheduled(self, contract: type[Message] = Message, *, by: Service | None = None) -> list[Any]:
-        """The committed messages that wait for their `delay=` or `at=`."""
+        """The committed messages that wait for their `delay=` or `at=`.
+
+        Args:
+            contract: Only the messages of this class. By default, all.
+            by: Only those that this service wrote.
+        """
         return self._decoded(self._unsent("scheduled"), contract, by)
 
     def _unsent(self, table: Literal["outbox", "scheduled"]) -> list[tuple[Stepper, Outgoing]]:
@@ -145,7 +170,7 @@ class Harness:
         if by is not None and by not in self._services:
             raise ConfigurationError(f"by= must be one of the harness's services, not {by!r}")
         readers = {
-            one: Reader(list(one.witness.contracts.values()), (), one.service.max_size)
+            one: Reader(list(one.recorder.contracts.values()), (), one.service.max_size)
             for one in self._steppers
         }
         internal = {name for one in self._exchange.inboxes for name in one.subscription.internal}
@@ -168,14 +193,20 @@ class Harness:
     ) -> str:
         """Put a message from outside in its subscribers' inboxes, and return its id. `drain` handles it.
 
-        `to` is a service or a subscription's name. `headers` is as for `publish`. `properties` are AMQP's,
-        with `routing_key`, and with `headers` of any name and type that another system might send.
+        Args:
+            message: An event or command, or the bytes that another system would send.
+            to: Only to this service, or to the subscription of this name.
+            id: Its id, by default a new one. Deliver one id twice to test a repeat.
+            source: Its sender's name.
+            headers: As for `Service.publish`.
+            properties: Its AMQP properties, with `routing_key`, and with `headers` of any name and type that
+                another system might send.
         """
         properties = dict(properties or {})
         if headers is not None:
             properties["headers"] = {**properties.get("headers", {}), **checked_own_headers(headers)}
         with self._connected():
-            return outside.deliver(self._exchange, message, to, id, source, properties)
+            return delivering.deliver(self._exchange, message, to, id, source, properties)
 
     def run_schedule(self, name: str, *, of: Service | None = None) -> str:
         """Write a schedule's message for the present time, and return its id. `drain` handles it.
@@ -194,12 +225,21 @@ class Harness:
             return operations.run_schedule(owners[0], name, by="the test")
 
     def drain(self, *, raising: bool = True) -> None:
-        """Relay and handle all that is due, and all that follows from it. Then raise the first new failure."""
+        """Relay and handle all that is due, and all that follows from it.
+
+        Args:
+            raising: Whether to raise the first new failure afterwards. Either way it is in `failures`.
+        """
         __tracebackhide__ = True
         self.advance(0, raising=raising)
 
     def advance(self, seconds: float | timedelta, *, raising: bool = True) -> None:
-        """Drain, then move the clock, and drain wherever a retry, a delayed message, a timer or a schedule is due."""
+        """Drain, then move the clock, and drain wherever a retry, a delayed message, a timer or a schedule is due.
+
+        Args:
+            seconds: How far to move the clock.
+            raising: As for `drain`.
+        """
         __tracebackhide__ = True
         seconds = seconds.total_seconds() if isinstance(seconds, timedelta) else seconds
         require_number("the time to advance, in seconds,", seconds, 0)
@@ -208,16 +248,18 @@ class Harness:
             # For this call only, since the next one may run its async handlers on another event loop.
             for service in self._services if self._runs_startup_hooks else ():
                 resources.enter_context(start_up(service))
-            self._settle()
-            end = self._moved + seconds + _SLACK if seconds else self._moved
-            while self._moved < end:
-                stops = [self._moved + wait + _PAST for one in self._steppers if (wait := one.next_due())]
-                self._moved = min([end, *stops])
+            self._run_until_idle()
+            end = self._elapsed + seconds + _SLACK if seconds else self._elapsed
+            while self._elapsed < end:
+                stops = [
+                    self._elapsed + wait + _PAST_DUE for one in self._steppers if (wait := one.next_due())
+                ]
+                self._elapsed = min([end, *stops])
                 for service in self._services:
                     dialect = service.database.dialect
-                    dialect.advance(self._moved - dialect.offset)
-                self._settle()
-        new, self._reported = self.failures[self._reported :], len(self.failures)
+                    dialect.advance(self._elapsed - dialect.offset)
+                self._run_until_idle()
+        new, self._failures_reported = self.failures[self._failures_reported :], len(self.failures)
         if new and raising:
             first = new[0]
             first.error.add_note(
@@ -229,10 +271,11 @@ class Harness:
 
     async def drain_async(self, *, raising: bool = True) -> None:
         """As `drain`, with async handlers on the test's own event loop."""
-        await self._beside_loop(partial(self.drain, raising=raising))
+        await self._in_thread(partial(self.drain, raising=raising))
 
     async def advance_async(self, seconds: float | timedelta, *, raising: bool = True) -> None:
-        await self._beside_loop(partial(self.advance, seconds, raising=raising))
+        """As `advance`, with async handlers on the test's own event loop."""
+        await self._in_thread(partial(self.advance, seconds, raising=raising))
 
     def run_until(self, look: Callable[[], T | None], timeout: float) -> T | None:
         """Drain, and if `look` then finds nothing, advance by `timeout`. Return what it finds in the end.
@@ -248,12 +291,12 @@ class Harness:
         while not self._running_for_waiter.acquire(blocking=False):  # its holder may need this loop
             await asyncio.sleep(0.005)
         try:
-            return await self._beside_loop(partial(self._run_until, look, timeout))
+            return await self._in_thread(partial(self._run_until, look, timeout))
         finally:
             self._running_for_waiter.release()
 
     def _run_until(self, look: Callable[[], T | None], timeout: float) -> T | None:
-        reported = self._reported
+        reported = self._failures_reported
         try:
             self.drain(raising=False)
             if (found := look()) is None and timeout:
@@ -261,12 +304,13 @@ class Harness:
                 found = look()
             return found
         finally:
-            self._reported = reported
+            self._failures_reported = reported
 
-    async def _beside_loop(self, work: Callable[[], T]) -> T:
+    async def _in_thread(self, work: Callable[[], T]) -> T:
+        """Do blocking work on another thread, so that this event loop is free to run the async handlers."""
         with contextlib.ExitStack() as stack:
             for service in self._services:
-                sandbox.lend_loop(stack, service)
+                sandbox.use_running_loop(stack, service)
             return await asyncio.to_thread(work)
 
     def dead_letters(self) -> list[Failed]:
@@ -276,22 +320,23 @@ class Harness:
             letters = [letter for one in self._services for letter in operations.dead_letters(one)]
         return [last[one.service, one.subscription, one.id] for one in letters if one.subscription]
 
-    def _settle(self) -> None:
+    def _run_until_idle(self) -> None:
+        """Step every part of every service in turn, until a whole round moves nothing."""
         for stepper in self._steppers:
             stepper.fire_schedules()
         inboxes = list(self._exchange.inboxes)
-        for _ in range(ROUNDS):
-            if self._hostility is not None:
-                self._hostility.random.shuffle(inboxes)
+        for _ in range(MAX_ROUNDS):
+            if self._crash_plan is not None:
+                self._crash_plan.random.shuffle(inboxes)
             for one in inboxes:
                 one.run_tasks()  # first, while everything is caught up, so that skipped time counts as idle
             moved = [one.relay() for one in self._steppers] + [one.work() for one in inboxes]
             moved += [one.announce() for one in self._steppers]
             if not any(moved) and not self._exchange.repeat():
                 return
-        kinds = sorted({message.type for _, message in self._exchange.carried[-10:]})
+        kinds = sorted({message.type for _, message in self._exchange.sent[-10:]})
         raise AssertionError(
-            f"the services are still busy after {ROUNDS} rounds; look for a loop among {', '.join(kinds)}"
+            f"the services are still busy after {MAX_ROUNDS} rounds; look for a loop among {', '.join(kinds)}"
         )
 
     @contextlib.contextmanager
@@ -310,7 +355,7 @@ class Harness:
         if not self._steppers:
             raise ConfigurationError("the harness is not open; use it within `with Harness(...) as harness:`")
         for one in self._steppers:
-            if one.service.observer is not one.witness:  # failures would pass unnoticed
+            if one.service.observer is not one.recorder:  # failures would pass unnoticed
                 raise ConfigurationError(
                     f"{one.service.name} has a new observer; set it before the harness opens"
                 )

@@ -1,4 +1,4 @@
-"""Lends a service to a test, and gives it back as it was.
+"""Isolates a service for a test, and restores it afterwards.
 
 Every row of the library's tables carries its service's or subscription's name. Under a namespace of its
 own a test therefore sees no row that was there before, no running process sees the test's, and afterwards
@@ -17,17 +17,17 @@ from dostavka.runtime.runtime import Only, Runtime
 from dostavka.service import Service
 from dostavka.store import migrations, registry, sandbox
 from dostavka.store.sql import Sql
-from dostavka.testing.witness import Witness
+from dostavka.testing.recorder import Recorder
 
-MARK = "~"
+TOKEN_SEPARATOR = "~"
 """Between a namespace and a test's token. No declared namespace can have it."""
 
 _ABSENT = object()
 
 
-def borrow(stack: ExitStack, service: Service, token: str, now: float, witness: Witness) -> None:
-    """Closing `stack` undoes all of it."""
-    if MARK in service.namespace:
+def isolate(stack: ExitStack, service: Service, token: str, now: float, recorder: Recorder) -> None:
+    """Give a service a namespace of its own, a stopped clock and no broker. Closing `stack` undoes all of it."""
+    if TOKEN_SEPARATOR in service.namespace:
         raise ConfigurationError(f"{service.name} is in a harness already; close that one first")
     if service.wakeups.attached:
         raise ConfigurationError(
@@ -37,35 +37,37 @@ def borrow(stack: ExitStack, service: Service, token: str, now: float, witness: 
     service.database.connection().run(_tables)
 
     dialect: Any = copy.copy(service.database.dialect)
-    dialect.clock = f"(0 * {dialect.clock} + {now!r})"  # it stands still, and keeps its SQL type
+    # Every statement reads the time through this expression. Multiplying by 0 stops it, and keeps its SQL type.
+    dialect.clock = f"(0 * {dialect.clock} + {now!r})"
     dialect.notifies = False
     dialect.advance(-dialect.offset)
-    swap(stack, service.database, dialect=dialect)
-    swap(stack, service, broker=None, observer=witness)
-    service.hooks.publish.append(witness.note_contract)
-    stack.callback(service.hooks.publish.remove, witness.note_contract)
+    override(stack, service.database, dialect=dialect)
+    override(stack, service, broker=None, observer=recorder)
+    service.hooks.publish.append(recorder.note_contract)
+    stack.callback(service.hooks.publish.remove, recorder.note_contract)
     stack.callback(_rename, service, service.namespace)
-    _rename(service, f"{service.namespace}{MARK}{token}")
+    _rename(service, f"{service.namespace}{TOKEN_SEPARATOR}{token}")
 
     # An application's own start-up must not set threads to race the test.
     @asynccontextmanager
     async def running(only: Only = None) -> AsyncIterator[Runtime]:
-        with ExitStack() as lent:
-            lend_loop(lent, service)
+        with ExitStack() as overrides:
+            use_running_loop(overrides, service)
             yield Runtime(service, only)
 
-    swap(stack, service, running=running, start=lambda only=None: Runtime(service, only))
+    override(stack, service, running=running, start=lambda only=None: Runtime(service, only))
     stack.callback(_erase, service)
     service.database.connection().run(_register, service)
 
 
-def lend_loop(stack: ExitStack, service: Service) -> None:
+def use_running_loop(stack: ExitStack, service: Service) -> None:
     """Have async handlers run on the running event loop."""
     if hasattr(service.database, "loop"):
-        swap(stack, service.database, loop=asyncio.get_running_loop())
+        override(stack, service.database, loop=asyncio.get_running_loop())
 
 
-def swap(stack: ExitStack, owner: object, **values: object) -> None:
+def override(stack: ExitStack, owner: object, **values: object) -> None:
+    """Set an object's attributes until `stack` closes."""
     for name, value in values.items():
         before = vars(owner).get(name, _ABSENT)
         if before is _ABSENT:

@@ -5,15 +5,15 @@ from dostavka.publishing.drafts import Draft
 from dostavka.publishing.schedules import Timetable, build, message_id
 from dostavka.service import Service
 from dostavka.store.database import LibraryConnection
-from dostavka.testing.witness import Witness
+from dostavka.testing.recorder import Recorder
 
 
 class HarnessTimetable(Timetable):
     """Calls the functions on the test's own thread, with no time limit, and reports their errors to the test."""
 
-    def __init__(self, service: Service, connection: LibraryConnection, witness: Witness) -> None:
+    def __init__(self, service: Service, connection: LibraryConnection, recorder: Recorder) -> None:
         super().__init__(service, connection, live_reports=list)
-        self._witness = witness
+        self._witness = recorder
 
     def fire_all_due(self) -> None:
         while self.step() == 0:

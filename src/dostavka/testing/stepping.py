@@ -15,14 +15,14 @@ from dostavka.runtime.announcer import Announcer
 from dostavka.service import Service
 from dostavka.store import holds, inbox, sandbox
 from dostavka.store.database import LibraryConnection
-from dostavka.testing.hostility import CrashingWorker, Hostility
+from dostavka.testing.crashes import CrashingWorker, CrashPlan
+from dostavka.testing.recorder import Recorder
 from dostavka.testing.schedules import HarnessTimetable
 from dostavka.testing.steps import HarnessSteps
-from dostavka.testing.witness import Witness
 from dostavka.transports.port import Publisher
 
 
-class _Alone(Presence):
+class _OnlyProcess(Presence):
     """No other process knows the test's namespace, so a lease outlasts even a stop in the debugger."""
 
     def holds(self, epoch: int) -> bool:
@@ -30,20 +30,22 @@ class _Alone(Presence):
 
 
 class Stepper:
+    """One service's relay, engine and schedules, with methods in place of the threads that would run them."""
+
     def __init__(
         self,
         service: Service,
-        witness: Witness,
+        recorder: Recorder,
         publisher: Callable[["Stepper"], Publisher],
-        hostility: Hostility | None,
+        crash_plan: CrashPlan | None,
         fires_schedules: bool,
     ) -> None:
         self.service = service
-        self.witness = witness
-        self.presence = _Alone(service.full_name, [one.queue_name for one in service.handled])
+        self.recorder = recorder
+        self.presence = _OnlyProcess(service.full_name, [one.queue_name for one in service.handled])
         self.connection = self._connection()
-        worker_class = Worker if hostility is None else partial(CrashingWorker, hostility)
-        self.steps = HarnessSteps(self.connection, hostility)
+        worker_class = Worker if crash_plan is None else partial(CrashingWorker, crash_plan)
+        self.steps = HarnessSteps(self.connection, crash_plan)
         self.engine = Engine(
             service,
             self.presence,
@@ -58,7 +60,7 @@ class Stepper:
         self._announcer = Announcer(service, self.connection, raising=True)
         self._relay = Relay(service, self.presence.id, self.connection, lambda: publisher(self))
         self._timetable = (
-            HarnessTimetable(service, self.connection, witness)
+            HarnessTimetable(service, self.connection, recorder)
             if fires_schedules and service.schedules
             else None
         )
@@ -90,6 +92,7 @@ class Stepper:
         return has_announced
 
     def next_due(self) -> float | None:
+        """The seconds until the next retry, delayed message, timer, limit or schedule is due, if any is."""
         names = [one.subscription.queue_name for one in self.inboxes]
         waits = [self.connection.run(sandbox.next_due, self.service.full_name, names)]
         if self.engine.limiter is not None:
@@ -104,6 +107,8 @@ class Stepper:
 
 
 class Inbox:
+    """One subscription's dispatcher and worker, stepped by hand."""
+
     def __init__(self, owner: Stepper, worker: Worker) -> None:
         self.service = owner.service
         self.subscription = worker.dispatcher.subscription
@@ -113,6 +118,7 @@ class Inbox:
         self._worker = worker
 
     def run_tasks(self) -> None:
+        """Run the subscription's periodic work, such as a processor's clock, until none is left."""
         for task in self.subscription.tasks:
             while task(self.connection) == 0:
                 pass

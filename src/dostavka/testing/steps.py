@@ -9,15 +9,15 @@ from concurrent.futures import Future
 from dostavka.store import steps
 from dostavka.store.database import LibraryConnection
 from dostavka.store.records import Delivery, StepAddress, StepResult
-from dostavka.testing.hostility import Crash, Hostility
+from dostavka.testing.crashes import Crash, CrashPlan
 
 
 class HarnessSteps:
     """A `StepStore`. Call `load` before each job, and `save` after it."""
 
-    def __init__(self, connection: LibraryConnection, hostility: Hostility | None) -> None:
+    def __init__(self, connection: LibraryConnection, crash_plan: CrashPlan | None) -> None:
         self._connection = connection
-        self._hostility = hostility
+        self._crash_plan = crash_plan
         self._known: dict[tuple[int, str], str] = {}
         """By message number and step name."""
         self._new: list[StepResult] = []
@@ -45,7 +45,7 @@ class HarnessSteps:
         self._new.append(result)
         self._messages_with_steps.add(result.step.seq)
         answer: Future[str] = Future()
-        if self._hostility is not None and self._hostility.crashes_after_step(result.step):
+        if self._crash_plan is not None and self._crash_plan.crashes_after_step(result.step):
             answer.set_exception(
                 Crash(f"hostile mode lost this transaction after the step {result.step.name!r}")
             )

@@ -20,6 +20,7 @@ def deliver(
     source: str,
     given: Mapping[str, Any],
 ) -> str:
+    """Carry out `Harness.deliver`. `given` holds the AMQP properties that the test has set."""
     if not isinstance(message, Message | bytes):
         raise ConfigurationError(f"deliver takes an event, a command or bytes, not {type(message).__name__}")
     names = ", ".join(one.subscription.name for one in exchange.inboxes) or "none"

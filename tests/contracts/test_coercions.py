@@ -58,7 +58,7 @@ def read(annotation, value):
         (Renamed, {"when": "20261012"}),
     ],
 )
-def test_a_guess_is_refused_by_its_field(annotation, value):
+def test_a_coercion_is_refused_by_its_field(annotation, value):
     with pytest.raises(ContractError, match=r"invalid: a\b"):
         read(annotation, value)
 

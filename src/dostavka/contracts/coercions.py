@@ -1,4 +1,9 @@
-"""Two guesses that even strict pydantic makes: "20261012" as a Unix time, and true as the choice 1."""
+"""Finds the two coercions that pydantic makes even in strict mode, so that a reader can refuse them.
+
+It reads the text "20261012" in a date field as a Unix time, and `true` in a `Literal[1, 2]` as 1. Neither is
+what the sender meant. So we list the places in a contract where either can happen, once for each class, and
+look at those places in each message's JSON.
+"""
 
 import re
 from collections.abc import Callable, Iterator
@@ -17,12 +22,12 @@ _TIME, _CHOICE = "Input should be a date or timestamp, not a number", "Input sho
 _WRAPPERS = ("definitions", "model", "dataclass", "default", "nullable", "function-after")
 
 
-def first_guess(message: Message, data: Any) -> str | None:
-    """The field and the cause, if `data` became `message` only by a guess."""
+def first_coercion(message: Message, data: Any) -> str | None:
+    """The field and the cause, if `data` became `message` only through one of these coercions."""
     for path, cause, in_union in _places(type(message)):
         given = _at(data, path)
         if any(map(_is_number if cause is _TIME else _is_bool, given)) and (
-            not in_union or _was_guessed(message, path, cause, given)
+            not in_union or _was_coerced(message, path, cause, given)
         ):
             steps = ("*" if step is None else str(step) for step in path if not callable(step))
             return f"{'.'.join(steps)}: {cause}"
@@ -37,7 +42,7 @@ def _is_bool(value: object) -> bool:
     return type(value) is bool
 
 
-def _was_guessed(message: Message, path: _Path, cause: str, given: list[Any]) -> bool:
+def _was_coerced(message: Message, path: _Path, cause: str, given: list[Any]) -> bool:
     """Another branch of a union may have taken the value as it was meant. The result tells."""
     fields = message.model_dump(by_alias=True, round_trip=True, warnings=False)
     read = _at(fields, tuple(step for step in path if not callable(step)))
@@ -48,6 +53,7 @@ def _was_guessed(message: Message, path: _Path, cause: str, given: list[Any]) ->
 
 
 def _at(data: Any, path: _Path) -> list[Any]:
+    """Every value that a path leads to. There may be many, since a step can stand for all items of a list."""
     nodes = [data]
     for step in path:
         nodes = [child for node in nodes for child in _children(node, step)]
@@ -67,6 +73,7 @@ def _children(node: Any, step: Any) -> Any:
 
 @lru_cache(maxsize=1024)
 def _places(cls: type[Message]) -> tuple[tuple[_Path, str, bool], ...]:
+    """Each place in a contract where a coercion can happen: its path, the cause, and whether it is in a union."""
     root: Any = cls.__pydantic_core_schema__
     definitions = {schema["ref"]: schema for schema in root.get("definitions", ())}
 

@@ -1,4 +1,4 @@
-"""Notes what a service writes and what fails in it."""
+"""Records what a service writes and what fails in it, for the test to look at."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,7 +14,19 @@ from dostavka.transports.port import Outcome
 
 @dataclass(frozen=True)
 class Failed:
-    """A failed attempt. A message that could not be read has attempt 0, and a `ContractError`."""
+    """A failed attempt, as `Harness.failures` and `Harness.dead_letters` list them.
+
+    Attributes:
+        service: The service's name.
+        subscription: The subscription's name.
+        id: The message's id.
+        type: Its type, if that could be read.
+        key: Its key, if it has one.
+        attempt: The attempt's number, from 1. It is 0 for a message that could not be read.
+        reason: The kind of failure, as `dostavka dead list` shows it.
+        error: What the handler raised, or a `ContractError` for a message that could not be read.
+        dead: Whether this failure made the message a dead letter.
+    """
 
     service: str
     subscription: str
@@ -27,7 +39,7 @@ class Failed:
     dead: bool
 
 
-class Witness:
+class Recorder:
     """An observer that passes everything on to the service's own, so that telemetry can be tested too."""
 
     def __init__(self, service: Declaration, failures: list[Failed]) -> None:

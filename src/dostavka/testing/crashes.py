@@ -1,4 +1,4 @@
-"""What a bad day does to handlers, decided by a seed."""
+"""Hostile mode: which attempts crash, decided by a seed."""
 
 import random
 from collections import Counter
@@ -19,13 +19,16 @@ class Crash(ConnectionLost):
     """To the engine it is a connection lost before the commit, which spends no attempt."""
 
 
-class Hostility:
+class CrashPlan:
+    """Decides how often each message's handler is crashed before it may commit."""
+
     def __init__(self, seed: int) -> None:
         self.random = random.Random(seed)
         self._crashes: dict[tuple[str, str, str], int] = {}
         self._crashes_after_steps: Counter[tuple[int, str]] = Counter()
 
     def arrived(self, queue: str, source: str, id: str) -> None:
+        """Draw a new message's number of crashes."""
         # Drawn on arrival, whose order does not depend on how fast the machine is, as that of batches does.
         self._crashes.setdefault((queue, source, id), self.random.choice((1, 1, 2)))
 
@@ -44,9 +47,9 @@ class Hostility:
 class CrashingWorker(Worker):
     """Loses transactions after their handlers have run."""
 
-    def __init__(self, hostility: Hostility, *arguments: Any) -> None:
+    def __init__(self, crash_plan: CrashPlan, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._hostility = hostility
+        self._crash_plan = crash_plan
 
     def _failed(self, job: Job, failed: list[Delivery], error: BaseException) -> None:
         if isinstance(error, Crash):  # a handler may have more steps than free interruptions
@@ -56,6 +59,6 @@ class CrashingWorker(Worker):
     def _commit(
         self, job: Job, transaction: HandlerTransaction, contexts: list[HandlerContext], has_hooks: bool
     ) -> None:
-        if sum(self._hostility.crashes(self._name, one.source, one.id) for one in contexts):
+        if sum(self._crash_plan.crashes(self._name, one.source, one.id) for one in contexts):
             raise Crash("hostile mode lost this transaction before its commit")
         super()._commit(job, transaction, contexts, has_hooks)
