@@ -16,6 +16,8 @@ L = TypeVar("L", bound=Callable[[], object])
 
 
 class HookedService(Declaration):
+    """The decorators for hooks, which `Service` inherits."""
+
     def on_publish(self, hook: P) -> P:
         """Declare `hook(publication)`, called for each event and command that this service writes.
 

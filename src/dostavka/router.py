@@ -118,10 +118,20 @@ class Declarer(ABC):
         revision: str | None = None,
         limit: Limit | None = None,
     ) -> HandlerDecorator[Any]:
-        """Declare `handler(messages, ctx)`, called with up to `group` messages, in order per key.
+        """Declare `handler(messages, ctx)`, called with a list of messages, in order per key.
 
-        They share one transaction. If the call fails, the list is split until the guilty message stands alone.
-        The other arguments are as for `on`.
+        They share one transaction, so a crash undoes them all and they run again. If the call fails, the list
+        is split until the message that causes it stands alone.
+
+        Args:
+            contracts: The events or commands that it takes.
+            subscription: As for `on`.
+            retry: When a failed message is tried again.
+            group: The most messages in one call.
+            timeout: The seconds for one call, with its decoding, commit and commit hooks.
+            hold_key: As for `on`.
+            revision: As for `on`.
+            limit: As for `on`.
         """
         return self._declare_handler(
             subscription,
@@ -155,7 +165,11 @@ class Declarer(ABC):
             envelope: The shape of the messages, if they are no CloudEvents.
             key: A dotted path in the JSON body, such as "data.order_id". It orders the messages of another
                 system, which states no key of its own.
-            subscription: As for `on`, like `retry`, `timeout`, `hold_key` and `limit`.
+            subscription: As for `on`.
+            retry: As for `on`.
+            timeout: As for `on`.
+            hold_key: As for `on`.
+            limit: As for `on`.
         """
         if not patterns or inspect.isfunction(patterns[0]):
             raise ConfigurationError(
@@ -295,8 +309,8 @@ class Router(Declarer):
         service.include(router)
 
     It has the decorators of `Service`, and may include other routers. Its middleware applies only to its own
-    handlers and theirs. What depends on the service, such as
-    whether its engine can run an async handler, is checked by `include`.
+    handlers and theirs. What depends on the service, such as whether its engine can run an async handler, is
+    checked by `include`.
     """
 
     def __init__(self) -> None:

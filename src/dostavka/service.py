@@ -235,30 +235,53 @@ class Service(PublishingService, HookedService, Declarer):
         return await answers.answer_async(self, command_id, replies, timeout)
 
     def setup(self, *, take_over: bool = False) -> None:
-        """Create or upgrade the tables and declare the topology, as `dostavka setup` does.
+        """Create or upgrade the tables and declare the topology, as `dostavka setup` does. It is safe to repeat.
 
-        A queue that belongs to another service or database raises `TopologyError`. Pass `take_over=True`
-        if this database replaces that one. A binding with no handler is not removed at once: it retires.
+        A binding with no handler is not removed at once: it retires.
+
+        Args:
+            take_over: Claim queues that another database has set up, because this database replaces that one.
+
+        Raises:
+            TopologyError: A queue belongs to another service or database.
         """
         for bound in topology.setup(self, take_over).retiring:
             logging.getLogger("dostavka").warning("%s", topology.retiring_advice(bound))
 
     def start(self, only: Only = None) -> Runtime:
-        """Run in background threads of this process. Stop the result, or use it in a `with` block."""
+        """Run in background threads of this process. Stop the result, or use it in a `with` block.
+
+        If the process ends without that, no message is lost: what had not committed runs again.
+
+        Args:
+            only: "relay" or "handlers", to run just that part here. By default it runs both.
+        """
         return Runtime(self, only).start()
 
     def running(self, only: Only = None) -> AbstractAsyncContextManager[Runtime]:
-        """Run for the length of an `async with` block. Async handlers run on the block's event loop."""
+        """Run for the length of an `async with` block. Async handlers run on the block's event loop.
+
+        Args:
+            only: "relay" or "handlers", to run just that part here. By default it runs both.
+        """
         return asgi.running(self, only)
 
     @asynccontextmanager
     async def lifespan(self, app: object = None) -> AsyncIterator[None]:
-        """Run within an ASGI application, as in `FastAPI(lifespan=service.lifespan)`."""
+        """Run within an ASGI application, as in `FastAPI(lifespan=service.lifespan)`.
+
+        Args:
+            app: The application, which the framework passes. It is not used.
+        """
         async with self.running():
             yield
 
     def run(self, only: Only = None) -> None:
-        """Run until SIGTERM or SIGINT, as `dostavka run` does."""
+        """Run until SIGTERM or SIGINT, as `dostavka run` does.
+
+        Args:
+            only: "relay" or "handlers", to run just that part here. By default it runs both.
+        """
         run_until_signal([Runtime(self, only)])
 
 

@@ -105,6 +105,7 @@ class Console:
         self._router = Router([Route("/{page:path}", self._respond, methods=["GET", "POST"])])
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Answer one ASGI request."""
         await self._router(scope, receive, send)
 
     async def _respond(self, http: Request) -> Response:

@@ -22,7 +22,8 @@ T = TypeVar("T")
 class AsyncSessionLike(Protocol):
     """An async session or connection, of SQLAlchemy or psycopg."""
 
-    def commit(self) -> Awaitable[None]: ...
+    def commit(self) -> Awaitable[None]:
+        """Its awaitable result is how a type checker tells it from a blocking one."""
 
 
 class Written:
@@ -36,10 +37,14 @@ class Written:
 
 
 class MessageId(str, Written):
+    """A written message's id."""
+
     __slots__ = ()
 
 
 class MessageIds(list[str], Written):
+    """The ids of several written messages, in order."""
+
     __slots__ = ()
 
 
@@ -229,7 +234,14 @@ class Context(ABC, Generic[SessionT]):
         at: datetime | None = None,
         headers: Mapping[str, str] | None = None,
     ) -> MessageIds:
-        """As `publish`, for several events in order. Returns their ids."""
+        """Write several events, in order, which exist only if this attempt commits. Returns their ids.
+
+        Args:
+            events: What happened.
+            delay: The seconds to wait before they are sent.
+            at: The time at which to send them, with a time zone.
+            headers: As for `publish`, for each of them.
+        """
 
     @abstractmethod
     def send(
@@ -241,7 +253,15 @@ class Context(ABC, Generic[SessionT]):
         at: datetime | None = None,
         headers: Mapping[str, str] | None = None,
     ) -> MessageId:
-        """As `publish`, for a command."""
+        """Write a command for its owner, which exists only if this attempt commits. Returns its id.
+
+        Args:
+            command: What to do.
+            id: Its id, by default a new one. The same id twice is one command.
+            delay: The seconds to wait before it is sent.
+            at: The time at which to send it, with a time zone.
+            headers: As for `publish`.
+        """
 
     @overload
     def cancel(self: Context[Never], message_id: str) -> Any: ...  # a bare `Context` may be of either kind

@@ -42,6 +42,8 @@ class Retention:
 
 @dataclass(eq=False, repr=False)
 class Declaration:
+    """A service's settings and all that is declared on it. The layers below `Service` take this in its place."""
+
     name: str
     namespace: str
     database: Database
@@ -88,6 +90,7 @@ class Declaration:
         return self.waiters.parts(self.full_name, self.database, self.wakeups)
 
     def wake_relay(self) -> None:
+        """Tell the relay, in whichever process it runs, that a transaction with messages has committed."""
         self.wakeups.signal(self.database, self.relay_signal)
 
     @property
@@ -97,6 +100,7 @@ class Declaration:
 
     @property
     def has_async_handlers(self) -> bool:
+        """Whether any handler needs an event loop."""
         return any(handler.is_async for one in self.handled for handler in one.handlers)
 
     def subscription_named(self, name: str | None) -> Subscription:
@@ -113,10 +117,12 @@ class Declaration:
         return self.subscriptions[name]
 
     def apply_middleware(self) -> None:
+        """Wrap every handler anew, after a middleware has been declared."""
         for subscription in self.handled:
             subscription.apply_middleware(self.hooks.middleware)
 
     def describe(self) -> dict[str, Any]:
+        """What is stored about the service, for the processes that cannot import it."""
         return {
             "name": self.name,
             "namespace": self.namespace,
@@ -128,6 +134,7 @@ class Declaration:
 
 
 def check_name(what: str, name: object) -> None:
+    """Refuse a name that could not be part of a queue's. `what` names the option in the error."""
     if not isinstance(name, str) or not re.fullmatch(r"(?!amq(\.|$))[A-Za-z0-9][A-Za-z0-9_.-]{0,99}", name):
         raise ConfigurationError(
             f"{what} must be up to 100 letters, digits, dots, dashes and underscores, and not amq; got {name!r}"

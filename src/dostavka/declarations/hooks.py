@@ -35,6 +35,8 @@ PublishHook = Callable[[Publication], object]
 
 
 class LifespanHook(NamedTuple):
+    """A start-up or shutdown hook. One list holds both, so that they unwind in the reverse of their order."""
+
     function: Callable[[], object]
     is_for_shutdown: bool
 

@@ -9,10 +9,19 @@ from dostavka.errors import ConfigurationError
 
 @dataclass(frozen=True)
 class Retry:
-    """`attempts` counts the first one too. The pause starts at `delay` seconds and grows by `factor`
-    up to `max_delay`, plus up to a quarter at random. The defaults span at least 16 minutes.
+    """When a failed message is tried again. After its last attempt it becomes a dead letter.
 
-    `on` gives other policies for exception types; the most specific one wins.
+        @service.on(OrderPlaced, retry=Retry(attempts=5, on={CardDeclined: Retry(attempts=1)}))
+
+    Each failed attempt is rolled back, and the message's key waits with it. The count is stored, so a restart
+    does not begin it again. The defaults span at least 16 minutes.
+
+    Args:
+        attempts: How many there are, the first one included.
+        delay: The seconds before the second attempt. Every pause gets up to a quarter more, at random.
+        factor: What each pause is multiplied by to give the next.
+        max_delay: The seconds at which the pauses stop growing.
+        on: Other policies for exception types. The most specific type wins.
     """
 
     attempts: int = 15
@@ -31,6 +40,7 @@ class Retry:
                 )
 
     def for_error(self, error: BaseException) -> "Retry":
+        """The policy that applies to an error."""
         return next((self.on[kind] for kind in type(error).__mro__ if kind in self.on), self)
 
     @property
@@ -51,6 +61,7 @@ class Retry:
 
 
 def require_number(name: str, value: object, least: float, *, whole: bool = False) -> None:
+    """Refuse an option that is no finite number of at least `least`. `name` names it in the error."""
     if not (isinstance(value, int) or (isinstance(value, float) and not whole)) or not least <= value < float(
         "inf"
     ):

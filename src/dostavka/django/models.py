@@ -14,7 +14,15 @@ __all__ = ["RecordsEvents", "skipping_events"]
 
 
 class RecordsEvents(models.Model):
-    """An abstract model with no fields. Set `__service__` when several services share the alias."""
+    """An abstract model with no fields, whose instances can record events and commands.
+
+        class Order(RecordsEvents):
+            def pay(self) -> None:
+                self.paid = True
+                self.record(OrderPaid(order_id=self.id))
+
+    Set `__service__` on the class when several services share the database alias.
+    """
 
     __service__: ClassVar[Declaration | None] = None
 
@@ -33,11 +41,16 @@ class RecordsEvents(models.Model):
     def record(self, message: Event | Command, *, headers: Mapping[str, str] | None = None) -> str:
         """Have the message written in the transaction that next saves or deletes this instance. Returns its id.
 
-        `headers` is as for `Service.publish`.
+        It is sent if that transaction commits. If the instance is never saved, the message never exists.
+
+        Args:
+            message: An event or a command.
+            headers: As for `Service.publish`.
         """
         return hook.record(self, message, headers)
 
     def refresh_from_db(self, using: Any = None, fields: Any = None, *more: Any, **options: Any) -> None:
+        """As Django's. A whole refresh also drops the messages of saves that were rolled back."""
         super().refresh_from_db(using, fields, *more, **options)
         if fields is None:  # the changes that were rolled back are gone now
             hook.forget_undone(self)

@@ -21,14 +21,27 @@ _OUR_REMOVAL = re.compile(r"Detected removed (table|index .* on) '(.*\.)?dostavk
 
 
 def upgrade(version: int, *, schema: str | None = None) -> None:
-    """Take the tables to `version`, unless they are there already. Offline, from the version before it."""
+    """Take the library's tables to a version, unless they are there already.
+
+    It runs in the migration's transaction. Offline, it writes the statements from the version before.
+
+    Args:
+        version: The tables' version. Write the number, so that the migration always does the same.
+        schema: As for `Service`.
+    """
     dialect, sql = _target(version, schema)
     current = version - 1 if sql is None else migrations.version(sql)
     _execute(migrations.statements(dialect, current, version))
 
 
 def downgrade(version: int, *, schema: str | None = None, discard: bool = False) -> None:
-    """Undo `upgrade(version)`. Online, it refuses to drop messages that still wait, unless `discard`."""
+    """Undo `upgrade(version)`.
+
+    Args:
+        version: The version to undo.
+        schema: As for `Service`.
+        discard: Drop tables that still hold waiting messages. Without it that is refused, unless offline.
+    """
     dialect, sql = _target(version, schema)
     names = [table.name for table in _CREATED[version]]
     if sql is not None and not discard:

@@ -48,6 +48,7 @@ def answer(service: Declaration, command_id: str | UUID, replies: Replies, timeo
 async def answer_async(
     service: Declaration, command_id: str | UUID, replies: Replies, timeout: float
 ) -> Message:
+    """Carry out `Service.answer_async`."""
     wanted = _checked(service, command_id, replies, timeout)
     with _explaining_timeouts(wanted, timeout):
         if driver := service.waiters.test_driver:

@@ -135,6 +135,11 @@ def end_fill(service: Declaration, subscription: str, *, by: str = "the applicat
 
     Returns False if it was not waiting. What is in its queue is stored first, but not what is still in a
     producer's outbox.
+
+    Args:
+        service: The service.
+        subscription: The name of the subscription that waits.
+        by: Who asked, for the log.
     """
     target = takeover.declared(service, subscription)
     waiting = run(service, fills.read_all).get(target.queue_name)

@@ -81,9 +81,12 @@ def leftovers(
     """What a rename or a removal has left behind in a service's database and at its broker. Changes nothing.
 
     Those are the service's subscriptions that have no handlers and no process, and any other service of the
-    namespace that has messages waiting and no process. The latter may only have been stopped, so `peers`
-    names the services that are known to exist.
-    With `broker_timeout=None` only the database is read.
+    namespace that has messages waiting and no process.
+
+    Args:
+        service: The service.
+        peers: The services that are known to exist, and so may only have been stopped.
+        broker_timeout: The seconds to wait for the broker. With None only the database is read.
     """
     found = run(service, lambda sql: list(_read(sql, service, {one.full_name for one in (service, *peers)})))
     complete = with_queues(service, found, broker_timeout)

@@ -57,7 +57,13 @@ class Retired:
 
 
 def plan_rename(service: Declaration, old: str, new: str | None = None) -> Plan:
-    """What `rename` would move, with the new name as `leftover.successor`. It refuses what `rename` would."""
+    """What `rename` would move, with the new name as `leftover.successor`. It refuses what `rename` would.
+
+    Args:
+        service: The service, as its new code declares it.
+        old: The subscription's former name.
+        new: Its new name, as for `rename`.
+    """
     name = run(service, _unowned, service, old)
     if run(service, renames.subscriptions)[name].service != service.full_name:
         owner = _short(service, run(service, renames.subscriptions)[name].service)
@@ -206,7 +212,12 @@ def _first_name(sql: Sql, service: Declaration, old: str, new: str) -> str:
 
 
 def plan_rename_service(service: Declaration, old: str) -> Plan:
-    """What `rename_service` would move. It refuses what `rename_service` would."""
+    """What `rename_service` would move. It refuses what `rename_service` would.
+
+    Args:
+        service: The service under its new name.
+        old: Its former name.
+    """
     name, known = f"{service.namespace}.{old}", run(service, renames.services, service.namespace)
     if name == service.full_name:
         fix = "remove renamed_from= from it first" if old != service.name else "name its former name"
@@ -273,7 +284,12 @@ def _move_service(sql: Sql, service: Declaration, old: str, progress: Progress |
 
 
 def plan_retire(service: Declaration, subscription: str) -> Plan:
-    """What `retire` would delete. It refuses what `retire` would."""
+    """What `retire` would delete. It refuses what `retire` would.
+
+    Args:
+        service: The service.
+        subscription: The name of the subscription that it no longer declares.
+    """
     name = run(service, _unowned, service, subscription)
     plan = _plan(service, name)
     if any(waiting.origin == name for waiting in run(service, fills.read_all).values()):

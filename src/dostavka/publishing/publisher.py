@@ -18,17 +18,23 @@ Delay = float | timedelta | None
 
 
 class Common(TypedDict, total=False):
+    """The options of every way to write a message."""
+
     delay: Delay
     at: datetime | None
     headers: Mapping[str, str] | None
 
 
 class Options(Common, total=False):
+    """The options for writing a single message."""
+
     id: str | None
     correlation_id: str | None
 
 
 class PublishingService(Declaration):
+    """The methods that write messages, which `Service` inherits."""
+
     @overload
     def publish(self, session: AsyncSessionLike, event: Event, **options: Unpack[Options]) -> Later[str]: ...
     @overload
@@ -78,7 +84,20 @@ class PublishingService(Declaration):
         at: datetime | None = None,
         headers: Mapping[str, str] | None = None,
     ) -> Any:
-        """Write a command for its owner and return its id. The same id twice is one command."""
+        """Write a command in the session's transaction. It is sent if that commits, and never if it rolls back.
+
+        Args:
+            session: The session or connection of your open transaction. With an async one, await the call.
+            command: What its owner is to do.
+            id: Its id, by default a new one. The same id twice is one command.
+            correlation_id: Names the chain that it begins; by default its own id.
+            delay: The seconds to wait before it is sent.
+            at: The time at which to send it, with a time zone.
+            headers: Text for the receiver's `ctx.headers`, up to 8 KB in all.
+
+        Returns:
+            The command's id, which `answer` takes.
+        """
         messages = draft(
             self,
             [command],
@@ -108,7 +127,18 @@ class PublishingService(Declaration):
         at: datetime | None = None,
         headers: Mapping[str, str] | None = None,
     ) -> Any:
-        """Write several events, in order, and return their ids. If one is refused, none is written."""
+        """Write several events in the session's transaction. They are sent if that commits.
+
+        Args:
+            session: As for `publish`.
+            events: What happened, in order. If one is refused, none is written.
+            delay: The seconds to wait before they are sent.
+            at: The time at which to send them, with a time zone.
+            headers: As for `publish`, for each of them.
+
+        Returns:
+            Their ids.
+        """
         return self._write(session, draft(self, events, delay=delay, at=at, headers=headers).write)
 
     @overload
@@ -116,7 +146,15 @@ class PublishingService(Declaration):
     @overload
     def cancel(self, session: object, message_id: str) -> bool: ...
     def cancel(self, session: object, message_id: str) -> Any:
-        """Withdraw a delayed message, in the session's transaction. False if it has fallen due, or never was."""
+        """Withdraw a delayed message, in the session's transaction. If that rolls back, the message stays.
+
+        Args:
+            session: As for `publish`.
+            message_id: What `publish` or `send` returned.
+
+        Returns:
+            False if the message has fallen due, or never was.
+        """
         return self._write(session, lambda sql: outbox.cancel(sql, self.full_name, message_id))
 
     def _write(self, session: object, work: Callable[[Sql], object]) -> Any:

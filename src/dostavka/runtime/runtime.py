@@ -44,18 +44,29 @@ forks.in_child(RUNNING.clear)
 
 @dataclass(frozen=True)
 class Health:
-    """`live` is false when only a restart helps; `ready` is false while there are `problems`."""
+    """How a running service is doing, as `Runtime.health` reports it.
+
+    Attributes:
+        live: False when only a restart helps.
+        problems: What is wrong, by the name of the part that has the problem.
+    """
 
     live: bool
     problems: dict[str, str]
 
     @property
     def ready(self) -> bool:
+        """Whether it is live and has no problems."""
         return self.live and not self.problems
 
 
 class Runtime:
-    """A service that runs in background threads. `service.start()` gives one; stop it, or use it in `with`."""
+    """A service that runs in background threads. `service.start()` gives one; stop it, or use it in `with`.
+
+    Args:
+        service: The service.
+        only: As for `Service.start`.
+    """
 
     def __init__(self, service: Declaration, only: Only = None) -> None:
         if only not in (None, "relay", "handlers"):
@@ -316,7 +327,11 @@ class Runtime:
         }
 
     def stop(self, timeout: float = STOP_SECONDS) -> None:
-        """Let running handlers and their commit hooks finish, for up to `timeout` seconds. Hand the rest back."""
+        """Let running handlers and their commit hooks finish, and hand the rest of the work back.
+
+        Args:
+            timeout: The most seconds to wait for them. A message whose handler has not committed runs again.
+        """
         if not self._running or self not in RUNNING:  # a forked child has none of the threads
             return
         RUNNING.discard(self)

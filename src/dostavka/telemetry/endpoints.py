@@ -20,7 +20,13 @@ _TEXT = "text/plain; charset=utf-8"
 
 
 class Endpoints:
-    """Reports on services that run in this process. It turns their metrics on, unless `instrument` has decided."""
+    """An ASGI application with `/live`, `/ready` and `/metrics`, for services that run in this process.
+
+        app.mount("/ops", Endpoints(service))
+
+    Args:
+        services: The services to report on. Their metrics are turned on, unless `instrument` has decided.
+    """
 
     def __init__(self, *services: Declaration) -> None:
         if not services or not all(isinstance(one, Declaration) for one in services):
@@ -39,6 +45,12 @@ class Endpoints:
         return {one.metrics.registry for one in observers if isinstance(one, Telemetry) and one.metrics}
 
     def answer(self, method: str, path: str) -> Answer:
+        """The status, content type and body for a request, for a framework that does not speak ASGI.
+
+        Args:
+            method: The request's HTTP method.
+            path: "/live", "/ready" or "/metrics".
+        """
         if method not in ("GET", "HEAD"):
             return 405, _TEXT, b"use GET\n"
         if path in ("/live", "/ready"):
@@ -62,6 +74,7 @@ class Endpoints:
     async def __call__(
         self, scope: MutableMapping[str, Any], receive: object, send: Callable[[Any], Awaitable[None]]
     ) -> None:
+        """Answer one ASGI request."""
         if scope["type"] != "http":
             return
         method, path = scope["method"], "/" + scope["path"].rpartition("/")[2]
@@ -75,7 +88,12 @@ class Endpoints:
 
     @contextlib.contextmanager
     def serving(self, port: int, host: str = "127.0.0.1") -> Iterator[int]:
-        """Answer on a background thread for the length of a block. Gives the port, which 0 leaves to the system."""
+        """Answer on a background thread for the length of a `with` block, which gets the port.
+
+        Args:
+            port: The port to listen on. With 0 the system chooses.
+            host: The address to listen on.
+        """
         try:
             server = _Server(host, port, self)
         except (OSError, UnicodeError) as error:

@@ -13,9 +13,10 @@ _LONGEST = 32_000
 
 
 class JsonFormatter(logging.Formatter):
-    """A record's `extra=` values become fields. Passwords in URLs are masked, whichever logger wrote them."""
+    """Formats logs as JSON lines. A record's `extra=` values become fields, and passwords in URLs are masked."""
 
     def format(self, record: logging.LogRecord) -> str:
+        """The record as one line of JSON, with the ids of the current trace and span if there is one."""
         fields: dict[str, object] = {
             "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
             "level": record.levelname.lower(),

@@ -36,7 +36,15 @@ def instrument(
     registry: CollectorRegistry | None = None,
     tracer_provider: TracerProvider | None = None,
 ) -> None:
-    """Turn telemetry on, by default into the process's own registry and tracer provider. It does no I/O."""
+    """Turn telemetry on. It does no I/O.
+
+    Args:
+        services: The services to observe.
+        metrics: Whether to keep Prometheus metrics.
+        traces: Whether to make OpenTelemetry spans, and pass their context on in messages.
+        registry: Where the metrics go; by default the process's own registry.
+        tracer_provider: Where the spans go; by default the process's own provider.
+    """
     if not services or not all(isinstance(one, Declaration) for one in services):
         raise ConfigurationError("name the services to observe, as in instrument(service)")
     for service in services:
@@ -88,6 +96,8 @@ class _Scope:
 
 
 class Telemetry:
+    """One service's observer, which passes what the engine reports on to its metrics and spans."""
+
     def __init__(self, service: Declaration) -> None:
         self.metrics: Metrics | None = None
         self.spans: Spans | None = None
@@ -109,6 +119,7 @@ class Telemetry:
             return None
 
     def on_publish(self, publication: Publication) -> _Scope | None:
+        """A publish hook. It opens the `create` span, and puts the trace context into the message."""
         spans = self.spans
         active = self._safely(spans.creating, publication.message, publication.cause) if spans else None
         if spans is None or active is None:
@@ -123,16 +134,19 @@ class Telemetry:
         return _Scope(end)
 
     def sent(self, messages: Sequence[Outgoing], outcomes: Sequence[Outcome], seconds: float) -> None:
+        """The relay has the transport's answers for a batch."""
         if self.metrics:
             self._safely(self.metrics.sent, outcomes, seconds)
         if self.spans:
             self._safely(self.spans.sent, messages, outcomes, seconds)
 
     def received(self, queue: str, count: int) -> None:
+        """Intake has taken deliveries from the broker."""
         if self.metrics:
             self._safely(self.metrics.received, queue, count)
 
     def middleware(self, context: Context) -> _Scope:
+        """Times an attempt, and holds its `process` span open."""
         contexts = HandlerContext.of(context).each
         queue = contexts[0].subscription.queue_name
         active = self._safely(self.spans.processing, contexts) if self.spans else None
@@ -149,5 +163,6 @@ class Telemetry:
     def finished(
         self, queue: str, handled: Sequence[Delivery], failed: Sequence[tuple[Delivery, Failure]]
     ) -> None:
+        """Attempts have committed or failed."""
         if self.metrics:
             self._safely(self.metrics.finished, queue, handled, failed)

@@ -56,14 +56,17 @@ class Recorder:
         self.contracts[spec.type, spec.version] = contract
 
     def sent(self, messages: Sequence[Outgoing], outcomes: Sequence[Outcome], seconds: float) -> None:
+        """Only passed on, since the exchange keeps what is sent."""
         if self.observer is not None:
             self.observer.sent(messages, outcomes, seconds)
 
     def received(self, queue: str, count: int) -> None:
+        """Only passed on."""
         if self.observer is not None:
             self.observer.received(queue, count)
 
     def schedule_failed(self, name: str, message_id: str, error: Exception) -> None:
+        """Record the error of a schedule's function, so that it fails the test as a handler's does."""
         place = f"the schedule {name}"
         self._failures.append(
             Failed(self._service.name, place, message_id, "", None, 0, "failed", error, False)
@@ -72,6 +75,7 @@ class Recorder:
     def finished(
         self, queue: str, handled: Sequence[Delivery], failed: Sequence[tuple[Delivery, Failure]]
     ) -> None:
+        """Record the failed attempts."""
         self._failures += [
             Failed(
                 self._service.name,

@@ -42,6 +42,7 @@ class WebhookEndpoint:
     async def __call__(
         self, scope: Event, receive: Receive, send: Callable[[Event], Awaitable[None]]
     ) -> None:
+        """Answer one ASGI request."""
         if scope["type"] != "http":
             return
         answer = await self._answer(scope, receive)

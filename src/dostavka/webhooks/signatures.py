@@ -46,14 +46,22 @@ class Signature(ABC):
 
     @abstractmethod
     def verify(self, headers: Headers, body: bytes) -> bytes:
-        """Return the JSON that the request carries, or raise `SignatureError`."""
+        """Return the JSON that the request carries, or raise `SignatureError`.
+
+        Args:
+            headers: The request's headers, with their names in lower case.
+            body: Its bytes, exactly as they came.
+        """
 
     def require_match(
         self, signed: bytes, offered: Sequence[str], spell: Callable[[bytes], str] = bytes.hex
     ) -> None:
-        """Raise `SignatureError` unless one of the offered signatures is that of `signed`, under some secret.
+        """Raise `SignatureError` unless an offered signature is right for some secret. It compares in constant time.
 
-        `spell` turns a digest into text, as the sender does. The comparison takes constant time.
+        Args:
+            signed: The bytes that the sender signs.
+            offered: The signatures in the request.
+            spell: Turns an HMAC-SHA256 digest into text, as the sender does.
         """
         expected = [spell(hmac.digest(key, signed, "sha256")).encode() for key in self._keys]
         candidates = [one.encode(errors="replace") for one in offered]
@@ -99,6 +107,7 @@ class StandardWebhooks(_Timestamped):
         return key
 
     def verify(self, headers: Headers, body: bytes) -> bytes:
+        """Check the timestamp, and the signature over the id, the timestamp and the body."""
         id, timestamp = _header(headers, "webhook-id"), _header(headers, "webhook-timestamp")
         self._require_recent(timestamp)
         # Servers decode headers as Latin-1, so this gives back the bytes that were signed.
@@ -117,6 +126,7 @@ class Stripe(_Timestamped):
     """
 
     def verify(self, headers: Headers, body: bytes) -> bytes:
+        """Check the timestamp, and the signature over the timestamp and the body."""
         items = [item.strip().partition("=") for item in _header(headers, "stripe-signature").split(",")]
         timestamp = next((value for name, _, value in items if name == "t"), "")
         self._require_recent(timestamp)
@@ -135,6 +145,7 @@ class GitHub(Signature):
     headers = ("x-github-delivery", "x-github-event")
 
     def verify(self, headers: Headers, body: bytes) -> bytes:
+        """Check the signature over the body, and take the JSON out of a form if it came in one."""
         offered = [_header(headers, "x-hub-signature-256")]
         self.require_match(body, offered, lambda digest: "sha256=" + digest.hex())
         if body.startswith(b"payload="):  # a form with the JSON in its one field, which is GitHub's default

@@ -42,7 +42,11 @@ class RecordsEvents:
         """Have the message written in the transaction that saves this entity. Returns the message's id.
 
         The message is checked, and its fields are fixed, at once. A rollback drops it with the changes of a
-        saved entity, and leaves it on a new entity that can be added again. `headers` is as for `Service.publish`.
+        saved entity, and leaves it on a new entity that can be added again.
+
+        Args:
+            message: An event or a command.
+            headers: As for `Service.publish`.
         """
         state: Any = inspect(self, raiseerr=False)
         if state is None:
