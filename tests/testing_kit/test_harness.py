@@ -260,7 +260,7 @@ def test_an_open_transaction_in_memory_is_not_committed(shop, static):
 
 
 def test_an_endless_chain_is_named(shop, monkeypatch):
-    monkeypatch.setattr(harness_module, "ROUNDS", 5)
+    monkeypatch.setattr(harness_module, "MAX_ROUNDS", 5)
     shop.on(Step)(lambda event, ctx: ctx.publish(event))
     with Harness(shop) as harness:
         harness.deliver(ONE)
