@@ -15,7 +15,8 @@ def _first(dialect: Dialect) -> list[str]:
 def _second(dialect: Dialect) -> list[str]:
     tables = [statement for table in v2.TABLES for statement in dialect.create(table)]
     columns = [statement for column in v2.COLUMNS for statement in dialect.add_column(*column)]
-    return tables + columns + dialect.routines()
+    bodies = [statement for table in v2.WITH_BODIES for statement in dialect.compress_quickly(table, "body")]
+    return tables + columns + bodies + dialect.routines()
 
 
 STEPS: list[Callable[[Dialect], list[str]]] = [_first, _second]

@@ -205,6 +205,10 @@ class Dialect(ABC):
         """DDL to run before the first table."""
         return []
 
+    def compress_quickly(self, table: str, column: str) -> list[str]:
+        """DDL that makes large values cheaper to store, where the database compresses them."""
+        return []
+
     def routines(self) -> list[str]:
         """DDL for the stored procedures that version 2 of the tables comes with."""
         return []

@@ -208,6 +208,13 @@ class PostgreSQL(Dialect):
         )
         return [create] if self.schema else []
 
+    def compress_quickly(self, table: str, column: str) -> list[str]:
+        # The default method takes most of the time that a large message costs. LZ4 came with version 14,
+        # and a server can be built without it.
+        has_lz4 = "SELECT FROM pg_settings WHERE name = 'default_toast_compression' AND 'lz4' = ANY(enumvals)"
+        change = f"ALTER TABLE {self.table(table)} ALTER {column} SET COMPRESSION lz4"
+        return [f"DO $$ BEGIN IF EXISTS ({has_lz4}) THEN EXECUTE '{change}'; END IF; END $$"]
+
     def routines(self) -> list[str]:
         # The procedure names its tables in full, since it runs under the handler's search path.
         home = _HOME.format(self.table("inbox"))

@@ -212,3 +212,5 @@ TABLES = (
         key="kind, name",
     ),
 )
+
+WITH_BODIES = ("outbox", "scheduled", "sent", "inbox")
