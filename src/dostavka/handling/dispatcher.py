@@ -75,7 +75,7 @@ class Dispatcher:
         self._newest_at = 0.0
         self._horizon = 0
         self._has_more = False
-        self._chores_at = self._rest_until = 0.0
+        self._chores_at = self._retries_at = self._rest_until = 0.0
 
     @property
     def is_stalled(self) -> bool:
@@ -86,11 +86,21 @@ class Dispatcher:
             slow_jobs >= self.subscription.concurrency or self._pool.problem is not None or self.is_stopping
         )
 
+    @property
+    def _has_room(self) -> bool:
+        """Whether so few messages are left in memory that a full read is worth it."""
+        return self.scheduler.runnable <= self._read_ahead // 2
+
     def hurry(self, sweep: bool = False) -> None:
         """Do the periodic duties in the next step, and with `sweep` also the rare ones."""
         self._chores_at = self._rest_until = 0.0
         if sweep:
             self._sweeps.hurry()
+        self.wake()
+
+    def expect_retry(self) -> None:
+        """A message has begun to wait for its next attempt. That is common, and needs none of the other duties."""
+        self._retries_at = self._rest_until = 0.0
         self.wake()
 
     def was_cut_off(self, claim: Claim) -> bool:
@@ -105,7 +115,7 @@ class Dispatcher:
 
     def refill(self) -> None:
         """Called after each job."""
-        if self._has_more and self.scheduler.runnable <= self._read_ahead // 2:
+        if self._has_more and self._has_room:
             self._has_more = False
             self.wake()
         if self.throttle.crowded_out:
@@ -138,6 +148,8 @@ class Dispatcher:
             except BaseException:
                 self._chores_at = 0.0  # nothing is read until they have succeeded
                 raise
+        if time.monotonic() >= self._retries_at:
+            self._connection.run(self._wake_retries)
         sweep_at = math.inf if self._pool.problem or self.is_stopping else self._sweeps.due_at
         if time.monotonic() >= sweep_at:
             self._connection.run(self._sweep)
@@ -149,13 +161,14 @@ class Dispatcher:
             return self._rest_until - started
         found = self._connection.run(self._read)
         now = time.monotonic()
-        is_parking = self._has_more and self.scheduler.runnable <= self._read_ahead // 2
-        if not found and not is_parking and now - started > 0.005:
+        reads_on = self._has_more and self._has_room
+        if not found and not reads_on and now - started > 0.005:
             # It has walked over a backlog of other keys in vain, and must not be woken to do so again at once.
             self._rest_until = now + min(3 * (now - started), 0.25)
-        if self._has_more and self.scheduler.runnable <= self._read_ahead // 2:
+        if reads_on:
             return 0
-        return max(0.0, min(self._poll.after(found), self._chores_at - now, sweep_at - now))
+        next_duty_at = min(self._chores_at, self._retries_at, sweep_at)
+        return max(0.0, min(self._poll.after(found), next_duty_at - now))
 
     def _release_keys(self, sql: Sql) -> None:
         keys_by_count = defaultdict(list)
@@ -172,7 +185,7 @@ class Dispatcher:
         if self.is_paused or not mine or self._pool.problem:
             self._has_more = False
             return 0
-        if scheduler.runnable <= self._read_ahead // 2:
+        if self._has_room:
             seqs, _ = scheduler.before_reading()
             found, self._has_more = inbox.ready(sql, self.name, self._read_ahead, mine, [], seqs)
             if self._has_more and self.subscription.limits and (self.throttle.has_stored or not found):
@@ -231,8 +244,13 @@ class Dispatcher:
             if now >= self.slowdowns.probe_at:
                 self.slowdowns.probe(sql, self.partitions.mine, self.scheduler.before_reading()[0])
             self._chores_within(self.slowdowns.probe_at - now)
-        if (due := holds.wake_due(sql, self._inbox, sorted(self.slowdowns.types))) is not None:
-            self._chores_within(due)
+        self._retries_at = 0.0
+
+    def _wake_retries(self, sql: Sql) -> None:
+        self._retries_at = math.inf  # until the next chores, or a failure in the meantime
+        due = holds.wake_due(sql, self._inbox, sorted(self.slowdowns.types))
+        if due is not None:
+            self._retries_at = min(self._retries_at, time.monotonic() + max(due, 0.01))
 
     def _chores_within(self, seconds: float) -> None:
         self._chores_at = min(self._chores_at, time.monotonic() + max(seconds, 0.01))

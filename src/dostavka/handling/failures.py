@@ -144,21 +144,28 @@ class Failures:
                 if self._service.observer is not None:
                     self._service.observer.finished(self._name, [], [(failed[0], failure)])
 
-        self._record(job, failed, write_and_report)
+        is_plain_retry = decision.action is Action.RETRY and slowdown is None
+        self._record(job, failed, write_and_report, is_plain_retry)
 
-    def _record(self, job: Job, failed: list[Delivery], write: Callable[[], object]) -> None:
+    def _record(
+        self, job: Job, failed: list[Delivery], write: Callable[[], object], is_plain_retry: bool = False
+    ) -> None:
         """Whether or not `write` succeeds, the job ends, and the keys of `failed` are read again."""
         try:
             write()
         except Superseded:
-            failed = job.deliveries
+            failed, is_plain_retry = job.deliveries, False
         except Exception as error:
+            is_plain_retry = False
             log.warning(
                 "%s: a failure could not be recorded (%s), so it runs again", self._name, origin(error)
             )
         finally:
             self._dispatcher.scheduler.finish(job, time.monotonic(), put_back=job.deliveries, forget=failed)
-            self._dispatcher.hurry()
+            if is_plain_retry:
+                self._dispatcher.expect_retry()
+            else:
+                self._dispatcher.hurry()
 
 
 def _first_of_each_key(deliveries: list[Delivery]) -> list[Delivery]:
