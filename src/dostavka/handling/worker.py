@@ -115,6 +115,7 @@ class Worker:
                 transaction.read_answer()
             except Exception as raised:
                 error = raised
+            self._wake_relays(transaction)
         if job.is_lazy and self._flusher is not None:
             self._flusher.end_lazy_commit(job.handler.group)
         deliveries = [context.delivery for context in contexts] or job.deliveries[:1]
@@ -201,10 +202,14 @@ class Worker:
         # 3. The receipt deletes the inbox row. If another process got there first, nothing commits.
         last_statements = inbox.finish(sql, receipt)
         # 4. On PostgreSQL the receipt, the commit and the next begin share one round trip.
-        transaction.send_commit(last_statements, begin_next, waits=job.waits_for_commit or not is_lazy)
+        must_wait = job.waits_for_commit or has_hooks or len(contexts) > 1
+        transaction.send_commit(last_statements, begin_next, waits=must_wait)
         if flusher is not None and not has_backlog:
             flusher.hurry()
-        if transaction.has_written_messages:
+        self._wake_relays(transaction)
+
+    def _wake_relays(self, transaction: HandlerTransaction) -> None:
+        if transaction.has_written_messages and transaction.is_committed:
             for wake_relay in (self._service.wake_relay, *transaction.wake_relays.values()):
                 wake_relay()
 

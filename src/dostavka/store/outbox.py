@@ -73,7 +73,9 @@ def add(sql: Sql, rows: Sequence[dict[str, Any]]) -> None:
 @cache
 def _insert(columns: tuple[str, ...]) -> str:
     values = ", ".join(f":{column}" for column in columns)
-    return f"INSERT INTO {{outbox}} ({', '.join(columns)}, created_at) VALUES ({values}, {{now}})"
+    return (
+        f"{{one_plan}} INSERT INTO {{outbox}} ({', '.join(columns)}, created_at) VALUES ({values}, {{now}})"
+    )
 
 
 def schedule(sql: Sql, rows: Sequence[dict[str, Any]], delay: float | None, at: float | None) -> None:
