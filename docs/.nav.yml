@@ -1,43 +1,72 @@
-# The site's navigation. A page that is not named here is listed under its folder's pattern, or under "More".
+# The site's navigation, in a newcomer's order. A page that is not named here is listed under its folder's pattern,
+# or under "More".
 nav:
   - Start:
       - Overview: index.md
       - why.md
       - tutorial.md
       - Comparison: comparison.md
+      - Promises: promises.md
+      - examples.md
   - Build a service:
+      - contracts.md
       - publishing.md
       - handlers.md
-      - contracts.md
       - commands.md
       - processors.md
       - testing.md
   - Your stack:
       - asyncio.md
       - django.md
-      - alembic.md
+      - Alembic: alembic.md
       - databases.md
       - rabbitmq.md
-  - Other systems:
-      - other-systems.md
-      - systems/*.md
-      - wire-format.md
   - How to:
+      - how-to/call-outside-services.md
+      - how-to/keep-to-a-rate-limit.md
+      - how-to/run-on-a-schedule.md
+      - how-to/wait.md
+      - how-to/saga.md
+      - how-to/change-a-contract.md
+      - Use routers and factories: how-to/structure-an-application.md
+      - Add middleware and hooks: how-to/middleware.md
+      - Use Sentry, structlog or dishka: how-to/libraries.md
+      - Keep tenants apart: how-to/tenants.md
+      - how-to/django-tenants.md
+      - how-to/develop.md
+      - how-to/celery.md
       - how-to/*.md
   - Run it:
       - runbook.md
+      - how-to/docker-compose.md
+      - how-to/kubernetes.md
+      - telemetry.md
       - operations.md
       - console.md
-      - telemetry.md
+      - Fill or rebuild: how-to/fill.md
+      - Rename or retire: how-to/rename.md
+      - Recover from a failover: how-to/failover.md
+      - how-to/erase-a-person.md
+      - how-to/upgrade.md
+  - Other systems:
+      - other-systems.md
+      - systems/envelopes.md
+      - Frameworks and formats:
+          - systems/*.md
+      - Webhooks:
+          - Receive webhooks: systems/webhooks.md
+          - systems/stripe.md
+          - systems/github.md
+          - systems/standard-webhooks.md
+      - wire-format.md
   - How it works:
-      - promises.md
       - architecture.md
       - performance.md
       - faults.md
       - chaos.md
   - Reference:
-      - reference/command-line.md
       - reference/dostavka.md
+      - reference/command-line.md
       - reference/*.md
       - glossary.md
   - More:

@@ -1,1 +1,1 @@
-"""A shop asks a pool of workers for parcel labels. docs/commands.md shows how to run it."""
+"""A shop asks a pool of workers for parcel labels. docs/examples.md shows how to run it."""
