@@ -7,8 +7,7 @@ from psycopg import AsyncCursor, Cursor, errors, generators, pq, rows
 
 from dostavka.store.awaiting import await_
 from dostavka.store.dialects.base import Dialect
-from dostavka.store.dialects.postgresql import CHANNEL
-from dostavka.store.drivers.base import Driver
+from dostavka.store.drivers.libpq import LibpqDriver
 from dostavka.store.sql import Row, Sql
 
 _IDLE = int(pq.TransactionStatus.IDLE)
@@ -44,8 +43,7 @@ class PsycopgSql(Sql):
                 raise errors.error_from_result(result, self._encoding)
 
 
-class PsycopgDriver(Driver):
-    _is_listening = False
+class PsycopgDriver(LibpqDriver):
     _new_cursor: Callable[[], Any] | None = None
 
     def sql(self, dialect: Dialect, tag: str = "") -> Sql:
@@ -58,25 +56,9 @@ class PsycopgDriver(Driver):
             self._new_cursor = _reusing_cursors(self.native)
         return self._new_cursor()
 
-    def is_direct(self, sql: Sql) -> bool:
-        # A pooler announces a process id of its own making.
-        return bool(sql.value("SELECT pg_backend_pid()") == self.native.info.backend_pid)
-
     @property
     def in_transaction(self) -> bool:
         return bool(self.native.pgconn.transaction_status != _IDLE)
-
-    @property
-    def socket(self) -> int:
-        return int(self.native.fileno())
-
-    def listen(self, sql: Sql, heard: Callable[[str], None], seconds: float) -> bool:
-        if self._is_listening:
-            self._hear(heard, seconds)
-        elif sql.is_direct:
-            sql.script(f"LISTEN {CHANNEL}")
-            self._is_listening = True
-        return self._is_listening
 
     def _hear(self, heard: Callable[[str], None], seconds: float) -> None:
         for notice in self.native.notifies(timeout=seconds):

@@ -8,8 +8,7 @@ import psycopg2  # type: ignore[import-untyped, unused-ignore]
 from psycopg2 import extensions
 
 from dostavka.store.dialects.base import Dialect
-from dostavka.store.dialects.postgresql import CHANNEL
-from dostavka.store.drivers.base import Driver
+from dostavka.store.drivers.libpq import LibpqDriver
 from dostavka.store.sql import Sql
 
 
@@ -54,31 +53,13 @@ class Psycopg2Sql(Sql):
             end()
 
 
-class Psycopg2Driver(Driver):
-    _is_listening = False
-
+class Psycopg2Driver(LibpqDriver):
     def sql(self, dialect: Dialect, tag: str = "") -> Sql:
         return Psycopg2Sql(self.native, dialect, tag)
-
-    def is_direct(self, sql: Sql) -> bool:
-        # A pooler announces a process id of its own making.
-        return bool(sql.value("SELECT pg_backend_pid()") == self.native.info.backend_pid)
 
     @property
     def in_transaction(self) -> bool:
         return bool(self.native.get_transaction_status() != extensions.TRANSACTION_STATUS_IDLE)
-
-    @property
-    def socket(self) -> int:
-        return int(self.native.fileno())
-
-    def listen(self, sql: Sql, heard: Callable[[str], None], seconds: float) -> bool:
-        if self._is_listening:
-            self._hear(heard, seconds)
-        elif sql.is_direct:
-            sql.script(f"LISTEN {CHANNEL}")
-            self._is_listening = True
-        return self._is_listening
 
     def _hear(self, heard: Callable[[str], None], seconds: float) -> None:
         with selectors.DefaultSelector() as selector:
