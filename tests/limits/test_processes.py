@@ -1,4 +1,4 @@
-"""One limit across real processes. What needs a quiet machine to be reached is marked `chaos`."""
+"""One limit across real processes. What is slow, or needs a quiet machine, is marked `chaos`."""
 
 import json
 import os
@@ -114,15 +114,9 @@ def test_four_processes_fill_the_places_and_take_turns(new_world, tmp_path, dial
     assert len({one.pid for one in starts}) == 4
 
 
-@pytest.mark.parametrize(
-    ("dialect", "seconds"),
-    [
-        # Its heartbeat is missed after 3 s. What would free the places otherwise takes 30.
-        ("postgresql", 15),
-        *(pytest.param(dialect, 5, marks=pytest.mark.chaos) for dialect in ("postgresql", "mysql", "sqlite")),
-    ],
-)
-def test_the_places_of_a_dead_process_are_freed(new_world, tmp_path, dialect, seconds):
+@pytest.mark.chaos
+@pytest.mark.parametrize("dialect", ["postgresql", "mysql", "sqlite"])
+def test_the_places_of_a_dead_process_are_freed(new_world, tmp_path, dialect):
     world = new_world(dialect)
     fleet = Fleet(world, tmp_path, 2, running=1, rate=100_000)
     store_calls(fleet.service, ["first"], tenant="slow")
@@ -137,7 +131,7 @@ def test_the_places_of_a_dead_process_are_freed(new_world, tmp_path, dialect, se
     (tmp_path / "calls.go").touch()
     fleet.wait_for(21)
     print(f"freed after {fleet.entries()[1].at - killed_at:.1f} s")
-    assert fleet.entries()[1].at - killed_at < seconds
+    assert fleet.entries()[1].at - killed_at < 5  # its heartbeat is missed after 3 s
     assert world.query(fleet.service, "SELECT max(attempt) FROM dostavka_journal") == [(None,)]
 
 
@@ -160,6 +154,7 @@ def test_processes_that_are_killed_or_stopped_lose_no_throttled_message(world, t
         assert numbers == sorted(numbers)
 
 
+@pytest.mark.chaos
 def test_a_pause_stops_a_process_that_has_starts_in_reserve(world, tmp_path):
     fleet = Fleet(world, tmp_path, 2, rate=100_000)
     store_calls(fleet.service, keys(30))

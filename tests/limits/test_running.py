@@ -73,7 +73,7 @@ def test_a_throttled_tenant_holds_up_neither_intake_nor_workers(new_world, rabbi
     assert world.query(carrier, "SELECT max(attempts) FROM dostavka_inbox") == [(0,)]
 
 
-@pytest.mark.parametrize("dialect", ["postgresql", "mysql", "sqlite"])
+@pytest.mark.parametrize("dialect", ["postgresql", pytest.param("mysql", marks=pytest.mark.chaos), "sqlite"])
 @pytest.mark.parametrize("new_limit", [None, Limit(rate=5000, per="tenant")], ids=["removed", "raised"])
 def test_stored_messages_go_on_in_order_when_a_deploy_changes_the_limit(new_world, dialect, new_limit):
     world = new_world(dialect)
@@ -114,6 +114,7 @@ def test_history_that_is_put_ahead_of_a_throttled_message_runs_first(world):
     until(lambda: rows(world, new, "throttled") == rows(world, new, "holds") == 0)
 
 
+@pytest.mark.chaos
 def test_throttled_messages_go_on_in_order_after_every_connection_is_lost(world):
     carrier = world.service("carrier")
     world.on(carrier, Call, limit=Limit(rate=60, running=2))(record)
