@@ -6,7 +6,7 @@ WORKERS ?= 5
 VENV ?= .venv
 PYTEST_OPTIONS = -n $(WORKERS) --dist worksteal -o tmp_path_retention_policy=failed
 MATRIX_EXTRAS = all,psycopg2
-MATRIX_TOOLS = alembic fastapi httpx hypothesis pytest pytest-timeout pytest-xdist sqlmodel
+MATRIX_TOOLS = alembic fastapi httpx hypothesis pytest pytest-django pytest-timeout pytest-xdist sqlmodel
 DEMO_EXTRAS = postgres,rabbitmq,console
 
 # $(call install,PYTHON,PIP ARGUMENTS) fills the environment whose stamp file is the target.
@@ -73,7 +73,7 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 	$(call install,$(PYTHON),-c constraints.txt -e '.[$(DEMO_EXTRAS)]' fastapi httpx rich uvicorn)
 
 # A newer FastAPI would refuse the oldest Starlette.
-.venv-oldest/.installed: pyproject.toml
+.venv-oldest/.installed: pyproject.toml Makefile
 	$(call install,$(OLDEST_PYTHON),-e '.[$(MATRIX_EXTRAS)]' $$($(OLDEST_PYTHON) tests/matrix/oldest.py) $(MATRIX_TOOLS) 'fastapi<0.116')
 
 # Upgraded on every run, since "newest" changes without any file changing.
