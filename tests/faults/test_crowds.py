@@ -107,7 +107,7 @@ def test_no_statement_of_a_sweep_reads_all_the_dead_letters(new_database, monkey
     assert 0 < most <= 150
 
 
-@pytest.mark.parametrize("dialect", ["postgresql", "mysql", "sqlite"])
+@pytest.mark.parametrize("dialect", ["postgresql", "sqlite", pytest.param("mysql", marks=pytest.mark.chaos)])
 def test_a_sweep_reaches_what_lies_beyond_its_first_pages(new_world, monkeypatch, dialect):
     monkeypatch.setattr(sweeps, "LETTERS_AT_ONCE", 25)
     monkeypatch.setattr(holds, "SWEPT_AT_ONCE", 7)

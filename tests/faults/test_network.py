@@ -129,26 +129,27 @@ def database_proxy(postgres):
 def test_a_commit_whose_answer_is_lost_takes_effect_once(database_proxy, world, monkeypatch):
     shop = world.service("shop")
     catalog = world.subscriber(database=database_proxy.through(world.url("catalog")))
-    finish = inbox.finish
+    finish, unanswered = inbox.finish, []
 
     def lose_the_answer(sql, *arguments):
         monkeypatch.setattr(inbox, "finish", finish)
         last_statements = finish(sql, *arguments)
-        script = sql.script
+        send = sql.send
 
         def deaf_at_commit(*statements):
-            if "COMMIT" in statements:
-                database_proxy.swallow_replies()
-                sql.script = script
-            script(*statements)
+            database_proxy.swallow_replies()
+            unanswered.extend(statements)
+            sql.send = send
+            return send(*statements)
 
-        sql.script = deaf_at_commit
+        sql.send = deaf_at_commit
         return last_statements
 
     monkeypatch.setattr(inbox, "finish", lose_the_answer)
     world.start(catalog, shop)
     world.publish(shop, Step(key="a", n=0))
     world.expect(catalog, {"a": [0]})
+    assert "COMMIT" in unanswered
 
     database_proxy.cut()
     database_proxy.heal()

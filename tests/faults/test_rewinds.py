@@ -256,6 +256,7 @@ def newer_body(service):
     return encode(Step(key="a", n=1), source=service.name, id="newer").body
 
 
+@pytest.mark.chaos
 def test_a_key_does_not_go_on_past_a_commit_that_a_mysql_failover_forgot(new_world):
     with servers.MariaDB() as server:
         world = new_world(None, "mysql", lambda dialect: servers.create_database(server.url))
