@@ -1,6 +1,7 @@
 """What a processor stores comes back equal, or the event that stored it fails."""
 
 import math
+import uuid
 from dataclasses import dataclass
 from datetime import datetime
 from decimal import Decimal
@@ -11,6 +12,7 @@ import pytest
 from pydantic import BaseModel, ConfigDict, Field, SecretStr
 
 from dostavka.processors import Tumbling
+from dostavka.processors.triggers import idempotency_key
 from tests.processors.support import START, piped, reading, readings
 
 
@@ -108,3 +110,10 @@ def test_a_value_on_its_way_to_a_new_key_is_checked_too():
     moved = readings().map(lambda event: Lowest(price=math.inf)).key_by(lambda _: "b", carries=[Lowest])
     (error,) = piped(moved, [reading("a", 0)], "error")
     assert "Lowest.price" in error
+
+
+def test_an_idempotency_key_is_the_version_5_uuid_of_its_parts():
+    """Outside services and stored timers hold these keys, so their spelling must never change."""
+    namespace = uuid.UUID("0d5f4c0a-52a7-4f0e-8d1c-3a9b6e7f2c41")
+    for number in range(50):
+        assert idempotency_key("заказ", number) == str(uuid.uuid5(namespace, f"заказ\x1f{number}"))

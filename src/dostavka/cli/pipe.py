@@ -15,6 +15,8 @@ from dostavka.contracts.times import parse_time
 from dostavka.errors import ConfigurationError
 from dostavka.processors import Pipe, Processor, Stream
 
+_DECODER, _ENCODER = json.JSONDecoder(), json.JSONEncoder(check_circular=False)
+
 
 @click.command()
 @click.argument("reference", metavar="MODULE:PROCESSOR")
@@ -33,13 +35,15 @@ def pipe(reference: str, file: IO[bytes], until: str | None) -> None:
         raise ConfigurationError(f"{reference} is a {type(processor).__name__}; {advice}")
     progress = Progress(file)
     outputs = Pipe(processor, file, until=None if until is None else parse_time(until, "--until"))
-    outputs.on_line = progress.show
+    if sys.stderr.isatty():
+        outputs.on_line = progress.show
+    on_terminal = sys.stdout.isatty()
     errors = 0
     for output in outputs:
-        progress.clear(output.kind != "result" or sys.stdout.isatty())
+        progress.clear(output.kind != "result" or on_terminal)
         if output.kind == "result":
             # Written again in ASCII, so that no character can drive a terminal.
-            sys.stdout.write(json.dumps(json.loads(output.data)) + "\n")
+            sys.stdout.write(_ENCODER.encode(_DECODER.raw_decode(output.data)[0]) + "\n")
             if progress.size is None:
                 sys.stdout.flush()  # the next line may be long in coming
         else:
@@ -57,14 +61,14 @@ def pipe(reference: str, file: IO[bytes], until: str | None) -> None:
 
 
 class Progress:
-    """One line on standard error, if that is a terminal."""
+    """One line on standard error, for when that is a terminal."""
 
     def __init__(self, file: IO[bytes]) -> None:
         self.size: int | None = None
         with suppress(OSError):
             status = os.fstat(file.fileno())
             self.size = status.st_size if stat.S_ISREG(status.st_mode) else None
-        self._next = time.monotonic() + 0.2 if sys.stderr.isatty() else float("inf")
+        self._next = time.monotonic() + 0.2
         self._shown = False
 
     def show(self, lines: int, read: int) -> None:

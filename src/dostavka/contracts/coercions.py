@@ -56,7 +56,9 @@ def _at(data: Any, path: _Path) -> list[Any]:
     """Every value that a path leads to. There may be many, since a step can stand for all items of a list."""
     nodes = [data]
     for step in path:
-        nodes = [child for node in nodes for child in _children(node, step)]
+        parents, nodes = nodes, []
+        for node in parents:
+            nodes += _children(node, step)
     return nodes
 
 

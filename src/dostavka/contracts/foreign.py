@@ -79,7 +79,9 @@ def check_id(envelope: Envelope, id: str) -> None:
 def stated_types(envelope: Envelope, received: Received) -> list[str]:
     """What the envelope's type= finds. Some systems list a message's own type and then its base types."""
     found = None if envelope.type is None else received.find("type", envelope.type)
-    return [type for one in (found if isinstance(found, list | tuple) else [found]) if (type := label(one))]
+    if isinstance(found, (list, tuple)):
+        return [type for one in found if (type := label(one))]
+    return [type] if (type := label(found)) else []
 
 
 def time_of(envelope: Envelope | None, received: Received) -> datetime | None:
@@ -108,7 +110,7 @@ def data_of(spec: Spec, received: Received) -> dict[str, Any]:
     layout = spec.layout
     assert layout is not None
     content = content_of(spec, received)
-    unknown_places = list(layout.unknown_places(content))
+    unknown_places = layout.unknown_places(content)
     if unknown_places and spec.unknown_fields == "refuse":
         raise unknown_fields(spec, unknown_places)
     return layout.unpack(content)
@@ -162,14 +164,17 @@ class Shape:
             self.types.setdefault(route.spec.type, {})[route.spec.version] = route
 
     def takes(self, type: str) -> bool:
-        return type in self.types or first_matching(self.patterns, type) is not None
+        return type in self.types or (bool(self.patterns) and first_matching(self.patterns, type) is not None)
 
     def is_matched_by(self, match: RouteMatch) -> bool:
         return any(route.spec.envelope == self.envelope for route in match.routes)
 
     def types_of(self, received: Received, match: RouteMatch) -> list[str]:
         """The message's type. There are several if it states none and its route fits them alike."""
-        if stated := stated_types(self.envelope, received):
+        stated = stated_types(self.envelope, received)
+        if len(stated) == 1:
+            return stated
+        if stated:
             handled = [type for type in stated if type in self.types] or list(filter(self.takes, stated))
             return (handled or stated)[:1]
         if "type" in self._paths:
@@ -221,7 +226,8 @@ class Shape:
             received.headers.get(HEADER + "source") == self.envelope.source,
         )
 
-    def identify(self, received: Received, match: RouteMatch) -> Identity:
+    def recognize(self, received: Received, match: RouteMatch) -> tuple[str, list[str]]:
+        """The message's id and `types_of` it. A message that lacks either is refused."""
         envelope = self.envelope
         if not isinstance(received.document, dict) and not callable(envelope.data):
             raise ContractError("the body must be a JSON object")
@@ -237,9 +243,13 @@ class Shape:
         if not types:
             place = envelope.attributes.get("type", "the AMQP type or routing key")
             raise ContractError(f"the message has no type in {place}; the sender must set it")
-        key = label(received.headers.get(HEADER + "key")) or self._key_of(types[0], received)
+        return id, types
+
+    def identity_of(self, id: str, type: str, received: Received) -> Identity:
+        """The whole identity of a message that it has recognized."""
+        key = label(received.headers.get(HEADER + "key")) or self._key_of(type, received)
         return Identity(
-            envelope.source, id, types[0], key, _correlation(received.properties, received.headers)
+            self.envelope.source, id, type, key, _correlation(received.properties, received.headers)
         )
 
     def _key_of(self, type: str, received: Received) -> str | None:

@@ -1,6 +1,7 @@
 """Moves one contract's fields into and out of an Envelope's shape."""
 
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Mapping, Set
+from functools import cache
 from itertools import permutations
 from typing import Any
 
@@ -12,6 +13,7 @@ Path = tuple[str, ...]
 ABSENT: Any = object()
 
 
+@cache  # places come from declarations, never from messages
 def path_of(place: str) -> Path:
     return tuple(place.split("."))
 
@@ -53,6 +55,10 @@ class Layout:
         self._leaves = {*self.attributes.values(), *self.fields.values()}
         self._objects = {path[:end] for path in self._leaves for end in range(len(path))}
         self._objects.update(self.data[:end] for end in range(len(self.data) + 1))
+        self._known_names = {
+            path: {place[-1] for place in self._leaves if place[:-1] == path} for path in self._objects
+        }
+        """For each object of the document, the names of the values in it."""
         for (one, path), (other, other_path) in permutations(self.fields.items(), 2):
             if path == other_path:
                 raise ContractError(f"{contract}: the envelope puts {one} and {other} in one place; move one")
@@ -82,8 +88,10 @@ class Layout:
 
     def unpack(self, document: dict[str, Any]) -> dict[str, Any]:
         """The contract's fields in a body, under their JSON names."""
-        found = ((name, pick(document, path, ABSENT)) for name, path in self.fields.items())
-        data = {name: value for name, value in found if value is not ABSENT}
+        data = {}
+        for name, path in self.fields.items():
+            if (value := pick(document, path, ABSENT)) is not ABSENT:
+                data[name] = value
         for name in self._numeric_times:
             if data.get(name) is not None:
                 data[name] = parse_time(data[name], name, self.envelope.time_unit).isoformat()
@@ -100,13 +108,16 @@ class Layout:
             named[name] = value
         return named
 
-    def unknown_places(self, node: Any, path: Path = ()) -> Iterator[str]:
+    def unknown_places(self, node: Any, path: Path = ()) -> list[str]:
         """The places in a document that neither the envelope nor the contract knows."""
         if not isinstance(node, dict):
             raise ContractError(f"{'.'.join(path)} must be a JSON object")
-        for name, value in node.items():
-            place = (*path, name)
-            if place in self._objects:
-                yield from self.unknown_places(value, place)
-            elif place not in self._leaves:
-                yield ".".join(place)
+        known = self._known_names[path]
+        unknown: list[str] = []
+        for name in node:
+            if name not in known:
+                place = (*path, name)
+                unknown += (
+                    self.unknown_places(node[name], place) if place in self._objects else [".".join(place)]
+                )
+        return unknown

@@ -62,7 +62,9 @@ class Reader:
 
     def takes(self, type: str) -> bool:
         """Whether it has a contract or a pattern for some version of a type."""
-        return type in self._exact_types or first_matching(self._all_patterns, type) is not None
+        if type in self._exact_types:
+            return True
+        return bool(self._all_patterns) and first_matching(self._all_patterns, type) is not None
 
     def split(self, body: bytes, properties: Properties) -> list[tuple[bytes, Properties]] | None:
         """The messages in a delivery, or None if it is one itself, as nearly all are.
@@ -125,11 +127,7 @@ class Reader:
 
     def decode(self, body: bytes, properties: Properties) -> Decoded:
         """Check a message against its contract, and upcast it to its handler's version. Raises `ContractError`."""
-        if len(body) > self.max_size:
-            raise MessageTooLarge(
-                f"the message is {len(body)} bytes and the limit is {self.max_size}; "
-                "raise the service's size limit, or send a reference to the data"
-            )
+        self._check_size(body)
         headers = properties.get("headers") or {}
         if headers or "content_encoding" in properties:
             body = decompressed(body, properties, headers, self.max_size)
@@ -137,18 +135,45 @@ class Reader:
                 return self._decode_binary_event(event, body, properties)
         document = parse(body)
         if _is_cloudevent(document, headers):
-            return self._decode_event(document, body, properties)
-        return self._decode_foreign(Received(document, properties, headers), body)
+            return self._decode_event(document, self._identify_event(document, properties), body)
+        received = Received(document, properties, headers)
+        return self._decode_foreign(received, *self._identify_foreign(received), body)
+
+    def decode_line(self, document: Any, body: bytes) -> Decoded | None:
+        """As `decode`, for a file's line, which has no properties and is parsed already.
+
+        No broker has chosen among a file's messages. One of a type that it does not take gives None, and needs
+        only an id and a type.
+        """
+        if _is_cloudevent(document, {}):
+            identity = self._identify_event(document, {})
+            if not self.takes(identity.type):
+                return None
+            self._check_size(body)
+            return self._decode_event(document, identity, body)
+        received = Received(document, {}, {})
+        shape, id, type, types = self._recognize(received)
+        if not self.takes(type):
+            return None
+        self._check_size(body)
+        return self._decode_foreign(received, shape.identity_of(id, type, received), shape, types, body)
+
+    def _check_size(self, body: bytes) -> None:
+        if len(body) > self.max_size:
+            raise MessageTooLarge(
+                f"the message is {len(body)} bytes and the limit is {self.max_size}; "
+                "raise the service's size limit, or send a reference to the data"
+            )
 
     def _decode_binary_event(self, event: dict[str, Any], body: bytes, properties: Properties) -> Decoded:
         if self._pattern_for(label(event.get("type")) or "") is None:
             data = parse(body) if body else None
         else:
             data = cloudevents.from_bytes(body, event["datacontenttype"])
-        return self._decode_event(event | {"data": data}, body, properties)
+        event = event | {"data": data}
+        return self._decode_event(event, self._identify_event(event, properties), body)
 
-    def _decode_event(self, event: dict[str, Any], body: bytes, properties: Properties) -> Decoded:
-        identity = self._identify_event(event, properties)
+    def _decode_event(self, event: dict[str, Any], identity: Identity, body: bytes) -> Decoded:
         cloudevents.check(event)
         version = cloudevents.version_of(event.get("schemaversion"))
         time, cause = event.get("time"), event.get("causationid")
@@ -166,8 +191,9 @@ class Reader:
             raise self._unknown(identity.type, version)
         return _decoded(message, identity, version or 1, time, cause, event, None)
 
-    def _decode_foreign(self, received: Received, body: bytes) -> Decoded:
-        identity, shape, types = self._identify_foreign(received)
+    def _decode_foreign(
+        self, received: Received, identity: Identity, shape: Shape | None, types: list[str], body: bytes
+    ) -> Decoded:
         if len(types) > 1:
             raise ContractError(
                 f"the message states no type, and its route fits {' and '.join(types)} alike; "
@@ -215,16 +241,17 @@ class Reader:
         """Also gives the shape, if it is known, and every type that the message could be."""
         stated = foreign.from_headers(received.properties, received.headers) if received.headers else None
         try:
-            identity, shape, types = self._identify_by_shape(received)
+            shape, id, type, types = self._recognize(received)
         except ContractError:
             if stated is None:
                 raise
         else:
-            if stated is None or shape.takes(identity.type):
-                return identity, shape, types
+            if stated is None or shape.takes(type):
+                return shape.identity_of(id, type, received), shape, types
         return stated, None, [stated.type]
 
-    def _identify_by_shape(self, received: Received) -> tuple[Identity, Shape, list[str]]:
+    def _recognize(self, received: Received) -> tuple[Shape, str, str, list[str]]:
+        """The shape that fits best, the message's id and type in it, and every type that the message could be."""
         if not self._shapes:
             if not isinstance(received.document, dict):
                 raise ContractError("the body must be a JSON object")
@@ -236,9 +263,13 @@ class Reader:
         if len(best) > 1:
             fits = [shape.fit(received, match) for shape in best]
             best = [shape for shape, fit in zip(best, fits, strict=True) if fit == max(fits)]
-        identity = best[0].identify(received, match)
-        types = {type for shape in best for type in shape.types_of(received, match) if type in shape.types}
-        return identity, best[0], sorted(types)
+        id, types = best[0].recognize(received, match)
+        type = types[0]
+        if len(best) > 1:
+            types = sorted(
+                {one for shape in best for one in shape.types_of(received, match) if one in shape.types}
+            )
+        return best[0], id, type, types
 
     def _unknown(self, type: str, version: int | None, place: str | None = None) -> UnknownContract:
         known = sorted(number for name, number in self._routes if name == type)

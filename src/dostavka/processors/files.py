@@ -1,10 +1,9 @@
 """Runs a processor over JSON Lines, with no server. Keys and ids spill to disk, so memory stays flat."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing, suppress
-from dataclasses import dataclass
+from contextlib import closing
 from datetime import datetime
-from typing import IO, Any, Literal
+from typing import IO, Any, Literal, NamedTuple
 
 from dostavka.contracts import Decoded, Envelope, Message, Reader, Upcaster, encode, foreign, spec_of
 from dostavka.contracts.keys import new_id
@@ -17,6 +16,7 @@ from dostavka.processors.plan import Plan
 from dostavka.processors.processor import Processor
 from dostavka.processors.run import Moved, Run
 from dostavka.processors.sinks import Sink, json_line
+from dostavka.processors.state import Stateful
 from dostavka.processors.times import FOR_EVER, instant
 from dostavka.processors.triggers import Trigger, idempotency_key
 from dostavka.processors.windows import Windowing
@@ -26,8 +26,7 @@ from dostavka.store.sql import Sql
 _CHUNK = 1 << 16
 
 
-@dataclass(frozen=True, slots=True)
-class Output:
+class Output(NamedTuple):
     """`line` is the line that led to it, or None after the last.
 
     `data` is one line of JSON for a result or a late event, and text for an error.
@@ -110,7 +109,9 @@ class Pipe:
         self._plan = plan = processor.plan
         self._file = file
         self._reader = Reader(plan.contracts, upcasters, service.max_size if service else 1 << 20)
-        uses_stated_time = plan.timed and not plan.time
+        # Only timers and expiry go by the file's latest time. Every window closes at the end.
+        has_timers = any(stage.timed and isinstance(stage.stateful, Stateful) for stage in plan.stages)
+        uses_stated_time = has_timers and not plan.time
         self._envelopes = {spec.envelope for spec in self._reader.specs if uses_stated_time}
         self._latest = -FOR_EVER if until is None else instant("until=", until)
         self.on_line: Callable[[int, int], None] = lambda lines, read: None
@@ -127,84 +128,91 @@ class Pipe:
         connection, sql = processors.scratch()
         with closing(connection):
             limit = self._reader.max_size
-            while raw := self._file.readline(limit + len(BOM) + 3):
+            too_long = limit + len(BOM) + 3
+            while raw := self._file.readline(too_long):
                 self.lines += 1
                 self.bytes += len(raw)
                 self.on_line(self.lines, self.bytes)
-                if len(raw) == limit + len(BOM) + 3:
+                if len(raw) == too_long:
                     problem = MessageTooLarge(f"it is over {limit} bytes long; put one message on each line")
                     yield Output("error", self.lines, summary(problem))
                     while not raw.endswith(b"\n") and (raw := self._file.readline(_CHUNK)):
                         self.bytes += len(raw)
                 elif body := raw.removeprefix(BOM).strip():
-                    for place, message in self._messages(body):
-                        yield from self._attempt(sql, self.lines, place, self._line, sql, message)
+                    members = self._reader.split(body, {})
+                    yield from self._message(sql, body) if members is None else self._batch(sql, members)
             for index, stage in enumerate(self._plan.stages):
                 while stage.timed and (keys := self._pending(sql, index)):
                     for key in keys:
-                        yield from self._attempt(sql, None, f"key {key!r}: ", self._finish, index, key)
+                        yield from self._finish(sql, index, key)
 
-    def _messages(self, line: bytes) -> list[tuple[str, bytes]]:
-        """A line's messages, each with the words that place it. A batch of CloudEvents has several."""
-        members = self._reader.split(line, {})
-        if members is None:
-            return [("", line)]
+    def _batch(self, sql: Sql, members: Sequence[tuple[bytes, object]]) -> Iterator[Output]:
+        """Run a line that is a batch of CloudEvents. One that an envelope skips has no members."""
         if not members:
             self.others += 1
-        return [(f"event {number}: ", body) for number, (body, _) in enumerate(members, 1)]
+        for number, (body, _) in enumerate(members, 1):
+            yield from self._message(sql, body, f"event {number}: ")
 
-    def _attempt(
-        self, sql: Sql, number: int | None, place: str, work: Callable[..., None], *arguments: Any
-    ) -> list[Output]:
-        run = _Line(self._plan, sql, number, self._reader.max_size)
+    def _message(self, sql: Sql, body: bytes, place: str = "") -> list[Output]:
+        """Run one message. `place` says, in an error, where in its line it is."""
         try:
-            work(run, *arguments)
-        except Exception as error:
-            cause = summary(DostavkaError(error) if isinstance(error, Reject) else error)
-            return [Output("error", number, place + cause)]
-        return run.outputs
-
-    def _line(self, run: _Line, sql: Sql, body: bytes) -> None:
-        try:
-            decoded = self._reader.decode(body, {})
-        except ContractError:
             document = _document(body)
-            if self._reader.takes(self._reader.identify(body, {}).type):
-                raise
+            decoded = self._reader.decode_line(document, body)
+            if decoded is not None:
+                return self._handle(sql, decoded)
             # A broker would not have delivered it. Still, it shows how far the file's time goes.
             self.others += 1
             for envelope in self._envelopes:
                 if stated := _stated_time(envelope, document):
                     self._latest = max(self._latest, instant("", stated))
-            return
+            return []
+        except Exception as error:
+            return [_failure(self.lines, place, error)]
+
+    def _handle(self, sql: Sql, decoded: Decoded) -> list[Output]:
         if processors.was_seen(sql, decoded.source, decoded.id):
-            return
+            return []
+        run = _Line(self._plan, sql, self.lines, self._reader.max_size)
         time = run.take_line(decoded)
         run.save()
         processors.mark_seen(sql, decoded.source, decoded.id)
         self.handled += 1
-        if time is not None:
-            self._latest = max(self._latest, time)
+        if time is not None and time > self._latest:
+            self._latest = time
+        return run.outputs
 
     def _pending(self, sql: Sql, index: int) -> list[str]:
         return processors.take_due(sql, self._plan.name, index, FOR_EVER, 500)
 
-    def _finish(self, run: Run, index: int, key: str) -> None:
-        step, key_state, _ = run.open(index, key)
-        if key_state.waiting:
-            run.reach(index, key, max(entry[0] for entry in key_state.waiting) + 1)
-        run.reach(index, key, FOR_EVER if isinstance(step, Windowing) else self._latest)
-        self.unfired += len(key_state.timers)
-        key_state.timers, key_state.expires = {}, None
-        run.save()
+    def _finish(self, sql: Sql, index: int, key: str) -> list[Output]:
+        """Let a key's time run out, after the last line."""
+        run = _Line(self._plan, sql, None, self._reader.max_size)
+        try:
+            step, key_state, _ = run.open(index, key)
+            if key_state.waiting:
+                run.reach(index, key, max(entry[0] for entry in key_state.waiting) + 1)
+            run.reach(index, key, FOR_EVER if isinstance(step, Windowing) else self._latest)
+            self.unfired += len(key_state.timers)
+            key_state.timers, key_state.expires = {}, None
+            run.save()
+        except Exception as error:
+            return [_failure(None, f"key {key!r}: ", error)]
+        return run.outputs
+
+
+def _failure(line: int | None, place: str, error: Exception) -> Output:
+    return Output(
+        "error", line, place + summary(DostavkaError(error) if isinstance(error, Reject) else error)
+    )
 
 
 def _stated_time(envelope: Envelope | None, document: Any) -> datetime | None:
-    with suppress(ContractError):
+    try:
         if envelope is None:
             return parse_time(pick(document, ("time",)), "time")
         return foreign.time_of(envelope, foreign.Received(document, {}, {}))
-    return None
+    except ContractError:
+        return None
 
 
 def _document(line: bytes) -> Any:

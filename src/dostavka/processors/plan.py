@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from datetime import datetime
+from functools import cached_property
 from typing import Any
 
 from dostavka.contracts import Decoded, Message, Refusal
@@ -43,7 +44,7 @@ class Plan:
     stages: tuple[Stage, ...] = (Stage(),)
     sinks: tuple[Sink[Any], ...] = ()
 
-    @property
+    @cached_property
     def timed(self) -> bool:
         return any(stage.timed for stage in self.stages)
 
@@ -69,5 +70,8 @@ def through(steps: tuple[Step, ...], value: Any) -> Iterable[Any]:
     """What comes out when one value goes through stateless steps."""
     values: Iterable[Any] = (value,)
     for step in steps:
-        values = [result for one in values for result in step(one)]
+        results: list[Any] = []
+        for one in values:
+            results += step(one)
+        values = results
     return values

@@ -47,8 +47,9 @@ class Run(ABC):
         """While an answer is on its way to the first `key_by`, the key that it gets there."""
         self.shared_headers: dict[str, str] = {}
         """The propagated headers, which all of the run's messages share."""
-        self._stored: list[dict[str, Stored]] = [{} for _ in plan.stages]
-        self._key_states: list[dict[str, KeyState]] = [{} for _ in plan.stages]
+        self._stored: dict[tuple[int, str], Stored] = {}
+        """The rows as they were read, by stage and key."""
+        self._key_states: dict[tuple[int, str], KeyState] = {}
 
     @property
     @abstractmethod
@@ -105,19 +106,20 @@ class Run(ABC):
     def load(self, stage: int, keys: Iterable[str]) -> None:
         """Read these keys' rows in one statement, ahead of their messages."""
         if self.plan.stages[stage].stateful is not None and (wanted := list(keys)):
-            self._stored[stage] |= dict.fromkeys(wanted, NOTHING)
-            self._stored[stage] |= processors.load(self._sql, self._subscription, stage, wanted)
+            found = processors.load(self._sql, self._subscription, stage, wanted)
+            for key in wanted:
+                self._stored[stage, key] = found.get(key, NOTHING)
 
     def save(self) -> None:
         """Write the keys that changed. All are encoded first, so one bad value writes none."""
-        changes: list[dict[str, Stored]] = []
-        for stage, key_states, before in zip(self.plan.stages, self._key_states, self._stored, strict=True):
-            step = stage.stateful
-            after = {key: step.dump(key_state) for key, key_state in key_states.items()} if step else {}
-            changes.append({key: stored for key, stored in after.items() if stored != before[key]})
-        for index, changed in enumerate(changes):
-            if changed:
-                processors.save(self._sql, self._subscription, index, changed)
+        changes: dict[int, dict[str, Stored]] = {}
+        for (index, key), key_state in self._key_states.items():
+            step = self.plan.stages[index].stateful
+            assert step is not None
+            if (stored := step.dump(key_state)) != self._stored[index, key]:
+                changes.setdefault(index, {})[key] = stored
+        for index in sorted(changes):
+            processors.save(self._sql, self._subscription, index, changes[index])
 
     def take(self, key: str | None, decoded: Decoded, return_key: ReturnKey | None = None) -> int | None:
         """Run one of the source's messages, and return its event time.
@@ -201,10 +203,10 @@ class Run(ABC):
         """A stage's stateful step, this key's state in it, and the function that takes its results."""
         step = self.plan.stages[index].stateful
         assert step is not None
-        if (key_state := self._key_states[index].get(key)) is None:
-            if key not in self._stored[index]:
+        if (key_state := self._key_states.get((index, key))) is None:
+            if (index, key) not in self._stored:
                 self.load(index, [key])
-            key_state = self._key_states[index][key] = step.load(key, index, self._stored[index][key])
+            key_state = self._key_states[index, key] = step.load(key, index, self._stored[index, key])
             key_state.headers |= self.shared_headers
         return step, key_state, partial(self._emit, index, key)
 

@@ -1,5 +1,6 @@
 """What a step is called for: a message, or something that an earlier message left for later."""
 
+import hashlib
 import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -7,12 +8,15 @@ from typing import Any, NamedTuple, Protocol
 
 from dostavka.contracts import Message
 
-_KEYS = uuid.UUID("0d5f4c0a-52a7-4f0e-8d1c-3a9b6e7f2c41")
+_KEYS = uuid.UUID("0d5f4c0a-52a7-4f0e-8d1c-3a9b6e7f2c41").bytes
 
 
 def idempotency_key(*parts: object) -> str:
-    """The same parts always give the same key."""
-    return str(uuid.uuid5(_KEYS, "\x1f".join(map(str, parts))))
+    """The same parts always give the same key: their version 5 UUID, which `uuid.uuid5` is slow to spell."""
+    name = "\x1f".join(map(str, parts)).encode()
+    digits = hashlib.sha1(_KEYS + name, usedforsecurity=False).hexdigest()
+    variant = "89ab"[int(digits[16], 16) & 3]
+    return f"{digits[:8]}-{digits[8:12]}-5{digits[13:16]}-{variant}{digits[17:20]}-{digits[20:32]}"
 
 
 class Trigger(NamedTuple):
@@ -30,9 +34,8 @@ class Trigger(NamedTuple):
 
     def for_timer(self, name: str) -> "Trigger":
         """That of a timer which this call sets."""
-        return self._replace(
-            idempotency_key=idempotency_key(self.idempotency_key, "timer", name), command_id=None
-        )
+        key = idempotency_key(self.idempotency_key, "timer", name)
+        return Trigger(key, None, self.correlation_id, self.headers)
 
 
 class Calls:
