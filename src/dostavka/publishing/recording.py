@@ -4,7 +4,10 @@ import itertools
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from datetime import date, datetime
+from decimal import Decimal
 from typing import Any
+from uuid import UUID
 from weakref import WeakSet
 
 from dostavka.contracts import Message, encode
@@ -24,6 +27,7 @@ SERVICES: WeakSet[Declaration] = WeakSet()
 """Where the save hook looks for the service of a session's database."""
 
 _order = itertools.count()
+_IMMUTABLE = frozenset({str, int, float, bool, bytes, type(None), Decimal, UUID, date, datetime})
 
 
 def next_order() -> int:
@@ -64,7 +68,7 @@ class Recorded:
             )
             self.id = self._drafted[1].ids[0]
         # A frozen model can still hold a list that the entity goes on changing.
-        self._message = message.model_copy(deep=True)
+        self._message = message.model_copy(deep=not _is_immutable(message))
 
     def rows(self, service: Declaration) -> list[dict[str, Any]]:
         if self._drafted is None or self._drafted[0].full_name != service.full_name:
@@ -76,6 +80,11 @@ class Recorded:
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_drafted": None}  # an entity may be pickled, and a service cannot be
+
+
+def _is_immutable(message: Message) -> bool:
+    """Whether it holds only values that cannot change in place."""
+    return not message.__pydantic_private__ and _IMMUTABLE.issuperset(map(type, vars(message).values()))
 
 
 def drafted(service: Declaration, recorded: Iterable[Recorded]) -> Draft:
@@ -92,8 +101,13 @@ def named_service(entity_class: type) -> Declaration | None:
     return service
 
 
-def service_for(entity_class: type, is_here: Callable[[Declaration], bool], place: str) -> Declaration:
-    """The class's own service, else the running handler's, else the only one on the entity's database."""
+def service_for(
+    entity_class: type, is_here: Callable[[Declaration], bool], place: Callable[[], str]
+) -> Declaration:
+    """The class's own service, else the running handler's, else the only one on the entity's database.
+
+    `place` names that database, and is called only for an error.
+    """
     if service := named_service(entity_class):
         return service
     if (service := current_service.get()) and is_here(service):
@@ -104,10 +118,10 @@ def service_for(entity_class: type, is_here: Callable[[Declaration], bool], plac
     name = entity_class.__name__
     if found:
         raise ConfigurationError(
-            f"{name} records messages in {place}, which {' and '.join(sorted(found))} share;"
+            f"{name} records messages in {place()}, which {' and '.join(sorted(found))} share;"
             f" say whose they are with `{name}.__service__ = service`"
         )
     raise ConfigurationError(
-        f"{name} records messages in {place}, and no service is declared on that database;"
+        f"{name} records messages in {place()}, and no service is declared on that database;"
         f" import the module that creates the Service, or set `{name}.__service__ = service`"
     )

@@ -101,7 +101,7 @@ def _service_of(model: type, alias: str) -> Declaration:
     return service_for(
         model,
         lambda service: isinstance(service.database, DjangoDatabase) and service.database.alias == alias,
-        f"the alias {alias!r}",
+        lambda: f"the alias {alias!r}",
     )
 
 

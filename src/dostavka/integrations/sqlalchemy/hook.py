@@ -102,7 +102,7 @@ def _service_of(session: Session, mapper: Mapper[Any]) -> Declaration:
     return service_for(
         mapper.class_,
         lambda service: isinstance(service.database, EngineDatabase) and service.database.is_on(engine),
-        place(engine),
+        lambda: place(engine),
     )
 
 
