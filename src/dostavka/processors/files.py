@@ -20,8 +20,8 @@ from dostavka.processors.state import Stateful
 from dostavka.processors.times import FOR_EVER, instant
 from dostavka.processors.triggers import Trigger, idempotency_key
 from dostavka.processors.windows import Windowing
-from dostavka.store import processors
-from dostavka.store.sql import Sql
+from dostavka.store.processors import Stored
+from dostavka.store.scratch import Scratch
 
 _CHUNK = 1 << 16
 
@@ -38,8 +38,9 @@ class Output(NamedTuple):
 
 
 class _Line(Run):
-    def __init__(self, plan: Plan, sql: Sql, number: int | None, max_size: int) -> None:
-        super().__init__(plan, sql, plan.name)
+    def __init__(self, plan: Plan, scratch: Scratch, number: int | None, max_size: int) -> None:
+        super().__init__(plan)
+        self._scratch = scratch
         self.outputs: list[Output] = []
         self._number = number
         self._max_size = max_size
@@ -68,6 +69,13 @@ class _Line(Run):
     @property
     def command_id(self) -> str | None:
         return self._decoded.causation_id if self._decoded and self._decoded.reply_to else None
+
+    def load_rows(self, stage: int, keys: list[str]) -> dict[str, Stored]:
+        return {key: self._scratch.load(stage, key) for key in keys}
+
+    def save_rows(self, stage: int, changes: dict[str, Stored]) -> None:
+        for key in sorted(changes):
+            self._scratch.save(stage, key, changes[key])
 
     def message_trigger(self) -> Trigger:
         if self._decoded is None:  # a window has closed after the last line
@@ -125,8 +133,7 @@ class Pipe:
         """Timers that were set for after the last event."""
 
     def __iter__(self) -> Iterator[Output]:
-        connection, sql = processors.scratch()
-        with closing(connection):
+        with closing(Scratch()) as scratch:
             limit = self._reader.max_size
             too_long = limit + len(BOM) + 3
             while raw := self._file.readline(too_long):
@@ -140,26 +147,28 @@ class Pipe:
                         self.bytes += len(raw)
                 elif body := raw.removeprefix(BOM).strip():
                     members = self._reader.split(body, {})
-                    yield from self._message(sql, body) if members is None else self._batch(sql, members)
+                    yield from (
+                        self._message(scratch, body) if members is None else self._batch(scratch, members)
+                    )
             for index, stage in enumerate(self._plan.stages):
-                while stage.timed and (keys := self._pending(sql, index)):
+                while stage.timed and (keys := scratch.take_due(index, 500)):
                     for key in keys:
-                        yield from self._finish(sql, index, key)
+                        yield from self._finish(scratch, index, key)
 
-    def _batch(self, sql: Sql, members: Sequence[tuple[bytes, object]]) -> Iterator[Output]:
+    def _batch(self, scratch: Scratch, members: Sequence[tuple[bytes, object]]) -> Iterator[Output]:
         """Run a line that is a batch of CloudEvents. One that an envelope skips has no members."""
         if not members:
             self.others += 1
         for number, (body, _) in enumerate(members, 1):
-            yield from self._message(sql, body, f"event {number}: ")
+            yield from self._message(scratch, body, f"event {number}: ")
 
-    def _message(self, sql: Sql, body: bytes, place: str = "") -> list[Output]:
+    def _message(self, scratch: Scratch, body: bytes, place: str = "") -> list[Output]:
         """Run one message. `place` says, in an error, where in its line it is."""
         try:
             document = _document(body)
             decoded = self._reader.decode_line(document, body)
             if decoded is not None:
-                return self._handle(sql, decoded)
+                return self._handle(scratch, decoded)
             # A broker would not have delivered it. Still, it shows how far the file's time goes.
             self.others += 1
             for envelope in self._envelopes:
@@ -169,24 +178,24 @@ class Pipe:
         except Exception as error:
             return [_failure(self.lines, place, error)]
 
-    def _handle(self, sql: Sql, decoded: Decoded) -> list[Output]:
-        if processors.was_seen(sql, decoded.source, decoded.id):
+    def _handle(self, scratch: Scratch, decoded: Decoded) -> list[Output]:
+        if not scratch.mark_seen(decoded.source, decoded.id):
             return []
-        run = _Line(self._plan, sql, self.lines, self._reader.max_size)
-        time = run.take_line(decoded)
-        run.save()
-        processors.mark_seen(sql, decoded.source, decoded.id)
+        run = _Line(self._plan, scratch, self.lines, self._reader.max_size)
+        try:
+            time = run.take_line(decoded)
+            run.save()
+        except Exception:
+            scratch.unmark_seen(decoded.source, decoded.id)  # a corrected copy may follow
+            raise
         self.handled += 1
         if time is not None and time > self._latest:
             self._latest = time
         return run.outputs
 
-    def _pending(self, sql: Sql, index: int) -> list[str]:
-        return processors.take_due(sql, self._plan.name, index, FOR_EVER, 500)
-
-    def _finish(self, sql: Sql, index: int, key: str) -> list[Output]:
+    def _finish(self, scratch: Scratch, index: int, key: str) -> list[Output]:
         """Let a key's time run out, after the last line."""
-        run = _Line(self._plan, sql, None, self._reader.max_size)
+        run = _Line(self._plan, scratch, None, self._reader.max_size)
         try:
             step, key_state, _ = run.open(index, key)
             if key_state.waiting:

@@ -28,7 +28,9 @@ class Batch(Run):
 
     def __init__(self, plan: Plan, clock: Clock | None, ctx: HandlerContext) -> None:
         sql, name = ctx.transaction.sql, ctx.subscription.queue_name
-        super().__init__(plan, sql, name, clock.read(sql) if clock else 0)
+        super().__init__(plan, clock.read(sql) if clock else 0)
+        self._sql = sql
+        self._subscription = name
         self.shared_headers = ctx.propagated_headers
         self._ctx = ctx
         """That of the message at hand."""
@@ -38,6 +40,12 @@ class Batch(Run):
         self._late: list[str] = []
         self._settled: int | None = None if plan.reorders else 0
         self._has_lent_session = False
+
+    def load_rows(self, stage: int, keys: list[str]) -> dict[str, processors.Stored]:
+        return processors.load(self._sql, self._subscription, stage, keys)
+
+    def save_rows(self, stage: int, changes: dict[str, processors.Stored]) -> None:
+        processors.save(self._sql, self._subscription, stage, changes)
 
     def handle(self, contexts: Sequence[HandlerContext]) -> None:
         self._load_keys(contexts)

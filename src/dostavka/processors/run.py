@@ -16,9 +16,7 @@ from dostavka.processors.plan import Plan, through
 from dostavka.processors.sinks import Sink
 from dostavka.processors.state import Stateful
 from dostavka.processors.triggers import Calls, Trigger, idempotency_key
-from dostavka.store import processors
 from dostavka.store.processors import NOTHING, Stored
-from dostavka.store.sql import Sql
 from dostavka.transports.answers import ReturnKey
 
 
@@ -37,10 +35,8 @@ class Moved(NamedTuple):
 class Run(ABC):
     """One pass over some messages. A subclass says where results go, and how a value reaches a new key."""
 
-    def __init__(self, plan: Plan, sql: Sql, subscription: str, idle: int = 0) -> None:
+    def __init__(self, plan: Plan, idle: int = 0) -> None:
         self.plan = plan
-        self._sql = sql
-        self._subscription = subscription
         self._idle = idle
         self.calls = Calls()
         self._return_to: ReturnKey | None = None
@@ -98,6 +94,14 @@ class Run(ABC):
     def sighted(self, step: StatefulStep, key_state: KeyState, time: int, /) -> None:
         """A value of this time has come from another key."""
 
+    @abstractmethod
+    def load_rows(self, stage: int, keys: list[str]) -> dict[str, Stored]:
+        """What is stored for these keys. A new key may be left out."""
+
+    @abstractmethod
+    def save_rows(self, stage: int, changes: dict[str, Stored]) -> None:
+        """Store these keys' rows. `NOTHING` deletes one."""
+
     def trigger(self, call: int) -> Trigger:
         """That of the call with this number. Most steps never ask, so it is not made before."""
         first = self.calls.resumed or self.message_trigger()
@@ -106,7 +110,7 @@ class Run(ABC):
     def load(self, stage: int, keys: Iterable[str]) -> None:
         """Read these keys' rows in one statement, ahead of their messages."""
         if self.plan.stages[stage].stateful is not None and (wanted := list(keys)):
-            found = processors.load(self._sql, self._subscription, stage, wanted)
+            found = self.load_rows(stage, wanted)
             for key in wanted:
                 self._stored[stage, key] = found.get(key, NOTHING)
 
@@ -119,7 +123,7 @@ class Run(ABC):
             if (stored := step.dump(key_state)) != self._stored[index, key]:
                 changes.setdefault(index, {})[key] = stored
         for index in sorted(changes):
-            processors.save(self._sql, self._subscription, index, changes[index])
+            self.save_rows(index, changes[index])
 
     def take(self, key: str | None, decoded: Decoded, return_key: ReturnKey | None = None) -> int | None:
         """Run one of the source's messages, and return its event time.

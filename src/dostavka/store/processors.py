@@ -3,11 +3,9 @@
 Times here are whole microseconds, so that they compare alike in Python and in every database.
 """
 
-import sqlite3
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from dostavka.store.dialects.sqlite import SQLite
 from dostavka.store.inbox import READY
 from dostavka.store.schema.v1 import TABLES
 from dostavka.store.sql import Row, Sql
@@ -194,25 +192,3 @@ def forget_late(sql: Sql, subscription: str, entries: list[int]) -> int:
         subscription=subscription,
         entries=entries,
     )
-
-
-def scratch() -> tuple[sqlite3.Connection, Sql]:
-    """A database for one pass over a file. It spills to a temporary file, which goes when it is closed."""
-    connection, dialect = sqlite3.connect("", isolation_level=None), SQLite()
-    sql = Sql(connection.cursor(), dialect, "pysqlite", begun=True)
-    sql.script(
-        "PRAGMA journal_mode = OFF",
-        "PRAGMA cache_size = -8000",
-        *dialect.create(_STATES),
-        "CREATE TABLE seen (id TEXT, source TEXT, PRIMARY KEY (id, source)) WITHOUT ROWID",
-        "BEGIN",
-    )
-    return connection, sql
-
-
-def was_seen(sql: Sql, source: str, id: str) -> bool:
-    return bool(sql.rows("SELECT 1 FROM seen WHERE id = :id AND source = :source", id=id, source=source))
-
-
-def mark_seen(sql: Sql, source: str, id: str) -> None:
-    sql.run("INSERT INTO seen VALUES (:id, :source)", id=id, source=source)
