@@ -73,8 +73,9 @@ def add(sql: Sql, rows: Sequence[dict[str, Any]]) -> None:
 @cache
 def _insert(columns: tuple[str, ...]) -> str:
     values = ", ".join(f":{column}" for column in columns)
+    # The mark comes last, since the application's listeners may tell statements apart by their first word.
     return (
-        f"{{one_plan}} INSERT INTO {{outbox}} ({', '.join(columns)}, created_at) VALUES ({values}, {{now}})"
+        f"INSERT INTO {{outbox}} ({', '.join(columns)}, created_at) VALUES ({values}, {{now}}) {{one_plan}}"
     )
 
 

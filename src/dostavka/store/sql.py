@@ -119,7 +119,7 @@ class Sql:
     def _execute(self, text: str, arguments: tuple[Any, ...]) -> Any:
         if self.driver == "psycopg":
             # Queue tables swing between empty and huge; a plan cached for one is ruinous for the other.
-            self.cursor.execute(text, arguments, prepare=None if text.startswith(ONE_PLAN) else False)
+            self.cursor.execute(text, arguments, prepare=None if ONE_PLAN in text else False)
         else:
             self.cursor.execute(text, arguments)
         return self.cursor

@@ -32,7 +32,7 @@ class Dialect(ABC):
     fragments: ClassVar[dict[str, str]] = {
         "body": "body",  # an outbox row's, as bytes
         "by_key": "",  # follows the queue table of an UPDATE, which must find its rows by the table's key
-        "one_plan": "",  # starts a statement whose best plan does not depend on a table's size
+        "one_plan": "",  # marks a statement whose best plan does not depend on a table's size
         "server": "0",  # a number that differs on each replica, if replicas get a copy of `claims`
         "lock": "FOR UPDATE",
         "skip_locked": "FOR UPDATE SKIP LOCKED",
