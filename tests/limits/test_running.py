@@ -63,7 +63,9 @@ def test_a_throttled_tenant_holds_up_neither_intake_nor_workers(new_world, rabbi
     # More than the broker sends unacknowledged, so the last arrives only if intake goes on.
     world.publish(shop, *calls(keys, each), *calls(1, tenant="small"))
 
-    world.expect(carrier, {"acme0": [0], "small0": [0]})
+    # The relay sends one key's messages one confirm at a time, which is slow.
+    world.expect(carrier, {"acme0": [0], "small0": [0]}, timeout=120)
+    until(lambda: world.count(carrier, "inbox") == 2599, 120)
     until(lambda: world.count(carrier, "inbox", State.READY) == 0)
     until(lambda: operations.status(carrier).subscriptions[0].idle > 1.1)
     (found,) = operations.status(carrier).subscriptions
