@@ -5,15 +5,17 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import pika
 import pytest
 
 from dostavka import Command, Envelope, Event, Refusal, Reject, Retention, Retry, Service, operations
 from dostavka.errors import ConfigurationError, ContractError, NoAnswer, SchemaError
+from dostavka.handling.flusher import Flusher
 from dostavka.runtime.retention import Cleaner
 from dostavka.store import answers as kept_answers
 from dostavka.testing import Harness
 from dostavka.waiting.listener import Patience
-from tests.servers import Proxy
+from tests.servers import Proxy, RabbitMQ
 from tests.stacks import Blocking
 from tests.testing_kit.conftest import UNREACHABLE
 from tests.waiting import until
@@ -305,3 +307,50 @@ def test_settled_follows_every_message_of_a_wide_chain(world):
     with Harness(shop, catalog):
         [first] = world.publish(shop, Step(key="a", n=0))
         assert len(operations.settled(first, shop, catalog)) == 1101
+
+
+def test_a_commit_that_is_not_yet_durable_has_not_settled(new_world, monkeypatch):
+    world, may_flush, flush = new_world("postgresql"), threading.Event(), Flusher.flush
+    monkeypatch.setattr(Flusher, "flush", lambda flusher: may_flush.wait(60) and flush(flusher))
+    shop, catalog = world.service("shop"), world.subscriber("catalog")
+    catalog.setup()
+    world.start(shop)
+    # With a backlog, the first commit skips the wait for the disk.
+    first, *_ = world.publish(shop, *(Step(key="a", n=n) for n in range(5)))
+    until(lambda: world.count(catalog, "inbox") == 5)
+    world.start(catalog)
+    world.cleanup.callback(may_flush.set)
+    world.expect(catalog, {"a": list(range(5))})
+
+    assert operations.outcome(catalog, first) == "waiting"
+    with pytest.raises(operations.Unsettled, match="durable"):
+        operations.settled(first, shop, catalog, timeout=0.1)
+    may_flush.set()
+    assert [end.outcome for end in operations.settled(first, shop, catalog, timeout=30)] == ["handled"]
+
+
+@pytest.mark.chaos
+def test_answers_come_again_after_their_queue_is_deleted(new_world):
+    world = new_world("sqlite", broker=True)
+    shop, catalog = world.service("shop"), owner(world)
+    world.start(shop, catalog)
+    assert shop.answer(send(world, shop, Quote(key="a", n=1)), timeout=30).n == 1
+    with pika.BlockingConnection(pika.URLParameters(world.broker)) as connection:
+        connection.channel().queue_delete(f"{shop.full_name}.dostavka-answers")
+    assert shop.answer(send(world, shop, Quote(key="a", n=2)), timeout=30).n == 2
+
+
+@pytest.mark.chaos
+def test_a_sender_who_may_only_publish_stays_ready_and_is_told_why_it_gets_no_answers(new_world, caplog):
+    with RabbitMQ() as server:
+        world = new_world("sqlite", broker=server.url)
+        server.ctl("add_user", "writer", "secret")
+        server.ctl("set_permissions", "writer", "^$", f"^{world.namespace}$", "^$")
+        shop = world.service("shop", broker=f"amqp://writer:secret@127.0.0.1:{server.port}")
+        catalog = owner(world)
+        with world.start(catalog), world.start(shop) as runtime:
+            command_id = send(world, shop, Quote(key="a"))
+            until(lambda: operations.has_handled(catalog, command_id))
+            until(lambda: "shop cannot wait for answers" in caplog.text)
+            assert "set_permissions" in caplog.text
+            assert runtime.health().ready

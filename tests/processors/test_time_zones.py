@@ -8,7 +8,7 @@ import pytest
 
 from dostavka.errors import ConfigurationError
 from dostavka.processors import Hopping, Tumbling
-from dostavka.processors.times import instant
+from dostavka.processors.times import time_in_microseconds
 from tests.processors.support import Reading, piped, readings
 
 HOUR, DAY = timedelta(hours=1), timedelta(days=1)
@@ -74,7 +74,9 @@ def test_tumbling_windows_of_any_size_leave_no_gap_and_do_not_overlap(zone, day,
     shape = Tumbling(timedelta(minutes=minutes), tz=zone)
     first = datetime.fromisoformat(day).replace(tzinfo=UTC) - 2 * DAY
     windows = set()
-    for time in (instant("", first + timedelta(minutes=step)) for step in range(0, 4 * 1440, minutes // 2)):
+    for time in (
+        time_in_microseconds("", first + timedelta(minutes=step)) for step in range(0, 4 * 1440, minutes // 2)
+    ):
         [(start, end)] = shape.holding(time)
         assert start <= time < end
         windows |= {(start, end), *shape.holding(end), *shape.holding(end - 1)}

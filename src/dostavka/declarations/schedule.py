@@ -28,7 +28,7 @@ class Cron:
     """The times of a cron expression on the clocks of a time zone."""
 
     def __init__(self, expression: str, tz: str | tzinfo) -> None:
-        self.zone = _zone(tz)
+        self.zone = zone_named(tz)
         self._expression = " ".join(expression.split())
         # Programs disagree on what a sixth field means.
         if len(expression.split()) != 5:
@@ -88,7 +88,8 @@ def timing_of(when: str | timedelta, tz: str | tzinfo | None) -> Cron | Interval
     return Interval(when)
 
 
-def _zone(tz: str | tzinfo) -> tzinfo:
+def zone_named(tz: str | tzinfo) -> tzinfo:
+    """The zone that a user has given as `tz=`."""
     if isinstance(tz, ZoneInfo) or tz is UTC:
         return tz
     try:

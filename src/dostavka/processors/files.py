@@ -14,10 +14,10 @@ from dostavka.errors import ConfigurationError, ContractError, DostavkaError, Me
 from dostavka.processors.key_state import KeyState, StatefulStep
 from dostavka.processors.plan import Plan
 from dostavka.processors.processor import Processor
-from dostavka.processors.run import Moved, Run
+from dostavka.processors.run import Forwarded, Run
 from dostavka.processors.sinks import Sink, json_line
 from dostavka.processors.state import Stateful
-from dostavka.processors.times import FOR_EVER, instant
+from dostavka.processors.times import FOR_EVER, time_in_microseconds
 from dostavka.processors.triggers import Trigger, idempotency_key
 from dostavka.processors.windows import Windowing
 from dostavka.store.processors import Stored
@@ -27,9 +27,12 @@ _CHUNK = 1 << 16
 
 
 class Output(NamedTuple):
-    """`line` is the line that led to it, or None after the last.
+    """One thing that a `Pipe` has to show.
 
-    `data` is one line of JSON for a result or a late event, and text for an error.
+    Attributes:
+        kind: A result, an event that came too late for its window, or the error of a line that failed.
+        line: The number of the line that led to it, from 1. None for what comes out after the last line.
+        data: One line of JSON for a result or a late event, and text for an error.
     """
 
     kind: Literal["result", "late", "error"]
@@ -85,10 +88,10 @@ class _Line(Run):
     def result(self, value: Any, sinks: list[Sink[Any]], sender: tuple[int, str] | None = None) -> None:
         self.outputs.append(Output("result", self._number, json_line(value).decode()))
 
-    def forward(self, moved: Moved) -> None:
-        self.arrive(moved)
+    def forward(self, forwarded: Forwarded) -> None:
+        self.arrive(forwarded)
 
-    def sighted(self, step: StatefulStep, key_state: KeyState, time: int) -> None:
+    def note_forwarded_time(self, step: StatefulStep, key_state: KeyState, time: int) -> None:
         step.observe(key_state, time, 0)  # nothing has shuffled a file
 
     def write(
@@ -109,7 +112,29 @@ class _Line(Run):
 
 
 class Pipe:
-    """Iterate over it for the outputs. It writes to no sink."""
+    """Runs a processor over a file of JSON Lines, as `dostavka pipe` does. Iterate over it for the `Output`s.
+
+    It needs no server and writes to no sink. A line that fails gives an error and changes no state, and the
+    next lines are still read. At the end every window closes, and timers fire up to the file's latest time.
+
+    Example:
+        ```python
+        with open("day.jsonl", "rb") as file:
+            results = [output.data for output in Pipe(per_hour, file) if output.kind == "result"]
+        ```
+
+    Args:
+        processor: It need not be attached. If it is, its service's upcasters and size limit apply.
+        file: Open for reading bytes, with one message or one batch of CloudEvents on each line.
+        until: Timers also fire up to this time, which must have a time zone.
+
+    Attributes:
+        lines: How many lines have been read so far.
+        bytes: How many bytes have been read so far.
+        handled: How many messages have been handled. A repeated id counts once.
+        others: How many were of types that the processor does not read.
+        unfired: How many timers were set for after the end, and so never fired.
+    """
 
     def __init__(self, processor: Processor, file: IO[bytes], *, until: datetime | None = None) -> None:
         service = processor.service
@@ -121,16 +146,14 @@ class Pipe:
         has_timers = any(stage.timed and isinstance(stage.stateful, Stateful) for stage in plan.stages)
         uses_stated_time = has_timers and not plan.time
         self._envelopes = {spec.envelope for spec in self._reader.specs if uses_stated_time}
-        self._latest = -FOR_EVER if until is None else instant("until=", until)
+        self._latest = -FOR_EVER if until is None else time_in_microseconds("until=", until)
         self.on_line: Callable[[int, int], None] = lambda lines, read: None
         """Told how many lines and bytes have been read."""
         self.lines = 0
         self.bytes = 0
         self.handled = 0
         self.others = 0
-        """Lines of types that the processor does not read."""
         self.unfired = 0
-        """Timers that were set for after the last event."""
 
     def __iter__(self) -> Iterator[Output]:
         with closing(Scratch()) as scratch:
@@ -173,7 +196,7 @@ class Pipe:
             self.others += 1
             for envelope in self._envelopes:
                 if stated := _stated_time(envelope, document):
-                    self._latest = max(self._latest, instant("", stated))
+                    self._latest = max(self._latest, time_in_microseconds("", stated))
             return []
         except Exception as error:
             return [_failure(self.lines, place, error)]
@@ -197,10 +220,10 @@ class Pipe:
         """Let a key's time run out, after the last line."""
         run = _Line(self._plan, scratch, None, self._reader.max_size)
         try:
-            step, key_state, _ = run.open(index, key)
+            step, key_state, _ = run.open_key(index, key)
             if key_state.waiting:
-                run.reach(index, key, max(entry[0] for entry in key_state.waiting) + 1)
-            run.reach(index, key, FOR_EVER if isinstance(step, Windowing) else self._latest)
+                run.advance_to(index, key, max(entry[0] for entry in key_state.waiting) + 1)
+            run.advance_to(index, key, FOR_EVER if isinstance(step, Windowing) else self._latest)
             self.unfired += len(key_state.timers)
             key_state.timers, key_state.expires = {}, None
             run.save()

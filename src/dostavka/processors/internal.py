@@ -9,6 +9,8 @@ from dostavka.store.records import route_to
 
 
 class Internal(Event, key="lane", key_space=INTERNAL_KEY_SPACE):
+    """A message for one key of one stage. `lane` is what it is ordered by in the outbox; see `lane`."""
+
     lane: str
     stage: int
     key: str
@@ -38,11 +40,12 @@ TYPES = [spec_of(Forward).type, spec_of(Wake).type]
 
 
 def lane(processor: str, stage: int, key: str) -> str:
-    """A service's processors share its outbox, where equal keys would wait for each other."""
+    """An internal message's key. A service's processors share its outbox, where equal keys would wait for each other."""
     return bounded(as_attribute(f"{key} {processor} {stage}"))
 
 
 def own_route(subscription: Subscription) -> str:
+    """The route that leads to a subscription's queue and to no other."""
     if subscription.foreign_queue is not None:
         raise ConfigurationError(
             f"{subscription.name} reads another system's queue, so key_by has no queue to send through;"

@@ -182,7 +182,7 @@ def stored_headers(stored: Stored) -> dict[str, str]:
     return headers
 
 
-def other_step(found: str) -> StateError:
+def steps_changed_error(found: str) -> StateError:
     """The error for a processor whose steps were changed under its stored state."""
     return StateError(
         f"this key has {found} stored, which the processor no longer has a step for; restore the step,"

@@ -11,10 +11,10 @@ from dostavka.handling.context import HandlerContext
 from dostavka.processors import internal
 from dostavka.processors.clock import Clock
 from dostavka.processors.internal import Forward, Internal, Wake
-from dostavka.processors.key_state import KeyState, StatefulStep, other_step
+from dostavka.processors.key_state import KeyState, StatefulStep, steps_changed_error
 from dostavka.processors.outgoing import Row, StepContext, row_for, write_rows
 from dostavka.processors.plan import Plan
-from dostavka.processors.run import Moved, Run
+from dostavka.processors.run import Forwarded, Run
 from dostavka.processors.sinks import Sink, json_line
 from dostavka.processors.triggers import Trigger
 from dostavka.store import processors
@@ -69,7 +69,7 @@ class Batch(Run):
                 keys[0].add(ctx.delivery.key)
         for stage, wanted in keys.items():
             if not 0 <= stage < len(self.plan.stages):
-                raise other_step("a change of key")
+                raise steps_changed_error("a change of key")
             self.load(stage, wanted)
 
     def _return_key(self) -> ReturnKey | None:
@@ -78,13 +78,13 @@ class Batch(Run):
 
     def _internal(self, message: Internal) -> None:
         if isinstance(message, Forward):
-            self.arrive(Moved(*(getattr(message, name) for name in Moved._fields)))
+            self.arrive(Forwarded(*(getattr(message, name) for name in Forwarded._fields)))
         elif isinstance(message, Wake):
             if self.plan.stages[message.stage].stateful is None:
-                raise other_step("timers or windows")
+                raise steps_changed_error("timers or windows")
             self.wake(message.stage, message.key, message.idle)
 
-    def sighted(self, step: StatefulStep, key_state: KeyState, time: int) -> None:
+    def note_forwarded_time(self, step: StatefulStep, key_state: KeyState, time: int) -> None:
         message = self._ctx.message
         assert isinstance(message, Forward)
         step.mark(key_state, message.number, self._idle, time)
@@ -131,14 +131,16 @@ class Batch(Run):
         for sink in sinks:
             self._results[sink].append((sink.prepare(value), context))
 
-    def forward(self, moved: Moved) -> None:
+    def forward(self, forwarded: Forwarded) -> None:
         if self._settled is None:
             with self._own_rights():
                 backlog = processors.backlog(self._sql, self._subscription, internal.TYPES)
             self._settled = (backlog.first or 1) - 1
         subscription = self._ctx.subscription
-        lane = internal.lane(subscription.first_name, moved.stage, moved.key)
-        message = Forward(lane=lane, number=self._ctx.delivery.seq, settled=self._settled, **moved._asdict())
+        lane = internal.lane(subscription.first_name, forwarded.stage, forwarded.key)
+        message = Forward(
+            lane=lane, number=self._ctx.delivery.seq, settled=self._settled, **forwarded._asdict()
+        )
         self._forwards.append(row_for(self._context(), message) | {"route": internal.own_route(subscription)})
 
     def write(

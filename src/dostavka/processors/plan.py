@@ -11,7 +11,7 @@ from dostavka.errors import Reject
 from dostavka.processors.codec import ForwardCodec
 from dostavka.processors.key_state import StatefulStep
 from dostavka.processors.sinks import Sink
-from dostavka.processors.times import instant
+from dostavka.processors.times import time_in_microseconds
 
 Step = Callable[[Any], Iterable[Any]]
 
@@ -31,6 +31,7 @@ class Stage:
 
     @property
     def timed(self) -> bool:
+        """Whether the passing of time does anything in it."""
         return self.stateful is not None and self.stateful.timed
 
 
@@ -46,6 +47,7 @@ class Plan:
 
     @cached_property
     def timed(self) -> bool:
+        """Whether any stage needs event time and the idle clock."""
         return any(stage.timed for stage in self.stages)
 
     @property
@@ -58,12 +60,12 @@ class Plan:
         # A refusal has none of the fields that the user's function reads.
         is_own_refusal = is_own_answer and isinstance(decoded.message, Refusal)
         if self.time is not None and not is_own_refusal:
-            return instant("what time= returns", self.time(decoded.message))
+            return time_in_microseconds("what time= returns", self.time(decoded.message))
         if decoded.time is None and self.timed:
             raise Reject(
                 f"this {decoded.type} states no time; have its sender set one, or give source() time="
             )
-        return None if decoded.time is None else instant("a message's time", decoded.time)
+        return None if decoded.time is None else time_in_microseconds("a message's time", decoded.time)
 
 
 def through(steps: tuple[Step, ...], value: Any) -> Iterable[Any]:

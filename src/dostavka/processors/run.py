@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from dostavka.contracts import Decoded, Message, stored_key
 from dostavka.errors import ConfigurationError, Reject
-from dostavka.processors.key_state import Emit, KeyState, StatefulStep, other_step
+from dostavka.processors.key_state import Emit, KeyState, StatefulStep, steps_changed_error
 from dostavka.processors.plan import Plan, through
 from dostavka.processors.sinks import Sink
 from dostavka.processors.state import Stateful
@@ -20,7 +20,7 @@ from dostavka.store.processors import NOTHING, Stored
 from dostavka.transports.answers import ReturnKey
 
 
-class Moved(NamedTuple):
+class Forwarded(NamedTuple):
     """A value on its way from the key `origin` to its key in a later stage."""
 
     stage: int
@@ -87,11 +87,11 @@ class Run(ABC):
         """Take a final result, with the sinks that want it, and the stage and key of the step that gave it."""
 
     @abstractmethod
-    def forward(self, moved: Moved) -> None:
+    def forward(self, forwarded: Forwarded) -> None:
         """See that `arrive` is called with it, in the new key's turn."""
 
     @abstractmethod
-    def sighted(self, step: StatefulStep, key_state: KeyState, time: int, /) -> None:
+    def note_forwarded_time(self, step: StatefulStep, key_state: KeyState, time: int, /) -> None:
         """A value of this time has come from another key."""
 
     @abstractmethod
@@ -138,7 +138,7 @@ class Run(ABC):
             # An answer to the first stage has been filed in the inbox under the key that asked.
             self.feed(0, key, decoded.message, time)
         elif return_key.stage >= len(stages):
-            raise other_step("a command from after a change of key")
+            raise steps_changed_error("a command from after a change of key")
         elif return_key.stage == 1 and stages[0].stateful is None:
             self._return_to = return_key
             self.feed(0, key, decoded.message, time)
@@ -159,40 +159,40 @@ class Run(ABC):
             elif key is None:
                 raise Reject("this message has no key, which state and windows need; have its sender set one")
             else:
-                step, key_state, emit = self.open(index, key)
+                step, key_state, emit = self.open_key(index, key)
                 if index == 0 and step.timed and time is not None:
                     step.observe(key_state, time, self._idle)
                 step.accept(key_state, one, time, emit, self)
 
-    def arrive(self, moved: Moved) -> None:
+    def arrive(self, forwarded: Forwarded) -> None:
         """Take a value under its new key. If time and order matter there, it waits for its turn."""
-        index, key, origin, time, kind, text, _ = moved
+        index, key, origin, time, kind, text, _ = forwarded
         if not self.plan.stages[index].timed or time is None:
             self._unpack(index, key, time, kind, text)
             return
-        step, key_state, _ = self.open(index, key)
-        self.sighted(step, key_state, time)
+        step, key_state, _ = self.open_key(index, key)
+        self.note_forwarded_time(step, key_state, time)
         if step.needs_order:
             key_state.waiting.append([time, origin, kind, text, self.trigger(self.calls.next())])
         else:
             self._unpack(index, key, time, kind, text)
         if key_state.newest is not None:
-            self.reach(index, key, key_state.newest - step.grace)
+            self.advance_to(index, key, key_state.newest - step.grace)
 
     def wake(self, index: int, key: str, idle: int) -> None:
         """Let idle time pass. It goes by what is pending now, so a replaced or cancelled timer cannot fire."""
-        step, key_state, _ = self.open(index, key)
+        step, key_state, _ = self.open_key(index, key)
         step.trust(key_state, 0, idle)
         if key_state.newest is not None and idle >= key_state.anchor:
-            self.reach(index, key, key_state.newest + idle - key_state.anchor - step.grace)
+            self.advance_to(index, key, key_state.newest + idle - key_state.anchor - step.grace)
 
-    def reach(self, index: int, key: str, time: int) -> None:
+    def advance_to(self, index: int, key: str, time: int) -> None:
         """No event before this time is expected any more."""
-        step, key_state, emit = self.open(index, key)
-        if ripe := [entry for entry in key_state.waiting if entry[0] < time]:
+        step, key_state, emit = self.open_key(index, key)
+        if due_values := [entry for entry in key_state.waiting if entry[0] < time]:
             key_state.waiting = [entry for entry in key_state.waiting if entry[0] >= time]
             # By time, then by original key: an order that no interleaving of keys can change.
-            for at, _, kind, text, *trigger in sorted(ripe, key=lambda entry: entry[:2]):
+            for at, _, kind, text, *trigger in sorted(due_values, key=lambda entry: entry[:2]):
                 # Release 0.1 stored no trigger.
                 with self.calls.resuming(Trigger(*trigger[0]) if trigger else None):
                     self._unpack(index, key, at, kind, text)
@@ -203,7 +203,7 @@ class Run(ABC):
         assert codec is not None
         self.feed(index, key, codec.unpack(kind, text), time)
 
-    def open(self, index: int, key: str) -> tuple[StatefulStep, KeyState, Emit]:
+    def open_key(self, index: int, key: str) -> tuple[StatefulStep, KeyState, Emit]:
         """A stage's stateful step, this key's state in it, and the function that takes its results."""
         step = self.plan.stages[index].stateful
         assert step is not None
@@ -220,9 +220,9 @@ class Run(ABC):
         for one in through(stages[index].after, value):
             if index + 1 < len(stages):
                 self._move(index + 1, self._next_key(index + 1, one), origin, one, time)
-            elif (takers := [sink for sink in sinks if isinstance(one, sink.of)]) or not sinks:
+            elif (wanting_sinks := [sink for sink in sinks if isinstance(one, sink.of)]) or not sinks:
                 is_saga = isinstance(stages[index].stateful, Stateful)
-                self.result(one, takers, (index, origin) if origin and is_saga else None)
+                self.result(one, wanting_sinks, (index, origin) if origin and is_saga else None)
             else:
                 raise ConfigurationError(
                     f"no sink of {self.plan.name} takes a {type(one).__name__}; add one, or filter it out"
@@ -241,4 +241,4 @@ class Run(ABC):
         codec, resumed = self.plan.stages[index].codec, self.calls.resumed
         assert codec is not None
         command_id = self.command_id if resumed is None else resumed.command_id
-        self.forward(Moved(index, key, origin or "", time, *codec.pack(value), command_id))
+        self.forward(Forwarded(index, key, origin or "", time, *codec.pack(value), command_id))

@@ -69,6 +69,7 @@ class Publish(Sink[Any]):
         super().__init__(of)
 
     def write(self, prepared: Sequence[tuple[Any, Context]]) -> None:
+        """Put the batch's messages in the outbox, in one statement."""
         rows = [row_for(HandlerContext.of(ctx), message) for message, ctx in prepared]
         write_rows(HandlerContext.of(prepared[0][1]), rows)
 
@@ -89,9 +90,10 @@ class Call(Sink[T]):
 
     def __init__(self, function: Callable[[T, Context], object], *, of: Of = object) -> None:
         super().__init__(of)
-        self._function = plain("Call", function)
+        self._function = require_plain_function("Call", function)
 
     def write(self, prepared: Sequence[tuple[Any, Context]]) -> None:
+        """Call the function with each of the batch's results, in order."""
         for result, ctx in prepared:
             self._function(result, ctx)
 
@@ -114,9 +116,11 @@ class JsonLines(Sink[Any]):
         self._path = path
 
     def prepare(self, result: Any) -> bytes:
+        """The result's line, made before a later event can change the result."""
         return json_line(result)
 
     def write(self, prepared: Sequence[tuple[Any, Context]]) -> None:
+        """Append the batch's lines, and wait until they are on disk."""
         with open(self._path, "a+b") as file:
             lines = b"".join(line for line, _ in prepared)
             if file.tell():
@@ -136,7 +140,7 @@ def json_line(result: object) -> bytes:
 F = TypeVar("F")
 
 
-def plain(step: str, function: F) -> F:
+def require_plain_function(step: str, function: F) -> F:
     """The function, once it is known to be callable and not async. `step` names it in the error."""
     if not callable(function):
         raise ConfigurationError(f"{step} takes a function, not {type(function).__name__}")

@@ -9,8 +9,8 @@ from pydantic import BaseModel
 from dostavka.contracts import Command, Event
 from dostavka.errors import ConfigurationError
 from dostavka.processors.codec import Codec
-from dostavka.processors.key_state import Emit, KeyState, StatefulStep, other_step
-from dostavka.processors.times import Duration, instant, moment, span
+from dostavka.processors.key_state import Emit, KeyState, StatefulStep, steps_changed_error
+from dostavka.processors.times import Duration, as_datetime, duration_in_microseconds, time_in_microseconds
 from dostavka.processors.triggers import Effects, Trigger, idempotency_key
 
 S = TypeVar("S")
@@ -74,7 +74,7 @@ class Keyed(Generic[S]):
         """
         if self._time is None:
             raise ConfigurationError("this message states no time; give source() a time= function")
-        return moment(self._time)
+        return as_datetime(self._time)
 
     @property
     def session(self) -> Any:
@@ -121,14 +121,14 @@ class Keyed(Generic[S]):
         if not isinstance(name, str):
             raise ConfigurationError(f"a timer's name must be text, not {type(name).__name__}")
         if after is not None and at is None:
-            due = self._time + span("after=", after)
+            due = self._time + duration_in_microseconds("after=", after)
         elif at is not None and after is None:
-            due = instant("at=", at)
+            due = time_in_microseconds("at=", at)
         else:
             raise ConfigurationError("give set_timer either after= or at=")
         if self._firing and due <= self._time:
             raise ConfigurationError("a timer that sets a timer must set it later, or they would never end")
-        moment(due)  # one past the year 9999 fails now, and not when it is due
+        as_datetime(due)  # one past the year 9999 fails now, and not when it is due
         self._key_state.timers[name] = due
         self._key_state.triggers[name] = self._effects.trigger(self._call).for_timer(name)
 
@@ -250,7 +250,7 @@ class Stateful(StatefulStep):
 
     def _restore(self, key_state: KeyState, state: str | None) -> None:
         if key_state.windows or (key_state.timers and not self.emits_on_time):
-            raise other_step("windows" if key_state.windows else "timers")
+            raise steps_changed_error("windows" if key_state.windows else "timers")
         if self._expire is None:
             key_state.expires = None
         key_state.state = None if state is None else self.codec.load(state)

@@ -14,9 +14,9 @@ from dostavka.processors.codec import Codec, ForwardCodec
 from dostavka.processors.key_state import StatefulStep
 from dostavka.processors.plan import Plan, Stage, Step
 from dostavka.processors.processor import Processor
-from dostavka.processors.sinks import Sink, plain
+from dostavka.processors.sinks import Sink, require_plain_function
 from dostavka.processors.state import Keyed, Stateful, as_results
-from dostavka.processors.times import Duration, span
+from dostavka.processors.times import Duration, duration_in_microseconds
 from dostavka.processors.windows import Hopping, Late, Sessions, Window, Windowing
 
 T = TypeVar("T", covariant=True)
@@ -48,7 +48,7 @@ def source(name: str, *contracts: type[M], time: Callable[[M], datetime] | None 
         raise ConfigurationError('give a name and the contracts to read, as in source("feed", OrderPacked)')
     for contract in contracts:
         spec_of(contract)
-    return Stream(Plan(name, contracts, time and plain("time=", time)))
+    return Stream(Plan(name, contracts, time and require_plain_function("time=", time)))
 
 
 class Stream(Generic[T]):
@@ -70,7 +70,7 @@ class Stream(Generic[T]):
         Args:
             keep: Returns whether a value goes on.
         """
-        plain("filter", keep)
+        require_plain_function("filter", keep)
         return self._then(lambda value: (value,) if keep(value) else ())
 
     def only(self, kind: type[U]) -> Stream[U]:
@@ -87,7 +87,7 @@ class Stream(Generic[T]):
         Args:
             function: Returns the new value, which keeps the old one's key and event time.
         """
-        plain("map", function)
+        require_plain_function("map", function)
         return self._then(lambda value: (function(value),))
 
     def flat_map(self, function: Callable[[T], Iterable[U]]) -> Stream[U]:
@@ -97,7 +97,7 @@ class Stream(Generic[T]):
             function: Yields the new values, or returns a list of them. A single model, mapping or
                 string is refused.
         """
-        plain("flat_map", function)
+        require_plain_function("flat_map", function)
         return self._then(lambda value: as_results(function, function(value)))
 
     def key_by(self, key: Callable[[T], object], *, carries: Iterable[type] = ()) -> Stream[T]:
@@ -111,7 +111,7 @@ class Stream(Generic[T]):
             carries: The classes of values that are neither the source's contracts nor plain JSON.
                 A value of a class that is not named fails with `StateError`.
         """
-        stage = Stage(plain("key_by", key), ForwardCodec([*self._plan.contracts, *carries]))
+        stage = Stage(require_plain_function("key_by", key), ForwardCodec([*self._plan.contracts, *carries]))
         return Stream(replace(self._plan, stages=(*self._plan.stages, stage)))
 
     def stateful(
@@ -145,10 +145,10 @@ class Stream(Generic[T]):
         """
         step = Stateful(
             Codec(model, upgrade),
-            plain("stateful", on_event),
-            on_timer and plain("on_timer=", on_timer),
-            None if expire is None else span("expire=", expire, 0.001),
-            span("grace=", grace),
+            require_plain_function("stateful", on_event),
+            on_timer and require_plain_function("on_timer=", on_timer),
+            None if expire is None else duration_in_microseconds("expire=", expire, 0.001),
+            duration_in_microseconds("grace=", grace),
         )
         return self._with_stateful(step)
 
@@ -170,7 +170,7 @@ class Stream(Generic[T]):
             raise ConfigurationError("window takes Tumbling(size), Hopping(size, every=) or Sessions(gap)")
         if late is not None:
             _check_sink(late)
-        return Windows(self._with_stateful, shape, span("grace=", grace), late)
+        return Windows(self._with_stateful, shape, duration_in_microseconds("grace=", grace), late)
 
     def to(self, *sinks: Sink[T]) -> Processor:
         """End the chain.
@@ -257,7 +257,7 @@ class Windows(Generic[T]):
             A stream with one `Window` for each window that closes.
         """
         return self._with_stateful(
-            Windowing(*self._options, Codec(model, upgrade), plain("aggregate", add), merge)
+            Windowing(*self._options, Codec(model, upgrade), require_plain_function("aggregate", add), merge)
         )
 
 

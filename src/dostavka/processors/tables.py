@@ -59,9 +59,11 @@ class Append(_TableSink):
         self._insert = self.table.insert()
 
     def prepare(self, result: Any) -> Values:
+        """The result's row. A field that the table has no column for is an error."""
         return self._row(result)
 
     def write(self, prepared: Sequence[tuple[Any, Context]]) -> None:
+        """Insert the batch's rows, in order."""
         for _, rows in groupby((row for row, _ in prepared), dict.keys):
             self._execute(prepared[0][1], self._insert, list(rows))
 
@@ -90,6 +92,7 @@ class Upsert(_TableSink):
         self._upserts: dict[tuple[str, ...], Any] = {}
 
     def prepare(self, result: Any) -> tuple[tuple[Any, ...], Values | None]:
+        """The result's primary key, and its row, which is None if the result deletes it."""
         deleting = isinstance(result, self._deleting)
         row = _fields(result) if deleting else self._row(result)
         if missing := [name for name in self._key if row.get(name) is None]:
@@ -99,6 +102,7 @@ class Upsert(_TableSink):
         return tuple(row[name] for name in self._key), None if deleting else row
 
     def write(self, prepared: Sequence[tuple[Any, Context]]) -> None:
+        """Write each primary key's final row of the batch, or delete it."""
         deleted: dict[tuple[Any, ...], Values] = {}
         kept: dict[tuple[Any, ...], Values] = {}
         for (key, row), _ in prepared:

@@ -16,7 +16,7 @@ _MICROSECOND = timedelta(microseconds=1)
 _LONGEST = 100 * 366 * 86_400
 
 
-def span(name: str, duration: Duration, least: float = 0) -> int:
+def duration_in_microseconds(name: str, duration: Duration, least: float = 0) -> int:
     """A user's duration in microseconds. `least` is in seconds, and `name` is for the error."""
     seconds = duration.total_seconds() if isinstance(duration, timedelta) else duration
     require_number(f"{name}, in seconds,", seconds, least)
@@ -25,13 +25,13 @@ def span(name: str, duration: Duration, least: float = 0) -> int:
     return round(seconds * SECOND)
 
 
-def instant(name: str, moment: datetime) -> int:
+def time_in_microseconds(name: str, moment: datetime) -> int:
     """A user's datetime in microseconds since 1970. `name` is for the error."""
     if not isinstance(moment, datetime) or moment.utcoffset() is None:
         raise ConfigurationError(f"{name} must be a datetime with a time zone, such as datetime.now(UTC)")
     return (moment - _EPOCH) // _MICROSECOND
 
 
-def moment(time: int) -> datetime:
+def as_datetime(time: int) -> datetime:
     """The datetime, in UTC, of microseconds since 1970."""
     return _EPOCH + timedelta(microseconds=time)

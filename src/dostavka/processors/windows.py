@@ -6,12 +6,13 @@ from datetime import UTC, datetime, tzinfo
 from functools import reduce
 from typing import Any, Generic, TypeVar
 
+from dostavka.declarations.schedule import zone_named
 from dostavka.errors import ConfigurationError
 from dostavka.processors.codec import Codec
-from dostavka.processors.key_state import Emit, KeyState, StatefulStep, other_step
-from dostavka.processors.times import FOR_EVER, Duration, moment, span
+from dostavka.processors.key_state import Emit, KeyState, StatefulStep, steps_changed_error
+from dostavka.processors.times import FOR_EVER, Duration, as_datetime, duration_in_microseconds
 from dostavka.processors.triggers import Effects
-from dostavka.processors.zones import local_windows, zone_named
+from dostavka.processors.zones import local_windows
 
 A = TypeVar("A", covariant=True)
 
@@ -63,7 +64,10 @@ class Hopping:
 
     def __init__(self, size: Duration, *, every: Duration, tz: str | tzinfo | None = None) -> None:
         self.zone = None if tz is None else zone_named(tz)
-        self.size, self.every = span("a window's size", size, 0.001), span("every=", every, 0.001)
+        self.size, self.every = (
+            duration_in_microseconds("a window's size", size, 0.001),
+            duration_in_microseconds("every=", every, 0.001),
+        )
         if not self.every <= self.size <= self.every * MOST_OVERLAPS:
             raise ConfigurationError(
                 f"a window's size must be from 1 to {MOST_OVERLAPS} times every=, so that each event is in"
@@ -84,7 +88,7 @@ class Tumbling(Hopping):
     Args:
         size: Each window's length, in seconds or as a `timedelta`. They are counted from 1970, so a day's
             window starts at midnight.
-        tz: A time zone, or its name such as "Europe/Berlin". By default UTC. Windows start and end by its
+        tz: A `ZoneInfo`, or its name such as "Europe/Berlin". By default UTC. Windows start and end by its
             clocks, so a day lasts 23 or 25 hours when those change. Windows that divide an hour keep their length.
     """
 
@@ -101,7 +105,7 @@ class Sessions:
     """
 
     def __init__(self, gap: Duration) -> None:
-        self.gap = span("a session's gap", gap, 0.001)
+        self.gap = duration_in_microseconds("a session's gap", gap, 0.001)
 
 
 class Windowing(StatefulStep):
@@ -145,7 +149,7 @@ class Windowing(StatefulStep):
         else:
             in_time = self._add_to_windows(key_state, value, time, watermark, self._shape)
         if not in_time:
-            effects.late(Late(key_state.key, moment(time), value), self._late)
+            effects.late(Late(key_state.key, as_datetime(time), value), self._late)
 
     def _add_to_windows(
         self, key_state: KeyState, value: Any, time: int, watermark: int, shape: Hopping
@@ -188,7 +192,7 @@ class Windowing(StatefulStep):
             key_state.windows = [window for window in key_state.windows if window[1] > time]
             for start, end, value in sorted(closing, key=_closing_order):
                 key_state.closed = end if key_state.closed is None else max(end, key_state.closed)
-                edges = moment(start).astimezone(self._zone), moment(end).astimezone(self._zone)
+                edges = as_datetime(start).astimezone(self._zone), as_datetime(end).astimezone(self._zone)
                 emit(Window(key_state.key, *edges, value), end)
 
     def next_due(self, key_state: KeyState) -> int | None:
@@ -196,7 +200,7 @@ class Windowing(StatefulStep):
 
     def _restore(self, key_state: KeyState, state: str | None) -> None:
         if state is not None or key_state.timers:
-            raise other_step("state or timers")
+            raise steps_changed_error("state or timers")
         for window in key_state.windows:
             window[2] = self._codec.load(window[2])
 
@@ -207,7 +211,7 @@ class Windowing(StatefulStep):
 
 
 def _opened(start: int, end: int, value: Any) -> list[Any]:
-    moment(start), moment(end)  # one outside the years 1 to 9999 fails now, and not when it closes
+    as_datetime(start), as_datetime(end)  # one outside the years 1 to 9999 fails now, and not when it closes
     return [start, end, value]
 
 

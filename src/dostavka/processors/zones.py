@@ -5,27 +5,13 @@ An *instant* is microseconds since 1970 in UTC. A *reading* is the same count by
 
 from collections.abc import Iterator
 from datetime import tzinfo
-from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
-from dostavka.errors import ConfigurationError
-from dostavka.processors.times import moment
+from dostavka.processors.times import as_datetime
 from dostavka.store.processors import SECOND
 
 _HOUR = 3600 * SECOND
 _DAY = 24 * _HOUR
 """No zone is this far from UTC, and none changes its clocks twice within twice this."""
-
-
-def zone_named(tz: str | tzinfo) -> tzinfo:
-    if isinstance(tz, tzinfo):
-        return tz
-    try:
-        return ZoneInfo(tz)
-    except (ZoneInfoNotFoundError, ValueError, TypeError, OSError):
-        raise ConfigurationError(
-            f'tz={tz!r} is no time zone known here; give a name such as "Europe/Berlin",'
-            " and where the system has no zone data, pip install tzdata"
-        ) from None
 
 
 def local_windows(zone: tzinfo, time: int, size: int, every: int) -> Iterator[tuple[int, int]]:
@@ -47,7 +33,7 @@ def local_windows(zone: tzinfo, time: int, size: int, every: int) -> Iterator[tu
 
 
 def _offset(zone: tzinfo, instant: int) -> int:
-    offset = moment(instant).astimezone(zone).utcoffset()
+    offset = as_datetime(instant).astimezone(zone).utcoffset()
     assert offset is not None
     return round(offset.total_seconds()) * SECOND
 
