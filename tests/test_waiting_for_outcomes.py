@@ -85,7 +85,6 @@ def test_an_answer_waits_at_the_broker_for_the_senders_next_relay_and_its_handle
     with world.start(shop):
         ids = [send(world, shop, command) for command in (Quote(key="a", n=7), Weigh(key="a"))]
         until(lambda: world.count(shop, "outbox") == 0)
-        until(lambda: world.query(shop, "SELECT count(*) FROM dostavka_answer_queues") == [(1,)])
     world.start(catalog)
     world.start(world.subscriber("shop", Quoted))
 

@@ -31,7 +31,8 @@ def _written_at(context: HandlerContext) -> float:
     with suppress(ValueError):
         return float(str(headers.get(RESENT, "")).partition(" ")[0])
     # AMQP gives only the second. The message's own time says where within it, unless it is some other time.
+    # It is taken just before the row is written, and so may lie in the second before.
     second = context.properties.get("timestamp")
-    if second and context.time is not None and second <= context.time.timestamp() < second + 1:
-        return context.time.timestamp()
+    if second and context.time is not None and abs(context.time.timestamp() - second) < 1:
+        return float(max(context.time.timestamp(), second))
     return context.delivery.written_at

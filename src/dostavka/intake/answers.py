@@ -47,9 +47,11 @@ class AnswerIntake:
         self._declare_at = 0.0
         self._consumer: Consumer | None = None
 
-    def notice(self, claimed: Sequence[Outgoing]) -> None:
+    def notice(self, relays_connection: LibraryConnection, claimed: Sequence[Outgoing]) -> None:
         """Start to work once the relay meets a command that asks for a copy of its answer."""
         if not self._is_needed and any(answers.COPY_TO in (one.headers_json or "") for one in claimed):
+            # Before the command leaves, so that the next relay collects its answer if this one dies.
+            relays_connection.run(kept_answers.note_queue, self._service.full_name)
             self._is_needed = True
             self.wake()
 
@@ -88,7 +90,6 @@ class AnswerIntake:
         service = self._service
         if time.monotonic() >= self._declare_at:
             # Until the queue is bound, the owners keep the copies as unrouted, so none is missed.
-            self._connection.run(kept_answers.note_queue, service.full_name)
             self._broker.declare(self._queue)
             self._declare_at = time.monotonic() + _REDECLARE
         if self._consumer is None:

@@ -139,7 +139,8 @@ class StatefulStep(ABC):
 
     def load(self, key: str, stage: int, stored: Stored) -> KeyState:
         """A key's state from its row, which is `NOTHING` for a new key."""
-        key_state = KeyState(key, stage, **(from_json(stored.pending) if stored.pending else {}))
+        pending = from_json(stored.pending) if stored.pending else {}
+        key_state = KeyState(key, stage, **pending)
         if stored is not NOTHING:
             self._restore(key_state, stored.state)
         return key_state

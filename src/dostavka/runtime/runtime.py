@@ -185,10 +185,10 @@ class Runtime:
         self._feeding.append(loop := self._loop("relay", relay.step, relay.close, connection.close))
         self._signals.append((self.service.relay_signal, loop.steps[0]))
         if self.service.broker is not None:
-            connection = self._connection()
-            answers = AnswerIntake(self.service, self.service.broker, connection, lambda: relay.leading)
-            self._feeding.append(loop := self._loop("answers", answers.step, answers.close, connection.close))
-            relay.notice, answers.wake = answers.notice, loop.steps[0].set
+            own = self._connection()
+            answers = AnswerIntake(self.service, self.service.broker, own, lambda: relay.leading)
+            self._feeding.append(loop := self._loop("answers", answers.step, answers.close, own.close))
+            relay.notice, answers.wake = partial(answers.notice, connection), loop.steps[0].set
 
     def _add_schedules(self) -> None:
         connection = self._connection()
