@@ -76,8 +76,8 @@ class Declarer(ABC):
             contracts: The events or commands that it takes.
             subscription: Its unit of queueing and ordering; by default the one named after the service.
             retry: When a failed message is tried again.
-            group: The most messages committed between two waits for the disk. With 1, every commit waits.
-            timeout: The seconds for one call, with its decoding, commit and commit hooks.
+            group: The most messages committed between two waits for the disk, 60 by default. With 1, every commit waits.
+            timeout: The seconds for one call, with its decoding, commit and commit hooks; 300 by default.
             hold_key: Whether a dead letter holds back its key until it is replayed or discarded.
             revision: An integer field. An event whose value is not above its key's highest so far is skipped.
             limit: How often it may start and how many calls may run at once, across all processes.
@@ -127,8 +127,8 @@ class Declarer(ABC):
             contracts: The events or commands that it takes.
             subscription: As for `on`.
             retry: When a failed message is tried again.
-            group: The most messages in one call.
-            timeout: The seconds for one call, with its decoding, commit and commit hooks.
+            group: The most messages in one call, 500 by default.
+            timeout: The seconds for one call, with its decoding, commit and commit hooks; 300 by default.
             hold_key: As for `on`.
             revision: As for `on`.
             limit: As for `on`.

@@ -25,4 +25,5 @@ def test_the_files_parse_and_their_commands_are_accepted(name):
     assert {command[1] for command in commands} == {"setup", "run"}
     for _, subcommand, *arguments in commands:
         parsed = main.get_command(click.Context(main), subcommand).make_context(subcommand, arguments)
-        assert parsed.params["app"].endswith(":service")
+        (app,) = parsed.params["apps"] if subcommand == "run" else [parsed.params["app"]]
+        assert app.endswith(":service")

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+import dostavka
 from tests.docs import DOCS
 
 ROOT = DOCS.parent
@@ -22,6 +23,7 @@ PUBLIC_MODULES = [
     "dostavka.errors",
     "dostavka.integrations.alembic",
     "dostavka.operations",
+    "dostavka.operations.processors",
     "dostavka.processors",
     "dostavka.telemetry",
     "dostavka.testing",
@@ -67,6 +69,11 @@ def test_ruff_requires_docstrings_wherever_an_exported_name_is_defined(tmp_path)
 def test_the_reference_shows_exactly_the_public_modules():
     pages = "\n".join(page.read_text() for page in (DOCS / "reference").glob("*.md"))
     assert sorted(re.findall(r"^::: (dostavka\S*)$", pages, re.MULTILINE)) == PUBLIC_MODULES
+
+
+def test_the_main_page_lists_every_top_level_name():
+    page = (DOCS / "reference/dostavka.md").read_text()
+    assert sorted(re.findall(r"^ +- (\w+)$", page, re.MULTILINE)) == dostavka.__all__
 
 
 @pytest.mark.parametrize("folder", ["docs", "examples"])

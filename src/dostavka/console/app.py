@@ -71,7 +71,9 @@ class Console:
     Whoever gets in can read every body and make every change, so it needs exactly one of `token` and `authorize`.
 
     Example:
+        ```python
         app.mount("/ops", Console(shop, catalog, token=os.environ["CONSOLE_TOKEN"]))
+        ```
 
     Args:
         *services: The services to show. Their databases are read directly, so they need not be running.

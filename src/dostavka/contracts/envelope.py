@@ -53,9 +53,11 @@ class Envelope:
     `function(body, properties)`, with the parsed body and the AMQP properties, which always have `headers`.
 
     Example:
+        ```python
         ERP = Envelope(source="erp", id="meta.id", type="meta.kind", data="payload")
 
         class StockChanged(Event, type="stock.changed", envelope=ERP): ...
+        ```
 
     Attributes:
         source: A constant that names the other system. With the id, it identifies a message.

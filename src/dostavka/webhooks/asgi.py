@@ -24,8 +24,10 @@ class WebhookEndpoint:
     over the service's `max_size`, and 503 while the database is away.
 
     Example:
+        ```python
         endpoint = WebhookEndpoint(service, Stripe(secret), subscription="stripe")
         app.add_route("/webhooks/stripe", endpoint, methods=["POST"])
+        ```
 
     Args:
         service: The service that handles the webhooks.

@@ -19,7 +19,9 @@ def webhook_view(
     The signature is its authentication, so it needs no CSRF token and no login.
 
     Example:
+        ```python
         urlpatterns = [path("webhooks/stripe", webhook_view(service, Stripe(secret), subscription="stripe"))]
+        ```
 
     Args:
         service: The service that handles the webhooks.
