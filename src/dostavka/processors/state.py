@@ -201,6 +201,7 @@ class Stateful(StatefulStep):
         self._expire = expire
 
     def accept(self, key_state: KeyState, value: Any, time: int | None, emit: Emit, effects: Effects) -> None:
+        """Fire the timers that are due before an event, and then call `on_event` with it."""
         if self.timed and time is not None:
             # Timers due before this event fire first, with no grace. Had the key been quiet, idle time
             # might have fired them already, and a backlog must give the same order as a live stream.
@@ -208,6 +209,7 @@ class Stateful(StatefulStep):
         self._call(self._on_event, value, key_state, time, emit, effects, firing=False)
 
     def advance(self, key_state: KeyState, time: int, emit: Emit, effects: Effects) -> None:
+        """Fire the key's timers, and expire its state, in order up to `time`."""
         while (due := self.next_due(key_state)) is not None and due <= time:
             name = min((name for name, at in key_state.timers.items() if at == due), default=None)
             if name is None or self._on_timer is None:  # no timer is due, so the expiry is
@@ -244,6 +246,7 @@ class Stateful(StatefulStep):
             key_state.expires = max(time + self._expire, key_state.expires or time)
 
     def next_due(self, key_state: KeyState) -> int | None:
+        """The time of the key's earliest timer or expiry, if it has any."""
         if key_state.expires is None:
             return min(key_state.timers.values(), default=None)
         return min([key_state.expires, *key_state.timers.values()])

@@ -140,6 +140,7 @@ class Windowing(StatefulStep):
         self._merge: Any = merge
 
     def accept(self, key_state: KeyState, value: Any, time: int | None, emit: Emit, effects: Effects) -> None:
+        """Close the windows that an event's key has left behind. Then add the event to its own, or report it as late."""
         assert time is not None
         # No more events are expected before the watermark, so windows that end by then close.
         watermark = -FOR_EVER if key_state.newest is None else key_state.newest - self.grace
@@ -188,6 +189,7 @@ class Windowing(StatefulStep):
         return total
 
     def advance(self, key_state: KeyState, time: int, emit: Emit, effects: Effects) -> None:
+        """Close the key's windows that end by `time`, and emit their results."""
         if closing := [window for window in key_state.windows if window[1] <= time]:
             key_state.windows = [window for window in key_state.windows if window[1] > time]
             for start, end, value in sorted(closing, key=_closing_order):
@@ -196,6 +198,7 @@ class Windowing(StatefulStep):
                 emit(Window(key_state.key, *edges, value), end)
 
     def next_due(self, key_state: KeyState) -> int | None:
+        """When the key's earliest open window ends, if it has any."""
         return min((window[1] for window in key_state.windows), default=None)
 
     def _restore(self, key_state: KeyState, state: str | None) -> None:
