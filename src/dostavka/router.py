@@ -198,6 +198,7 @@ class Declarer(ABC):
             spec_of(contract)
         if subscription is not None:
             check_name("a subscription's name", subscription)
+        self._add(partial(_require_own_commands, contracts))
 
         def declare(function: F, /) -> F:
             self._add(partial(_add_handler, Handler(function, contracts, **options), subscription))
@@ -339,6 +340,16 @@ class Router(Declarer):
             addition(service, routers)
 
 
+def _require_own_commands(
+    contracts: tuple[type[Message], ...], service: Declaration, routers: tuple[Router, ...]
+) -> None:
+    for spec in map(spec_of, contracts):
+        if spec.is_command and spec.owner not in (service.name, service.renamed_from):
+            raise ConfigurationError(
+                f"the command {spec.type} belongs to {spec.owner}, so {service.name} cannot handle it"
+            )
+
+
 def _add_handler(
     handler: Handler, subscription: str | None, service: Declaration, routers: tuple[Router, ...]
 ) -> None:
@@ -347,10 +358,6 @@ def _add_handler(
     for spec in map(spec_of, handler.contracts):
         if not spec.is_command:
             continue
-        if spec.owner not in (service.name, service.renamed_from):
-            raise ConfigurationError(
-                f"the command {spec.type} belongs to {spec.owner}, so {service.name} cannot handle it"
-            )
         for other in service.handled:
             if other is not target and spec.type in other.reader.types:
                 raise ConfigurationError(
