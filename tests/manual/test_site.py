@@ -60,7 +60,8 @@ def test_new_pages_are_listed_and_search_works_with_nothing_from_the_network(tmp
         tab.route(lambda url: not url.startswith(site), refuse)
         tab.goto(site)
         for title in ("A new system", "A new topic"):
-            assert tab.locator(".md-nav--primary").get_by_role("link", name=title).count() == 1
+            link = tab.locator(".md-nav--primary").get_by_role("link", name=title, include_hidden=True)
+            assert link.count() == 1  # its group may be folded
         tab.locator(".md-search__button").click()
         tab.get_by_placeholder("Search").fill("samovar")
         tab.locator("a[href*='tutorial.html'][href*='samovar']").first.wait_for()
