@@ -137,7 +137,9 @@ class Run:
             return math.inf
         since, allowed_then = self._deploy_began
         between_faults = self.plan.messages / (self.plan.faults + 1)
-        return allowed_then + between_faults * (time.monotonic() - since) / DEPLOY_SECONDS
+        # Ever more slowly, so that however long the deploy takes, some traffic is left for the new workers.
+        elapsed = time.monotonic() - since
+        return allowed_then + between_faults * elapsed / (elapsed + DEPLOY_SECONDS)
 
     def strike(self, fault):
         due = time.monotonic() + (math.inf if fault.follows is None else fault.follows)
