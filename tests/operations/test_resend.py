@@ -86,8 +86,9 @@ def test_it_repairs_a_deleted_queue(served, cli):
     drained(served, shop)
     served.start(catalog)
     advice = operations.status(catalog).subscriptions[0].gap_advice
+    assert "`dostavka fill APP catalog --from PRODUCER_APP`" in advice
     assert advice in cli("status", catalog).stdout
-    cli("resend", shop, *advice.split("`")[1].split()[3:])
+    cli("resend", shop, *advice.split("`")[3].split()[3:])
     served.expect(catalog, {"a": [0, 1, 2]})
     cli("resume", catalog, "catalog", "--gap-filled")
     assert operations.status(catalog).subscriptions[0].gap_at is None

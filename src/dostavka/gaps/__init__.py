@@ -1,1 +1,1 @@
-"""Gaps: messages that a subscription should have had and lacks, which only `resend` can bring back."""
+"""Gaps: messages that a subscription should have had and lacks, which `fill` or `resend` can bring back."""

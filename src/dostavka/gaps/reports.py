@@ -16,5 +16,6 @@ def gap_advice(subscription: str, since: float, cause: Cause) -> str:
     start = datetime.fromtimestamp(int(since), UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
     return (
         f"{explanation(subscription, cause)}, so it may have missed messages;"
-        f" fill the gap from each producer with `dostavka resend PRODUCER_APP --to {subscription} --since {start}`"
+        f" fill the gap in order with `dostavka fill APP {subscription} --from PRODUCER_APP`, or without access to"
+        f" both databases with `dostavka resend PRODUCER_APP --to {subscription} --since {start}` at each producer"
     )
