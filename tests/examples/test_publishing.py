@@ -153,6 +153,7 @@ def catalog_changes(publishing):
 
 
 @on_servers
+@pytest.mark.chaos
 @pytest.mark.timeout(600)
 def test_ten_thousand_events_with_rollbacks_while_audit_is_down_for_half(publishing):
     def count(service, table):
