@@ -45,7 +45,7 @@ STACKS = {
         {"workers": 32, "fetch": 500, "flush": 100, "prefetch": 200, "connections": 8},
         ordered=False,
     ),
-    "dbos": Stack("DBOS, a partition for each key", "dbos", 1500, {"workers": 8}, broker=False, relay=False),
+    "dbos": Stack("DBOS, a partition for each key", "dbos", 1000, {"workers": 32}, broker=False, relay=False),
     "procrastinate": Stack(
         "Procrastinate, a lock for each key", "procrastinate", 2000, {"workers": 4}, broker=False, relay=False
     ),
