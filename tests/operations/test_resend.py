@@ -87,7 +87,7 @@ def test_it_repairs_a_deleted_queue(served, cli):
     served.start(catalog)
     advice = operations.status(catalog).subscriptions[0].gap_advice
     assert "`dostavka fill APP catalog --from PRODUCER_APP`" in advice
-    assert advice in cli("status", catalog).stdout
+    assert advice.replace(" APP ", " apps:catalog ") in cli("status", catalog).stdout
     cli("resend", shop, *advice.split("`")[3].split()[3:])
     served.expect(catalog, {"a": [0, 1, 2]})
     cli("resume", catalog, "catalog", "--gap-filled")
