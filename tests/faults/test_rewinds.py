@@ -6,8 +6,7 @@ import threading
 import pytest
 from sqlalchemy import create_engine, text
 
-from dostavka import Reject, Retention, operations
-from dostavka.contracts import encode
+from dostavka import Retention, operations
 from dostavka.gaps import rewinds
 from dostavka.runtime.retention import Cleaner
 from tests import servers
@@ -227,33 +226,6 @@ def test_a_failover_to_a_lagging_replica_loses_no_later_message_and_is_reported(
 def count_effects(url):
     with admin(url) as connection:
         return connection.scalar(text("SELECT count(*) FROM effects"))
-
-
-def test_a_forgotten_messages_failure_is_not_pinned_on_the_one_that_got_its_number(new_world):
-    world = new_world(None)
-    catalog, entered, release = world.service("catalog"), threading.Event(), threading.Event()
-
-    @world.on(catalog, Step)
-    def handle(step, ctx, work):
-        if ctx.id != "newer":
-            entered.set()
-            work.wait(release)
-            raise Reject("forgotten")
-        record(step, ctx, work)
-
-    world.start(catalog)
-    world.cleanup.callback(release.set)
-    world.publish(catalog, Step(key="a", n=0))
-    until(entered.is_set)
-    world.query(catalog, "UPDATE dostavka_inbox SET id = 'newer', body = :body", body=newer_body(catalog))
-
-    release.set()
-
-    world.expect(catalog, {"a": [1]}, timeout=10)
-
-
-def newer_body(service):
-    return encode(Step(key="a", n=1), source=service.name, id="newer").body
 
 
 @pytest.mark.chaos

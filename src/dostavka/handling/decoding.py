@@ -100,7 +100,7 @@ class Decoder:
     def _context_of(self, delivery: Delivery, transaction: HandlerTransaction) -> HandlerContext:
         body, stored = delivery.body, delivery.properties
         if body is None or stored is None:
-            body, stored = run_on_pool(self._pool, inbox.content, self._subscription.queue_name, delivery.seq)
+            body, stored = run_on_pool(self._pool, inbox.content, self._subscription.queue_name, delivery)
         # Used once, since a handler may change the lists in a message.
         ahead, delivery.decoded = delivery.decoded, None
         decoded, properties = ahead or self._decode(body, stored)

@@ -28,8 +28,8 @@ class Failures:
     """One subscription's, in one process. Whoever calls it has the right to settle the job."""
 
     def __init__(self, service: Declaration, dispatcher: Dispatcher) -> None:
-        self.interruptions: dict[int, int] = {}
-        """By message number. They are not stored, since the database is what failed."""
+        self.interruptions: dict[str, int] = {}
+        """By message id. They are not stored, since the database is what failed."""
         self._dispatcher = dispatcher
         self._name = dispatcher.name
         self._slowdowns = dispatcher.slowdowns
@@ -45,7 +45,7 @@ class Failures:
         if outcome is Outcome.INTERRUPTED:
             if len(self.interruptions) > _REMEMBERED:
                 self.interruptions.clear()
-            self.interruptions[first.seq] = self.interruptions.get(first.seq, 0) + 1
+            self.interruptions[first.id] = self.interruptions.get(first.id, 0) + 1
         elif outcome in (Outcome.RAISED, Outcome.TIMED_OUT) and decision.action is not Action.DEAD_LETTER:
             self._slowdowns.note_failure(handler, failed, time.monotonic() - job.started_at)
 
@@ -85,7 +85,7 @@ class Failures:
         first = failed[0]
         return History(
             attempts=first.attempts,
-            interruptions=self.interruptions.get(first.seq, 0),
+            interruptions=self.interruptions.get(first.id, 0),
             suspicion=first.suspicion,
             batch_size=len(failed),
             is_probe=self._slowdowns.is_probe(first),
@@ -110,10 +110,11 @@ class Failures:
         def write(sql: Sql) -> None:
             for one in _first_of_each_key(failed):
                 wait = Failure(one.seq, one.key, one.attempts, decision.reason, words, delay=asked.seconds)
-                inbox.fail(sql, self._name, wait)
+                inbox.fail(sql, self._name, one, wait)
 
         log.debug("%s: %r %r: %s", self._name, failed[0].type, failed[0].id, words)
         self._record(job, failed, lambda: run(write))
+        self._dispatcher.hurry()
 
     def _write(
         self,
@@ -126,12 +127,11 @@ class Failures:
     ) -> None:
         def write(sql: Sql) -> None:
             if failure is not None:
-                inbox.require_same(sql, self._name, failed[0])
-                inbox.fail(sql, self._name, failure)
+                inbox.fail(sql, self._name, failed[0], failure)
                 if failure.releases_key and failure.key is not None:
                     holds.release(sql, holds.inbox_table(self._name), [failure.key])
             elif decision.action is Action.SUSPECT:
-                inbox.set_suspicion(sql, self._name, [one.seq for one in failed], decision.suspicion)
+                inbox.set_suspicion(sql, self._name, failed, decision.suspicion)
             else:
                 inbox.postpone(sql, self._name, _first_of_each_key(failed))
             if slowdown is not None:
@@ -144,28 +144,26 @@ class Failures:
                 if self._service.observer is not None:
                     self._service.observer.finished(self._name, [], [(failed[0], failure)])
 
-        is_plain_retry = decision.action is Action.RETRY and slowdown is None
-        self._record(job, failed, write_and_report, is_plain_retry)
+        is_recorded = self._record(job, failed, write_and_report)
+        if is_recorded and decision.action is Action.RETRY and slowdown is None:
+            self._dispatcher.expect_retry()
+        else:
+            self._dispatcher.hurry()
 
-    def _record(
-        self, job: Job, failed: list[Delivery], write: Callable[[], object], is_plain_retry: bool = False
-    ) -> None:
-        """Whether or not `write` succeeds, the job ends, and the keys of `failed` are read again."""
+    def _record(self, job: Job, failed: list[Delivery], write: Callable[[], object]) -> bool:
+        """Return whether `write` succeeded. Either way the job ends, and the keys of `failed` are read again."""
         try:
             write()
+            return True
         except Superseded:
-            failed, is_plain_retry = job.deliveries, False
+            failed = job.deliveries
         except Exception as error:
-            is_plain_retry = False
             log.warning(
                 "%s: a failure could not be recorded (%s), so it runs again", self._name, origin(error)
             )
         finally:
             self._dispatcher.scheduler.finish(job, time.monotonic(), put_back=job.deliveries, forget=failed)
-            if is_plain_retry:
-                self._dispatcher.expect_retry()
-            else:
-                self._dispatcher.hurry()
+        return False
 
 
 def _first_of_each_key(deliveries: list[Delivery]) -> list[Delivery]:

@@ -12,7 +12,7 @@ from dostavka.handling.presence import Presence, Silence
 from dostavka.handling.reports import failure_of
 from dostavka.intake.arrivals import unpack
 from dostavka.store import dropped, inbox, leases
-from dostavka.store.records import Reason, State
+from dostavka.store.records import Reason
 from dostavka.store.sql import Sql
 
 log = logging.getLogger("dostavka")
@@ -46,9 +46,9 @@ def _after_death(sql: Sql, subscription: Subscription, process: str, partitions:
             history = History(attempts=delivery.attempts, suspicion=delivery.suspicion)
             decision = decide(Outcome.PROCESS_DIED, history, handler.retry)
             if decision.action is Action.SUSPECT:
-                suspects[decision.suspicion].append(delivery.seq)
+                suspects[decision.suspicion].append(delivery)
                 continue
-            inbox.fail(sql, name, failure_of(delivery, handler, decision, _CRASHED))
+            inbox.fail(sql, name, delivery, failure_of(delivery, handler, decision, _CRASHED))
             log.error(
                 "%s: %r %r killed its process on attempt %d",
                 name,
@@ -56,8 +56,8 @@ def _after_death(sql: Sql, subscription: Subscription, process: str, partitions:
                 delivery.id,
                 decision.attempts,
             )
-        for suspicion, seqs in suspects.items():
-            inbox.set_suspicion(sql, name, seqs, suspicion)
+        for suspicion, deliveries in suspects.items():
+            inbox.set_suspicion(sql, name, deliveries, suspicion)
         leases.close_claim(sql, name, process)
         sql.dialect.flush(sql, process)
     log.warning("%s: took over the work of a process that died", name)
@@ -69,9 +69,9 @@ class RefusedMessages:
 
     def __init__(self, subscription: Subscription) -> None:
         self._subscription = subscription
-        self._unreadable: set[int] = set()
-        """The numbers of those that this process cannot read either, as far as this sweep has come."""
-        self._unreadable_before: set[int] = set()
+        self._unreadable: set[tuple[int, str]] = set()
+        """The numbers and ids of those that this process cannot read either, as far as this sweep has come."""
+        self._unreadable_before: set[tuple[int, str]] = set()
         self._elsewhere: set[int] = set()
         """The partitions that this sweep has already asked for."""
 
@@ -80,7 +80,8 @@ class RefusedMessages:
 
     def is_new(self, letter: inbox.Refused) -> bool:
         """Whether `release_readable` would have to decode it."""
-        return letter.seq not in self._unreadable_before and letter.partition not in self._elsewhere
+        is_known = (letter.seq, letter.id) in self._unreadable_before
+        return not is_known and letter.partition not in self._elsewhere
 
     def release_readable(self, sql: Sql, letters: list[inbox.Refused], partitions: list[int]) -> list[int]:
         """Release those in these partitions that this process can read. Return the partitions of the others."""
@@ -88,15 +89,16 @@ class RefusedMessages:
         released, elsewhere = 0, set()
         for letter in letters:
             seq, reason, partition = letter.seq, letter.reason, letter.partition
-            if seq in self._unreadable_before:
-                self._unreadable.add(seq)
+            identity = seq, letter.id
+            if identity in self._unreadable_before:
+                self._unreadable.add(identity)
             if not self.is_new(letter):
                 continue
             if not self._can_read(sql, seq):
-                self._unreadable.add(seq)
+                self._unreadable.add(identity)
             elif reason == Reason.UNREADABLE:
                 released += readmit(sql, subscription, seq, "released")
-                self._unreadable.add(seq)  # in case it is still there
+                self._unreadable.add(identity)  # in case it is still there
             elif partition in partitions:
                 released += inbox.revive(sql, name, seq, "released")
             else:
@@ -108,7 +110,7 @@ class RefusedMessages:
 
     def _can_read(self, sql: Sql, seq: int) -> bool:
         try:
-            body, stored = inbox.content(sql, self._subscription.queue_name, seq, State.DEAD)
+            body, stored = inbox.dead_content(sql, self._subscription.queue_name, seq)
         except Superseded:
             return False
         properties = from_json(stored)
@@ -123,7 +125,7 @@ def readmit(sql: Sql, subscription: Subscription, seq: int, event: str) -> bool:
     """Receive an unreadable dead letter again, if it can now be identified, so that it gets a true receipt."""
     name = subscription.queue_name
     try:
-        body, stored = inbox.content(sql, name, seq, State.DEAD)
+        body, stored = inbox.dead_content(sql, name, seq)
     except Superseded:
         return False
     properties = from_json(stored)

@@ -11,7 +11,7 @@ from dostavka.declarations.declaration import Declaration
 from dostavka.declarations.subscription import Subscription
 from dostavka.errors import Superseded
 from dostavka.store import inbox
-from dostavka.store.records import Reason, State
+from dostavka.store.records import Reason
 from dostavka.store.sql import Sql
 from dostavka.transports.routing import Address
 
@@ -51,7 +51,7 @@ class RetiredTypes:
 
     def _route_of(self, sql: Sql, seq: int, routes: set[str]) -> str | None:
         try:
-            properties = from_json(inbox.content(sql, self._name, seq, State.DEAD)[1])
+            properties = from_json(inbox.dead_content(sql, self._name, seq)[1])
         except Superseded:
             return None
         address = Address(properties.get("exchange", ""), properties.get("routing_key", ""))

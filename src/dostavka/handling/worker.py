@@ -224,7 +224,7 @@ class Worker:
         """It is committed before the handler runs, so that it outlives the process."""
         if delivery.suspicion in (Suspicion.CLAIMED, Suspicion.LIKELY):
             started = Suspicion.STARTED if delivery.suspicion == Suspicion.CLAIMED else Suspicion.ALONE
-            self._run_sql(inbox.set_suspicion, self._name, [delivery.seq], started)
+            self._run_sql(inbox.set_suspicion, self._name, [delivery], started)
 
     def _call(
         self,
@@ -280,7 +280,7 @@ class Worker:
             return
         if first.suspicion:
             with suppress(Exception):  # at worst it is taken to have been running at the next death
-                self._run_sql(inbox.set_suspicion, self._name, [first.seq], first.suspicion)
+                self._run_sql(inbox.set_suspicion, self._name, [first], first.suspicion)
         self.scheduler.finish(job, time.monotonic(), put_back=job.deliveries)
         self.dispatcher.refill()
 
@@ -292,7 +292,7 @@ class Worker:
         if not self.scheduler.end(job):
             return
         if self.failures.interruptions:
-            self.failures.interruptions.pop(handled[0].seq, None)
+            self.failures.interruptions.pop(handled[0].id, None)
         left_out = []
         if len(handled) < len(job.deliveries):
             seqs = {delivery.seq for delivery in handled}

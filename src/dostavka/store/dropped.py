@@ -25,8 +25,8 @@ def total(sql: Sql, subscription: str) -> int:
 def drop_stored(sql: Sql, subscription: str, delivery: Delivery) -> None:
     """Drop a message that is in the inbox already, and let its key go on."""
     with sql.transaction():
-        statement = f"DELETE FROM {{inbox}} WHERE {inbox.READY} AND seq = :seq AND id = :id"
-        if sql.run(statement, subscription=subscription, seq=delivery.seq, id=delivery.id):
+        statement = f"DELETE FROM {{inbox}} WHERE {inbox.THE_MESSAGE}"
+        if sql.run(statement, subscription=subscription, **inbox.identity(delivery)):
             inbox.note(sql, subscription, delivery.seq, 0, "discarded")
             add(sql, subscription, 1)
     if delivery.key is not None:

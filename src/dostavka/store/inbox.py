@@ -2,11 +2,14 @@
 
 A message gets its receipt when it arrives, and the receipt's unique identity turns away repeats. It
 counts as handled once its inbox row is gone, which happens only in its handler's transaction.
+
+After a failover to a lagging replica, a number that a process remembers may belong to another message. So a
+function that acts on a message which was read earlier takes the whole `Delivery`, and checks its identity.
 """
 
 from collections.abc import Container, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from dostavka.errors import DatabaseError, Superseded
 from dostavka.store import erasure, holds
@@ -27,6 +30,8 @@ from dostavka.store.sql import Row, Sql
 READY = f"subscription = :subscription AND state = {State.READY:d}"
 WAITING = f"subscription = :subscription AND state = {State.WAITING:d}"
 DEAD = f"subscription = :subscription AND state = {State.DEAD:d}"
+THE_MESSAGE = f"{READY} AND seq = :seq AND id = :id AND source = :source"
+"""The condition that a row is still the message that was read. `identity` gives its values."""
 WRITTEN_AT = "coalesce(written_at, received_at)"
 """When a message was written. One that an earlier release stored counts from its arrival."""
 _READY_DELIVERIES = (
@@ -141,14 +146,34 @@ def newest_ready(
     return ready_among(sql, subscription, seqs) if seqs else []
 
 
-def content(sql: Sql, subscription: str, seq: int, state: State = State.READY) -> Row:
-    """A message's body and properties."""
-    row = sql.row(
-        "SELECT body, properties FROM {inbox} WHERE subscription = :subscription AND state = :state AND seq = :seq",
+def identity(delivery: Delivery) -> dict[str, Any]:
+    return {"seq": delivery.seq, "id": delivery.id, "source": delivery.source}
+
+
+def still_ready(sql: Sql, subscription: str, deliveries: Sequence[Delivery]) -> set[int]:
+    """`THE_MESSAGE` for many: the numbers that are still these messages'. Change them in the same transaction."""
+    these, values = sql.dialect.among([delivery.seq for delivery in deliveries])
+    rows = sql.rows(
+        f"SELECT seq, id, source FROM {{inbox}} WHERE {READY} AND {these}",
         subscription=subscription,
-        state=int(state),
-        seq=seq,
+        **values,
     )
+    stored = {tuple(row) for row in rows}
+    return {one.seq for one in deliveries if (one.seq, one.id, one.source) in stored}
+
+
+def content(sql: Sql, subscription: str, delivery: Delivery) -> Row:
+    """A ready message's body and properties."""
+    return _content(sql, THE_MESSAGE, subscription=subscription, **identity(delivery))
+
+
+def dead_content(sql: Sql, subscription: str, seq: int) -> Row:
+    """A dead letter's body and properties."""
+    return _content(sql, f"{DEAD} AND seq = :seq", subscription=subscription, seq=seq)
+
+
+def _content(sql: Sql, condition: str, **values: Any) -> Row:
+    row = sql.row(f"SELECT body, properties FROM {{inbox}} WHERE {condition}", **values)
     if row is None:
         raise Superseded
     return row
@@ -195,20 +220,13 @@ def is_unflushed(sql: Sql, seq: int) -> bool:
     return bool(sql.rows("SELECT 1 FROM {unflushed} WHERE seq = :seq", seq=seq))
 
 
-def require_same(sql: Sql, subscription: str, delivery: Delivery) -> None:
-    """Raise `Superseded` unless a number is still this ready message's. A failover may have given it to another."""
-    same = f"{{inbox}} WHERE {READY} AND seq = :seq AND id = :id"
-    if not sql.exists(same, subscription=subscription, seq=delivery.seq, id=delivery.id):
-        raise Superseded
-
-
-def fail(sql: Sql, subscription: str, failure: Failure) -> None:
+def fail(sql: Sql, subscription: str, delivery: Delivery, failure: Failure) -> None:
     """Record a failed attempt and hold the message's key, in the caller's transaction or a new one."""
     with sql.transaction():
         if not sql.run(
             "UPDATE {inbox} {by_key} SET state = :state, attempts = :attempts, due_at = {now} + :delay, failed_at = {now},"
             " reason = :reason, error = :error, passed = :passed, announce_at = NULL,"
-            f" suspicion = :suspicion WHERE {READY} AND seq = :seq",
+            f" suspicion = :suspicion WHERE {THE_MESSAGE}",
             state=int(State.DEAD if failure.delay is None else State.WAITING),
             attempts=failure.attempts,
             delay=failure.delay,
@@ -217,7 +235,7 @@ def fail(sql: Sql, subscription: str, failure: Failure) -> None:
             passed=int(failure.releases_key),
             suspicion=int(failure.suspicion),
             subscription=subscription,
-            seq=failure.seq,
+            **identity(delivery),
         ):
             raise Superseded
         if not failure.releases_key:
@@ -251,6 +269,8 @@ def postpone(sql: Sql, subscription: str, deliveries: Sequence[Delivery]) -> Non
     """Make messages wait like retries that are due, with no attempt spent. At most one of each key."""
     these, values = sql.dialect.among([delivery.seq for delivery in deliveries])
     with sql.transaction():
+        if len(still_ready(sql, subscription, deliveries)) != len(deliveries):
+            raise Superseded
         changed = sql.run(
             f"UPDATE {{inbox}} {{by_key}} SET state = {State.WAITING:d}, due_at = {{now}},"
             " reason = coalesce(reason, :reason)"
@@ -265,14 +285,17 @@ def postpone(sql: Sql, subscription: str, deliveries: Sequence[Delivery]) -> Non
             holds.hold(sql, inbox_table(subscription), delivery.key, delivery.seq)
 
 
-def set_suspicion(sql: Sql, subscription: str, seqs: list[int], suspicion: int) -> None:
-    these, values = sql.dialect.among(seqs)
-    sql.run(
-        f"UPDATE {{inbox}} {{by_key}} SET suspicion = :suspicion WHERE {READY} AND {these}",
-        subscription=subscription,
-        suspicion=int(suspicion),
-        **values,
-    )
+def set_suspicion(sql: Sql, subscription: str, deliveries: Sequence[Delivery], suspicion: int) -> None:
+    """Mark those of these messages that are still ready."""
+    with sql.transaction():
+        if seqs := still_ready(sql, subscription, deliveries):
+            these, values = sql.dialect.among(sorted(seqs))
+            sql.run(
+                f"UPDATE {{inbox}} {{by_key}} SET suspicion = :suspicion WHERE {READY} AND {these}",
+                subscription=subscription,
+                suspicion=int(suspicion),
+                **values,
+            )
 
 
 def wake_probe(sql: Sql, subscription: str, type: str, partitions: list[int], newest: bool) -> int | None:
@@ -298,6 +321,7 @@ class Refused(NamedTuple):
     """A dead letter that a reader refused."""
 
     seq: int
+    id: str
     reason: str
     partition: int
     type: str
@@ -314,7 +338,7 @@ def refused(sql: Sql, subscription: str, after: int, limit: int) -> tuple[list[R
     if not count:
         return [], None
     rows = sql.rows(
-        f"SELECT seq, reason, {{partition}}, type, message_key, passed FROM {{inbox}} WHERE {DEAD}"
+        f"SELECT seq, id, reason, {{partition}}, type, message_key, passed FROM {{inbox}} WHERE {DEAD}"
         f" AND seq > :after AND seq <= :last AND reason IN ('{Reason.CONTRACT}', '{Reason.UNREADABLE}')"
         f" ORDER BY seq {sql.dialect.first(limit)}",
         subscription=subscription,

@@ -14,14 +14,17 @@ _THROTTLED = f"subscription = :subscription AND state = {State.THROTTLED:d}"
 _OF_BUCKET = "subscription = :subscription AND bucket = :bucket"
 
 
-def put(sql: Sql, subscription: str, by_bucket: Mapping[str, Sequence[list[int]]]) -> None:
-    """Each list has one key's next messages. Its first is throttled, and the others are parked behind that."""
-    firsts = [key[0] for keys in by_bucket.values() for key in keys]
-    followers = [seq for keys in by_bucket.values() for key in keys for seq in key[1:]]
+def put(sql: Sql, subscription: str, by_bucket: Mapping[str, Sequence[Sequence[Delivery]]]) -> None:
+    """Each sequence has one key's next messages. Its first is throttled, and the others are parked behind that."""
     with sql.transaction():
+        numbers = _numbers_of_intact_keys(sql, subscription, by_bucket)
+        if not numbers:
+            return
+        firsts = [key[0] for keys in numbers.values() for key in keys]
+        followers = [seq for keys in numbers.values() for key in keys for seq in key[1:]]
         changed = _set_state(sql, subscription, firsts, State.READY, State.THROTTLED)
         # The derived tables rename the columns, which MySQL's upsert would otherwise find ambiguous.
-        for bucket, keys in by_bucket.items():
+        for bucket, keys in numbers.items():
             these, values = sql.dialect.among([key[0] for key in keys])
             sql.run(
                 "INSERT INTO {throttled} (subscription, bucket, seq, part) SELECT :subscription, :bucket, n, p"
@@ -42,6 +45,21 @@ def put(sql: Sql, subscription: str, by_bucket: Mapping[str, Sequence[list[int]]
         # If one of the first has gone meanwhile, its key has no hold, and nothing may be parked behind it.
         if followers and changed == len(firsts):
             _set_state(sql, subscription, followers, State.READY, State.PARKED)
+
+
+def _numbers_of_intact_keys(
+    sql: Sql, subscription: str, by_bucket: Mapping[str, Sequence[Sequence[Delivery]]]
+) -> dict[str, list[list[int]]]:
+    """A key is left out if any of its messages has gone since it was read. The rest of it is read again."""
+    deliveries = [delivery for keys in by_bucket.values() for key in keys for delivery in key]
+    ready = inbox.still_ready(sql, subscription, deliveries)
+    numbers: dict[str, list[list[int]]] = {}
+    for bucket, keys in by_bucket.items():
+        for key in keys:
+            seqs = [delivery.seq for delivery in key]
+            if ready.issuperset(seqs):
+                numbers.setdefault(bucket, []).append(seqs)
+    return numbers
 
 
 def _set_state(sql: Sql, subscription: str, seqs: list[int], old: State, new: State) -> int:

@@ -53,7 +53,7 @@ class CrashingWorker(Worker):
 
     def _failed(self, job: Job, failed: list[Delivery], error: BaseException) -> None:
         if isinstance(error, Crash):  # a handler may have more steps than free interruptions
-            self.failures.interruptions.pop(failed[0].seq, None)
+            self.failures.interruptions.pop(failed[0].id, None)
         super()._failed(job, failed, error)
 
     def _commit(

@@ -115,7 +115,7 @@ class Throttle:
                 is_too_long = outlook.is_binding and line.size > 2 * longest
                 keep = longest if is_too_long else math.inf
                 if (is_too_long or line.has_stored) and (queues := self.lines.cut(line, keep)):
-                    too_many[bucket] = [[delivery.seq for delivery in queue] for queue in queues]
+                    too_many[bucket] = queues
                 self._lengths[bucket] = length if outlook.is_binding else holds.RELEASED_AT_ONCE
                 line.fetch_at_size = length // 2
                 if line.has_stored and line.size <= line.fetch_at_size and length:
