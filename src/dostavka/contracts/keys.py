@@ -63,7 +63,12 @@ def stored_key(value: object, space: str | None = None) -> str:
 
 def new_id() -> str:
     """A UUIDv7. Its 74 random bits come from the kernel, so forked processes share no state."""
-    digits = os.urandom(10).hex()
-    clock = f"{time.time_ns() // 1_000_000:012x}"
+    return uuid7(time.time_ns() // 1_000_000, os.urandom(10))
+
+
+def uuid7(milliseconds: int, bits: bytes) -> str:
+    """`milliseconds` count from 1970. The rest is taken from the first ten bytes of `bits`."""
+    digits = bits.hex()
+    clock = f"{milliseconds:012x}"
     variant = "89ab"[int(digits[3], 16) & 3]
     return f"{clock[:8]}-{clock[8:]}-7{digits[:3]}-{variant}{digits[4:7]}-{digits[7:19]}"

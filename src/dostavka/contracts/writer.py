@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from datetime import UTC, datetime, timedelta
 from typing import Any
 from uuid import UUID
@@ -44,6 +44,7 @@ def encode(
     *,
     source: str,
     id: str | UUID | None = None,
+    make_id: Callable[[bytes], str] | None = None,
     correlation_id: str | None = None,
     causation_id: str | None = None,
     reply_to: str | None = None,
@@ -53,6 +54,7 @@ def encode(
     """A message as a CloudEvent, or in its contract's envelope.
 
     The bytes are read back at once. So a message that no reader would take fails here, before it is committed.
+    Without `id`, it gets the one that `make_id` makes of its data, or else a new one.
     """
     if isinstance(message, type):
         raise ContractError(f"expected a message, not the class {message.__name__}; create an instance")
@@ -70,9 +72,10 @@ def encode(
     if key == "":
         raise ContractError(f"{spec}: its key, {spec.key}, is empty; give it a value")
     stored = None if key is None else stored_key(key, spec.key_space)
+    default_id = id or (new_id() if make_id is None else make_id(data))
 
     if spec.layout is not None:
-        id, body, own_headers = _in_envelope(message, spec, spec.layout, data, id)
+        id, body, own_headers = _in_envelope(message, spec, spec.layout, data, id, default_id)
         _check_size(spec, body, max_size)
         source = spec.layout.envelope.source
         beside = {"source": source, "id": id, "type": spec.type, "version": str(spec.version), "key": stored}
@@ -83,7 +86,7 @@ def encode(
         headers = {**(extensions or {}), **own_headers, **headers}
         return Encoded(id, source, spec.type, stored, body, spec.layout.envelope.content_type, headers)
 
-    id = id or new_id()
+    id = default_id
     event = {
         "specversion": "1.0",
         "id": id,
@@ -168,7 +171,7 @@ def _serialize(message: Message, spec: Spec) -> bytes:
 
 
 def _in_envelope(
-    message: Message, spec: Spec, layout: Layout, data: bytes, id: str | None
+    message: Message, spec: Spec, layout: Layout, data: bytes, id: str | None, default_id: str
 ) -> tuple[str, bytes, dict[str, str]]:
     """The message's id, its body in the envelope's shape, and the envelope's own headers."""
     envelope = layout.envelope
@@ -177,7 +180,7 @@ def _in_envelope(
     fields = parse(data, spec.type)
     if envelope.utc != "Z" and b'Z"' in data:
         fields = _spell_offsets(fields, message.model_dump(by_alias=True, round_trip=True, warnings=False))
-    parts = Parts(id or new_id(), spec.type, spec.version, datetime.now(UTC), fields, message)
+    parts = Parts(default_id, spec.type, spec.version, datetime.now(UTC), fields, message)
     body, headers = _body(layout, parts), _headers(envelope, parts)
 
     properties = {"message_id": parts.id, "type": spec.type, "routing_key": spec.routing_key}

@@ -216,7 +216,8 @@ class Context(ABC, Generic[SessionT]):
 
         Args:
             event: What happened.
-            id: Its id, by default a new one. A subscription takes each id of a service once.
+            id: Its id, by default one that a repeat of this run would give it again.
+                A subscription takes each id of a service once.
             delay: The seconds to wait before it is sent.
             at: The time at which to send it, with a time zone.
             headers: Text for the receiver's `ctx.headers`. They are added to the propagated ones, and outrank them.
@@ -257,7 +258,8 @@ class Context(ABC, Generic[SessionT]):
 
         Args:
             command: What to do.
-            id: Its id, by default a new one. The same id twice is one command.
+            id: Its id, by default one that a repeat of this run would give it again.
+                The same id twice is one command.
             delay: The seconds to wait before it is sent.
             at: The time at which to send it, with a time zone.
             headers: As for `publish`.

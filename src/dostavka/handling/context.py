@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 from dostavka.contracts import ANYONE, Command, Decoded, Event, Message, Refusal, spec_of
 from dostavka.contracts.arrival import label
 from dostavka.contracts.headers import received_headers
+from dostavka.contracts.keys import new_id
 from dostavka.declarations.context import Context, MessageId, MessageIds
 from dostavka.declarations.declaration import Declaration
 from dostavka.declarations.subscription import Subscription
@@ -19,9 +20,9 @@ from dostavka.handling.headers import BatchHeaders
 from dostavka.handling.steps import StepCall
 from dostavka.handling.transaction import HandlerTransaction
 from dostavka.publishing import answers
-from dostavka.publishing.drafts import Draft, draft, with_propagated
+from dostavka.publishing.drafts import Draft, MakeId, draft, with_propagated
 from dostavka.store import outbox
-from dostavka.store.records import SEPARATOR, Delivery, route_to, split_key
+from dostavka.store.records import REBUILT, SEPARATOR, Delivery, route_to, split_key
 
 _KEYS = uuid.UUID("6f1f0c5e-6d0b-4b53-9f0e-0d05ad0a7ca1")
 
@@ -257,13 +258,30 @@ class HandlerContext(Context):
         """What its messages are caused by. A whole batch is no one message's cause."""
         return self if self._each is None else None
 
+    def follow_up_id(self, content: bytes) -> str:
+        """The id of a message that is written in the handler's transaction."""
+        # Another run would make other batches. And a rebuild is meant to publish everything anew: if only
+        # what its new code has changed got through, a subscriber could end on an outdated value.
+        if self._each is not None or REBUILT in self.properties:
+            return new_id()
+        ids = self.transaction.follow_up_ids
+        return ids.next(self.subscription.lasting_name, self.delivery, self.decoded.time, content)
+
+    def follow_up_ids(self, session: object) -> MakeId | None:
+        # In a transaction of its own a message can commit with each attempt, and each of those counts.
+        transaction = self.transaction
+        is_open = not transaction.has_ended and not transaction.has_sent_commit
+        return self.follow_up_id if is_open and transaction.includes(session) else None
+
     def _draft(
         self, messages: Iterable[Message], headers: Mapping[str, str] | None = None, **options: Any
     ) -> Draft:
         # Not left to the context variable, which a thread that the handler has started does not have.
         if self.service.propagate_headers:
             headers = with_propagated(self.propagated_headers, headers)
-        return draft(self.service, messages, headers=headers, cause=self.cause, **options)
+        return draft(
+            self.service, messages, make_id=self.follow_up_id, headers=headers, cause=self.cause, **options
+        )
 
     def _write(self, messages: Draft) -> MessageIds:
         self.transaction.write(messages.write)

@@ -12,6 +12,7 @@ from dostavka import tracebacks
 from dostavka.declarations.subscription import Handler
 from dostavka.errors import ConfigurationError, ConnectionLost, TransactionError, origin, summary
 from dostavka.handling.connections import ConnectionPool, HandlerConnection
+from dostavka.handling.follow_ups import FollowUpIds
 from dostavka.handling.step_store import StepStore
 from dostavka.handling.steps import AttemptSteps
 from dostavka.store.drivers.base import MUST_NOT_END, Driver
@@ -51,6 +52,7 @@ class HandlerTransaction:
         self.wake_relays: dict[str, Callable[[], None]] = {}
         """For each service that it has written messages of."""
         self.has_written_messages = False
+        self.follow_up_ids = FollowUpIds()
         self.refusal: str | None = None
         """Why nothing more may happen in it."""
         self.has_new_connection = False
@@ -91,6 +93,10 @@ class HandlerTransaction:
         self.require_open()
         assert self.connection is not None
         return self.connection.sql
+
+    def includes(self, session: object) -> bool:
+        """Whether what the application writes through this session or connection is part of the transaction."""
+        return False
 
     def require_usable(self) -> None:
         if self.refusal is not None:

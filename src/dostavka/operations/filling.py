@@ -23,7 +23,7 @@ from dostavka.relay.rounds import Round
 from dostavka.relay.screening import screen
 from dostavka.store import fills, migrations, registry, renames, written
 from dostavka.store.fills import Fill, Purpose
-from dostavka.store.records import Arrival, Outgoing
+from dostavka.store.records import REBUILT, Arrival, Outgoing
 from dostavka.store.sql import Sql
 from dostavka.store.written import History, Written
 from dostavka.transports.answers import ReturnKey
@@ -266,7 +266,7 @@ def _copy(
         counter = takeover.Counter(progress, done + sum(map(len, histories)), done)
         merged = heapq.merge(*map(_messages, producers, histories), key=lambda one: one.message["created_at"])
         for batch in _batches(merged):
-            connection.run(store, batch, _arrivals(service, target, batch, oldest))
+            connection.run(store, batch, _arrivals(service, target, batch, oldest, turn.purpose))
             counter.add(len(batch))
 
 
@@ -306,7 +306,9 @@ def _batches(messages: Iterator[_Next]) -> Iterator[list[_Next]]:
         yield batch
 
 
-def _arrivals(service: Declaration, target: Subscription, batch: list[_Next], oldest: float) -> list[Arrival]:
+def _arrivals(
+    service: Declaration, target: Subscription, batch: list[_Next], oldest: float, purpose: Purpose
+) -> list[Arrival]:
     """The inbox rows that the subscription's transport would have made of these messages."""
     arrivals = []
     for producer, message in batch:
@@ -316,6 +318,8 @@ def _arrivals(service: Declaration, target: Subscription, batch: list[_Next], ol
             continue
         outgoing.headers_json = written.resent_headers(message, first_fill=False)
         properties = properties_of(outgoing, Address.of(outgoing.route, producer.namespace))
+        if purpose is Purpose.REBUILD:
+            properties[REBUILT] = True
         if service.broker is None:
             found = [arrival := arrival_of(outgoing, properties)]
             if return_key := ReturnKey.in_answer(outgoing.headers, target.lasting_name):

@@ -115,6 +115,7 @@ class Turn:
     """One command's work on a waiting subscription, and its record of how far it has got."""
 
     def __init__(self, service: Declaration, name: str, purpose: Purpose, origin: str | None = None) -> None:
+        self.purpose = purpose
         self._name = name
         self._runner = secrets.token_hex(8)
         run(service, fills.take, name, self._runner, purpose, origin)

@@ -63,7 +63,15 @@ def row_for(
     # The worker has set the batch's headers here, which need not be those of a timer's chain.
     token = current_headers.set(context.propagated_headers)
     try:
-        [row] = draft(context.service, [message], command=command, id=id, headers=headers, cause=context).rows
+        [row] = draft(
+            context.service,
+            [message],
+            command=command,
+            id=id,
+            make_id=context.follow_up_id,
+            headers=headers,
+            cause=context,
+        ).rows
     finally:
         current_headers.reset(token)
     if isinstance(message, Command) and isinstance(context, StepContext) and context.sender is not None:

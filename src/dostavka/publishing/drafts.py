@@ -34,7 +34,16 @@ class Cause(Protocol):
     def correlation_id(self) -> str: ...
 
 
-current_cause: ContextVar[Cause | None] = ContextVar("dostavka_cause", default=None)
+MakeId = Callable[[bytes], str]
+"""Gives a new message its id. It is called with all that tells the message from another."""
+
+
+class Handled(Cause, Protocol):
+    def follow_up_ids(self, session: object) -> MakeId | None:
+        """What names the messages that are written in this session, if it is in the handler's transaction."""
+
+
+current_cause: ContextVar[Handled | None] = ContextVar("dostavka_cause", default=None)
 """The message being handled, so that every way of publishing within its handler continues its chain."""
 current_service: ContextVar[Declaration | None] = ContextVar("dostavka_service", default=None)
 """The service whose handler is running."""
@@ -68,6 +77,7 @@ def draft(
     *,
     command: bool | None = False,
     id: str | None = None,
+    make_id: MakeId | None = None,
     correlation_id: str | None = None,
     delay: float | timedelta | None = None,
     at: datetime | None = None,
@@ -104,6 +114,7 @@ def draft(
             message,
             source=service.stored_name,
             id=id,
+            make_id=make_id and with_content(make_id, spec_of(type(message)), delay, at, headers),
             correlation_id=correlation_id,
             causation_id=causation_id,
             reply_to=reply_to,
@@ -142,6 +153,20 @@ def draft(
             }
         )
     return Draft(rows, None if delay is None else float(delay), None if at is None else at.timestamp())
+
+
+def follow_up_ids(session: object) -> MakeId | None:
+    """What names a message that is written in this session, if that is a running handler's."""
+    handled = current_cause.get()
+    return None if handled is None else handled.follow_up_ids(session)
+
+
+def with_content(
+    make_id: MakeId, spec: Spec, delay: object, at: datetime | None, headers: Mapping[str, str]
+) -> MakeId:
+    """For `encode`, which knows only a message's data."""
+    others = to_json([spec.type, spec.version, spec.exchange, spec.routing_key, delay, at, headers])
+    return lambda data: make_id(others + data)
 
 
 def with_propagated(propagated: Mapping[str, str] | None, given: Mapping[str, str] | None) -> dict[str, str]:

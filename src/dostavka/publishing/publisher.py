@@ -8,7 +8,7 @@ from typing import Any, TypedDict, TypeVar, Unpack, overload
 from dostavka.contracts import Command, Event
 from dostavka.declarations.context import AsyncSessionLike
 from dostavka.declarations.declaration import Declaration
-from dostavka.publishing.drafts import draft
+from dostavka.publishing.drafts import draft, follow_up_ids
 from dostavka.store import outbox
 from dostavka.store.sql import Sql
 
@@ -65,7 +65,14 @@ class PublishingService(Declaration):
             The event's id.
         """
         messages = draft(
-            self, [event], id=id, correlation_id=correlation_id, delay=delay, at=at, headers=headers
+            self,
+            [event],
+            id=id,
+            make_id=follow_up_ids(session),
+            correlation_id=correlation_id,
+            delay=delay,
+            at=at,
+            headers=headers,
         )
         return self._write(session, lambda sql: messages.write(sql)[0])
 
@@ -103,6 +110,7 @@ class PublishingService(Declaration):
             [command],
             command=True,
             id=id,
+            make_id=follow_up_ids(session),
             correlation_id=correlation_id,
             delay=delay,
             at=at,
@@ -139,7 +147,8 @@ class PublishingService(Declaration):
         Returns:
             Their ids.
         """
-        return self._write(session, draft(self, events, delay=delay, at=at, headers=headers).write)
+        messages = draft(self, events, make_id=follow_up_ids(session), delay=delay, at=at, headers=headers)
+        return self._write(session, messages.write)
 
     @overload
     def cancel(self, session: AsyncSessionLike, message_id: str) -> Later[bool]: ...

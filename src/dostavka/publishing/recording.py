@@ -19,7 +19,9 @@ from dostavka.publishing.drafts import (
     current_headers,
     current_service,
     draft,
+    follow_up_ids,
     spec_for,
+    with_content,
     with_propagated,
 )
 
@@ -48,8 +50,13 @@ class Recorded:
     """The default is for an entity that an older release has pickled."""
 
     def __init__(
-        self, message: Message, service: Declaration | None, headers: Mapping[str, str] | None = None
+        self,
+        message: Message,
+        service: Declaration | None,
+        headers: Mapping[str, str] | None,
+        session: object,
     ) -> None:
+        """`session` is the one that will write it, if that is known."""
         self.order = next_order()
         self.written = False
         """Whether a transaction that has not rolled back holds it."""
@@ -57,14 +64,23 @@ class Recorded:
         self._cause = None if cause is None else _Cause(cause.id, cause.correlation_id)
         self._headers = with_propagated(current_headers.get(), headers)
         self._drafted: tuple[Declaration, Draft] | None = None
+        make_id = follow_up_ids(session)
         if service is None:
-            spec_for(message, None)
+            spec = spec_for(message, None)
+            make_id = make_id and with_content(make_id, spec, None, None, self._headers)
             limit = max((one.max_size for one in SERVICES), default=sys.maxsize)
-            self.id = encode(message, source="-", max_size=limit).id
+            self.id = encode(message, source="-", make_id=make_id, max_size=limit).id
         else:
             self._drafted = (
                 service,
-                draft(service, [message], command=None, headers=self._headers, cause=self._cause),
+                draft(
+                    service,
+                    [message],
+                    command=None,
+                    make_id=make_id,
+                    headers=self._headers,
+                    cause=self._cause,
+                ),
             )
             self.id = self._drafted[1].ids[0]
         # A frozen model can still hold a list that the entity goes on changing.

@@ -18,6 +18,8 @@ PARTITIONS = 128
 
 RESENT = "x-dostavka-resent"
 FIRST_FILL = "x-dostavka-first-fill"
+REBUILT = "rebuilt"
+"""Among the stored properties of a message that a rebuild has put in the inbox."""
 
 ANSWER_COPY = "dostavka.answer"
 """The type of the outbox row that takes a copy of an answer to the command's sender."""

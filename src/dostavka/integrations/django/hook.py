@@ -52,7 +52,7 @@ def record(instance: Any, message: Message, headers: Mapping[str, str] | None) -
     # A retry that runs the same code on the same instance records the same message again.
     held = next((one for one in _held(instance) if one.repeats(message, headers)), None)
     if held is None:
-        held = _Held(message, named_service(type(instance)), headers)
+        held = _Held(message, named_service(type(instance)), headers, connection)
         kept = [one for one in _held(instance) if not one.written or _is_open(instance)]
         state_of(instance).dostavka = (*kept, held)
     held.undone = False

@@ -50,6 +50,10 @@ class _AtomicTransaction(HandlerTransaction):
         pooled = SimpleNamespace(dbapi_connection=driver, driver_connection=driver, info={})
         return Session(GuardedConnection(engine, self, pooled))  # type: ignore[arg-type]
 
+    def includes(self, session: object) -> bool:
+        alias = getattr(session, "alias", session)
+        return alias == self._alias and connections[self._alias] is self._django
+
     def write(self, work: Callable[[Sql], object]) -> None:
         sql = self.sql
         self._django.validate_no_broken_transaction()

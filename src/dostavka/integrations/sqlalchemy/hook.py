@@ -56,7 +56,7 @@ class RecordsEvents:
             )
         session = state.session
         service = named_service(type(self)) if session is None else _service_of(session, state.mapper)
-        checked = Recorded(message, service, headers)
+        checked = Recorded(message, service, headers, session)
         _hold(state, [checked])
         return checked.id
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from sqlalchemy import Connection, Engine, event
 from sqlalchemy.exc import DBAPIError
-from sqlalchemy.orm import Session, SessionTransaction
+from sqlalchemy.orm import Session, SessionTransaction, scoped_session
 
 from dostavka.errors import origin
 from dostavka.handling.connections import ConnectionPool, HandlerConnection
@@ -55,6 +55,12 @@ class SQLAlchemyTransaction(HandlerTransaction):
             self._session = session
             session.begin()
         return self._session
+
+    def includes(self, session: object) -> bool:
+        holder = (
+            session() if isinstance(session, scoped_session) else getattr(session, "sync_session", session)
+        )
+        return isinstance(holder, Session | Connection) and transaction_of(holder) is self
 
     def _new_session(self) -> HandlerSession:
         session: HandlerSession = self._factory(join_transaction_mode="control_fully")
