@@ -98,6 +98,8 @@ def test_no_hot_statement_reads_the_backlog(new_database, analysed, monkeypatch)
             sql.script(f"ALTER TABLE dostavka_{table} SET (autovacuum_enabled = false)")
         steps = {"never": [FILL], "while empty": ["ANALYZE", FILL], "while full": [FILL, "ANALYZE"]}
         sql.script(*steps[analysed])
+        # The first call of a routine reads the catalogue.
+        sql.script("SELECT dostavka_outbox_head(''), dostavka_inbox_head('')")
         found = {}
         with sql.transaction():
             for work in (relay_round, worker_round, intake_round, release_round, trim_round):

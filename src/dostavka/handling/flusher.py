@@ -12,6 +12,8 @@ from dostavka.store.database import LibraryConnection
 from dostavka.store.sql import Sql
 
 LONGEST_WAIT = 0.05
+_FLUSH_ALL_EVERY = 60.0
+"""A commit whose connection was lost may land after the flush that was meant for it."""
 
 
 class Flusher:
@@ -25,6 +27,9 @@ class Flusher:
         # Counts of lazy commits.
         self._begun = self._ended = self._flushed = 0
         self._flush_at: float | None = None
+        self._seqs: list[int] = []
+        """The messages of the commits that have ended and are not flushed."""
+        self._flush_all_at = 0.0
 
     def begin_lazy_commit(self, group: int) -> bool:
         """False if this commit must wait for the disk, because it is the last of `group` since the last wait."""
@@ -34,9 +39,10 @@ class Flusher:
             self._begun += 1
             return True
 
-    def end_lazy_commit(self, group: int) -> None:
+    def end_lazy_commit(self, group: int, seq: int) -> None:
         with self._lock:
             self._ended += 1
+            self._seqs.append(seq)
             # Early enough that the flush is over before any worker has to wait.
             if self._ended - self._flushed >= 2 * group // 3:
                 self._flush_by(0.0)
@@ -63,13 +69,20 @@ class Flusher:
         return 0
 
     def flush(self) -> None:
-        started, ended = time.monotonic(), self._ended
-        if ended > self._flushed:
-            self._connection.run(self._flush)
         with self._lock:
+            started, ended, seqs = time.monotonic(), self._ended, self._seqs.copy()
+        if seqs:
+            self._connection.run(self._flush, min(seqs))
+        with self._lock:
+            del self._seqs[: len(seqs)]
             self._flushed = ended
             self._flush_at = started + LONGEST_WAIT if self._ended > ended else None
 
-    def _flush(self, sql: Sql) -> None:
+    def _flush(self, sql: Sql, lowest_seq: int) -> None:
         sql.dialect.claiming(sql)
-        sql.dialect.flush(sql, self._process)
+        if time.monotonic() < self._flush_all_at:
+            # The notes of earlier flushes are deleted, but an open transaction keeps them in a search's way.
+            sql.dialect.flush(sql, self._process, lowest_seq)
+        else:
+            sql.dialect.flush(sql, self._process)
+            self._flush_all_at = time.monotonic() + _FLUSH_ALL_EVERY

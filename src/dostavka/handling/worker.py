@@ -117,7 +117,7 @@ class Worker:
                 error = raised
             self._wake_relays(transaction)
         if job.is_lazy and self._flusher is not None:
-            self._flusher.end_lazy_commit(job.handler.group)
+            self._flusher.end_lazy_commit(job.handler.group, job.deliveries[0].seq)
         deliveries = [context.delivery for context in contexts] or job.deliveries[:1]
         if error is not None and not transaction.is_committed:
             self._failed(job, deliveries, error)

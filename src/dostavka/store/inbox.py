@@ -34,12 +34,17 @@ THE_MESSAGE = f"{READY} AND seq = :seq AND id = :id AND source = :source"
 """The condition that a row is still the message that was read. `identity` gives its values."""
 WRITTEN_AT = "coalesce(written_at, received_at)"
 """When a message was written. One that an earlier release stored counts from its arrival."""
-_READY_DELIVERIES = (
+_DELIVERIES = (
     f"SELECT seq, message_key, {holds.EARLIEST}, attempts, size,"
     f" CASE WHEN size <= {INLINE_BYTES} THEN body END AS body,"
     f" CASE WHEN length(properties) <= {INLINE_BYTES} THEN properties END AS properties,"
-    f" id, source, type, suspicion, {WRITTEN_AT}, {{partition}} FROM {{inbox}} m WHERE {READY}"
+    f" id, source, type, suspicion, {WRITTEN_AT}, {{partition}} FROM {{inbox}} m"
 )
+
+
+def all_ready(sql: Sql) -> str:
+    """As `READY`, for a statement that has no range of numbers to go by."""
+    return READY + sql.dialect.from_head("inbox", ":subscription")
 
 
 def receive(sql: Sql, subscription: str, arrivals: Sequence[Arrival]) -> int:
@@ -83,7 +88,7 @@ def receive_piecewise(sql: Sql, subscription: str, letter: Arrival, piece_bytes:
 
 def runnable(sql: Sql, subscription: str, limit: int) -> int:
     """Count the ready messages, up to a limit."""
-    rows = f"SELECT 1 FROM {{inbox}} WHERE {READY} ORDER BY seq {sql.dialect.first(limit)}"
+    rows = f"SELECT 1 FROM {{inbox}} WHERE {all_ready(sql)} ORDER BY seq {sql.dialect.first(limit)}"
     return int(sql.value(f"SELECT count(*) FROM ({rows}) m", subscription=subscription))
 
 
@@ -100,9 +105,10 @@ def ready(
         conditions += " AND seq + 0 NOT IN :seqs"  # `+ 0` keeps a long list out of the planning
     start = sql.dialect.claiming(sql)
     queue_table = inbox_table(subscription)
-    # No cursor is kept between reads: a transaction that commits late has a lower number.
+    # A read does not go on from where the last one ended: a transaction that commits late has a lower number.
     rows = sql.rows(
-        f"{'' if conditions else start}{_READY_DELIVERIES}{conditions} ORDER BY seq {sql.dialect.first(limit)}",
+        f"{'' if conditions else start}{_DELIVERIES} WHERE {all_ready(sql)}{conditions}"
+        f" ORDER BY seq {sql.dialect.first(limit)}",
         subscription=subscription,
         owner=queue_table.owner,
         partitions=partitions,
@@ -117,7 +123,7 @@ def ready_among(sql: Sql, subscription: str, seqs: list[int]) -> list[Delivery]:
     these, values = sql.dialect.among(seqs)
     queue_table = inbox_table(subscription)
     rows = sql.rows(
-        f"{_READY_DELIVERIES} AND {these} ORDER BY seq",
+        f"{_DELIVERIES} WHERE {READY} AND {these} ORDER BY seq",
         subscription=subscription,
         owner=queue_table.owner,
         **values,
@@ -130,7 +136,7 @@ def newest_ready(
 ) -> list[Delivery]:
     """For the keys of the newest ready messages, the first that can run. It reads the whole backlog once."""
     newest = sql.rows(
-        f"SELECT seq, message_key FROM {{inbox}} WHERE {READY} AND {{partition}} IN :partitions"
+        f"SELECT seq, message_key FROM {{inbox}} WHERE {all_ready(sql)} AND {{partition}} IN :partitions"
         f" ORDER BY seq DESC {sql.dialect.first(limit)}",
         subscription=subscription,
         partitions=partitions,
@@ -139,7 +145,8 @@ def newest_ready(
     if keys := sorted({key for _, key in newest if key and key not in but_lanes}):
         # IS TRUE, as in `finish`, keeps PostgreSQL from reading the backlog once for each key.
         seqs += sql.column(
-            f"SELECT min(seq) FROM {{inbox}} WHERE {READY} AND (message_key IN :keys) IS TRUE GROUP BY message_key",
+            f"SELECT min(seq) FROM {{inbox}} WHERE {all_ready(sql)} AND (message_key IN :keys) IS TRUE"
+            " GROUP BY message_key",
             subscription=subscription,
             keys=keys,
         )

@@ -154,13 +154,18 @@ def _outgoing(rows: list[Row], source: str) -> list[Outgoing]:
     return messages
 
 
+def _all_ready(sql: Sql) -> str:
+    """As `_READY`, for a statement that has no range of numbers to go by."""
+    return _READY + sql.dialect.from_head("outbox", ":service")
+
+
 def claim(sql: Sql, service: str, source: str, limit: int) -> Claim:
     """Read the oldest ready messages, and park those that wait behind a hold. It locks none of the others."""
     queue_table = outbox_table(service)
     columns = _columns(f"CASE WHEN length(body) <= {INLINE_BYTES} THEN {{body}} END")
-    # No cursor is kept between claims: a transaction that commits late has a lower number.
+    # A claim does not go on from where the last one ended: a transaction that commits late has a lower number.
     rows = sql.rows(
-        f"{sql.dialect.claiming(sql)}SELECT {columns} FROM {{outbox}} m WHERE {_READY}"
+        f"{sql.dialect.claiming(sql)}SELECT {columns} FROM {{outbox}} m WHERE {_all_ready(sql)}"
         f" ORDER BY seq {sql.dialect.first(limit)}",
         service=service,
         owner=queue_table.owner,
@@ -198,7 +203,8 @@ def _load_large_bodies(sql: Sql, service: str, messages: list[Outgoing]) -> bool
 
 def ready_before(sql: Sql, service: str, seq: int, limit: int) -> list[Place]:
     rows = sql.rows(
-        f"SELECT {_PLACE} FROM {{outbox}} WHERE {_READY} AND seq < :seq ORDER BY seq {sql.dialect.first(limit)}",
+        f"SELECT {_PLACE} FROM {{outbox}} WHERE {_all_ready(sql)} AND seq < :seq"
+        f" ORDER BY seq {sql.dialect.first(limit)}",
         service=service,
         seq=seq,
     )

@@ -6,7 +6,7 @@ Times here are whole microseconds, so that they compare alike in Python and in e
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from dostavka.store.inbox import READY
+from dostavka.store.inbox import all_ready
 from dostavka.store.schema.v1 import TABLES
 from dostavka.store.sql import Row, Sql
 
@@ -144,7 +144,7 @@ def backlog(sql: Sql, subscription: str, internal: list[str]) -> Backlog:
     heads = [
         f"(SELECT {value} FROM {{inbox}} WHERE {where} ORDER BY seq {sql.dialect.first(1)})"
         for value in ("seq", "{now} - received_at")
-        for where in (READY, "subscription = :subscription AND state = 1 AND type NOT IN :internal")
+        for where in (all_ready(sql), "subscription = :subscription AND state = 1 AND type NOT IN :internal")
     ]
     # One statement, so one snapshot. A hold whose row no longer waits stands for those parked behind it.
     releasing, first_ready, first_retry, ready, retry = sql.rows(

@@ -11,6 +11,9 @@ from dostavka.contracts.keys import SEPARATOR as SEPARATOR
 INLINE_BYTES = 16_384
 """Larger bodies are left out of a claim and read later, which bounds its memory."""
 
+LOWEST_SEQ = 1 - 2**63
+"""No message has a lower number."""
+
 Lane = str | int
 
 PARTITIONS = 128

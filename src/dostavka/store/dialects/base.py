@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 import sqlalchemy
 
 from dostavka.errors import ConfigurationError
-from dostavka.store.records import Arrival, Receipt, State
+from dostavka.store.records import LOWEST_SEQ, Arrival, Receipt, State
 from dostavka.store.schema.table import Table
 from dostavka.store.sql import Row, Sql
 
@@ -136,6 +136,13 @@ class Dialect(ABC):
             condition += " AND seq IN :seqs"
         return condition, {"low": low, "high": high, "seqs": seqs}
 
+    def from_head(self, table: str, owner: str) -> str:
+        """What to add to the condition for an owner's ready rows, so that a read skips the deleted rows before them.
+
+        `table` is "outbox" or "inbox", and `owner` the expression for the service or the subscription.
+        """
+        return ""
+
     def among_keys(self, keys: list[str]) -> tuple[str, object]:
         """The condition that a row has one of these message keys, and the value of its `:keys`."""
         return "message_key IN :keys", keys
@@ -210,7 +217,7 @@ class Dialect(ABC):
         return []
 
     def routines(self) -> list[str]:
-        """DDL for the stored procedures that version 2 of the tables comes with."""
+        """DDL for the stored routines that version 2 of the tables comes with, and for what only they use."""
         return []
 
     def drop_routines(self) -> list[str]:
@@ -263,8 +270,8 @@ class Dialect(ABC):
     def require_claim(self, sql: Sql, receipt: Receipt) -> None:  # noqa: B027
         """Raise `Superseded` if the server has crashed or been replaced since the messages were read."""
 
-    def flush(self, sql: Sql, process: str) -> None:  # noqa: B027
-        """Wait until a process's lazy commits are durable, and record their messages as handled."""
+    def flush(self, sql: Sql, process: str, from_seq: int = LOWEST_SEQ) -> None:  # noqa: B027
+        """Wait until a process's lazy commits are durable, and record their messages as handled, from a number on."""
 
     def end(self, how: str) -> list[str]:
         """COMMIT or ROLLBACK, and undo whatever `begin` set."""

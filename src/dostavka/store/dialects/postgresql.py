@@ -9,8 +9,9 @@ import sqlalchemy
 from pydantic_core import to_json
 
 from dostavka.errors import ConfigurationError, Superseded
+from dostavka.store.dialects import postgresql_heads
 from dostavka.store.dialects.base import Dialect, causes
-from dostavka.store.records import PARTITIONS, Arrival, Receipt, State
+from dostavka.store.records import LOWEST_SEQ, PARTITIONS, Arrival, Receipt, State
 from dostavka.store.schema.table import Table
 from dostavka.store.sql import ONE_PLAN, Sql
 
@@ -88,7 +89,9 @@ END $body$"""
 # This commit waits for the disk and for any synchronous standby. The log is written in order, so every
 # commit whose row it can see is durable by the time that its own rows can be seen.
 _FLUSH = """
-WITH flushed AS (DELETE FROM {unflushed} WHERE process = :process RETURNING subscription, seq, written_at)
+WITH flushed AS (
+    DELETE FROM {unflushed} WHERE process = :process AND seq >= :from_seq RETURNING subscription, seq, written_at
+)
 INSERT INTO {handled} (subscription, at, seq, first_seq, messages, waited, seqs)
 SELECT subscription, {now}, max(seq), min(seq), count(*), {now} - min(written_at),
     ',' || string_agg(CAST(seq AS text), ',') || ','
@@ -163,6 +166,9 @@ class PostgreSQL(Dialect):
         # A limit that it cannot see makes it prefer the plan that starts fastest.
         return f"LIMIT (SELECT {count:d})"
 
+    def from_head(self, table: str, owner: str) -> str:
+        return f" AND seq >= (SELECT {{{table}_head}}({owner}))"
+
     def among_keys(self, keys: list[str]) -> tuple[str, object]:
         # Given a join and no statistics yet, the planner compares every row with every key.
         listed = "SELECT json_array_elements_text(CAST(CAST(:keys AS text) AS json))"
@@ -216,13 +222,16 @@ class PostgreSQL(Dialect):
         return [f"DO $$ BEGIN IF EXISTS ({has_lz4}) THEN EXECUTE '{change}'; END IF; END $$"]
 
     def routines(self) -> list[str]:
-        # The procedure names its tables in full, since it runs under the handler's search path.
+        return [self._at_home(statement) for statement in (_WRITE_RECEIPT, *postgresql_heads.CREATE)]
+
+    def _at_home(self, statement: str) -> str:
+        """A routine names its tables in full, since it may run under a handler's search path."""
         home = _HOME.format(self.table("inbox"))
-        text = " ".join(_WRITE_RECEIPT.split())  # on one line, for tools that split a script at line ends
-        return [f"DO $do$ BEGIN EXECUTE replace($text${text}$text$, 'HOME', ({home})); END $do$"]
+        text = " ".join(statement.split())  # on one line, for tools that split a script at line ends
+        return f"DO $do$ BEGIN EXECUTE replace($text${text}$text$, 'HOME', ({home})); END $do$"
 
     def drop_routines(self) -> list[str]:
-        return [f"DROP PROCEDURE IF EXISTS {self.table('write_receipt')}"]
+        return [f"DROP PROCEDURE IF EXISTS {self.table('write_receipt')}", *postgresql_heads.drop(self.table)]
 
     def has_table(self, sql: Sql, name: str) -> bool:
         # Unlike to_regclass, the catalogue shows a table that another setup committed a moment ago.
@@ -309,8 +318,8 @@ class PostgreSQL(Dialect):
         ):
             raise Superseded
 
-    def flush(self, sql: Sql, process: str) -> None:
-        sql.run(("{one_plan}" if sql.keeps_plans else "") + _FLUSH, process=process)
+    def flush(self, sql: Sql, process: str, from_seq: int = LOWEST_SEQ) -> None:
+        sql.run(("{one_plan}" if sql.keeps_plans else "") + _FLUSH, process=process, from_seq=from_seq)
 
     def connections(self, sql: Sql, tag: str) -> list[int]:
         return sql.column(f"SELECT pid {_TAGGED}", tag=tag, prefix=f"{tag}:%")

@@ -3,7 +3,7 @@
 from itertools import accumulate
 
 from dostavka.store.holds import QueueTable
-from dostavka.store.inbox import DEAD, READY
+from dostavka.store.inbox import DEAD, all_ready
 from dostavka.store.reports.counts import BACKLOG_STATES, is_outbox
 from dostavka.store.sql import Row, Sql
 
@@ -17,7 +17,10 @@ def without_progress(sql: Sql, subscription: str) -> float | None:
     one bad message on a quiet day would stall its subscription. It is different while a handler fails on
     every message.
     """
-    first_ready = f"SELECT coalesce(due_at, received_at) FROM {{inbox}} WHERE {READY} ORDER BY seq {sql.dialect.first(1)}"
+    first_ready = (
+        f"SELECT coalesce(due_at, received_at) FROM {{inbox}} WHERE {all_ready(sql)}"
+        f" ORDER BY seq {sql.dialect.first(1)}"
+    )
     row = sql.row(
         f"SELECT {{now}}, ({first_ready}),"
         " (SELECT min(began_at) FROM {slowdowns} WHERE subscription = :subscription AND ends_at > {now}),"
