@@ -63,12 +63,9 @@ def to_add(sql: Sql, service: Declaration, subscription: Subscription) -> set[st
 
 
 def unmark_wanted(sql: Sql, service: Declaration) -> None:
-    still_bound = recorded(sql, service)
+    """The record of a mark stays, even if its binding has expired since: see `abandoned`."""
     for bound in wanted(service) & retiring(sql, service):
-        if bound in still_bound:
-            queues.unmark_retiring(sql, *bound)
-        else:
-            queues.forget_retiring(sql, *bound)
+        queues.unmark_retiring(sql, *bound)
 
 
 def retire_unwanted(service: Declaration, connection: LibraryConnection) -> None:

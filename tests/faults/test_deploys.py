@@ -69,6 +69,22 @@ def test_an_old_setup_after_a_handler_was_dropped_blocks_no_key(world):
     world.wait_dead(new, 10)
 
 
+def test_an_old_setup_after_the_binding_has_expired_blocks_no_key(world):
+    shop, old, new = world.service("shop"), world.subscriber("catalog", Step, Other), world.subscriber()
+    old.setup()
+    new.setup()
+    world.query(new, "UPDATE dostavka_retiring SET handled_at = handled_at - 8 * 86400")
+    assert topology.setup(new).removed
+    world.start(shop, new)
+
+    old.setup()
+    world.publish(shop, *mixed(20))
+
+    world.expect(new, {"a": list(range(1, 20, 2))}, timeout=15)
+    world.start(old)
+    world.expect(old, {"a": [*range(1, 20, 2), *range(0, 20, 2)]})
+
+
 def test_a_binding_that_setup_wants_again_never_expires_until_it_is_marked_again(world):
     old, new = world.subscriber("catalog", Step, Other), world.subscriber()
     for service in (old, new, old):
@@ -104,8 +120,9 @@ def test_a_retiring_binding_goes_only_when_nothing_has_handled_it_for_the_retent
     with new.start():
         until(lambda: bound(world, new) == {("catalog", "step")})
 
-    assert [one.routing_key for one in topology.setup(old).added] == ["test.other"]
-    assert not world.query(new, "SELECT * FROM dostavka_retiring")
+    changes = topology.setup(old)
+    assert ([one.routing_key for one in changes.added], changes.retiring) == (["test.other"], [])
+    assert bound(world, new) == {("catalog", "step"), ("catalog", "other")}
 
 
 def test_setup_says_what_it_has_changed(new_world, app):

@@ -61,10 +61,6 @@ def unmark_retiring(sql: Sql, name: str, route: str) -> None:
     sql.run(f"UPDATE {{retiring}} SET is_wanted_again = 1 WHERE {_BINDING}", name=name, route=route)
 
 
-def forget_retiring(sql: Sql, name: str, route: str) -> None:
-    sql.run(f"DELETE FROM {{retiring}} WHERE {_BINDING}", name=name, route=route)
-
-
 def note_handled(sql: Sql, name: str, route: str) -> None:
     sql.run(f"UPDATE {{retiring}} SET handled_at = {{now}} WHERE {_BINDING}", name=name, route=route)
 
