@@ -12,6 +12,7 @@ from dostavka.errors import TopologyError
 from dostavka.intake import feed
 from dostavka.store.records import State
 from dostavka.transports.port import QueueState
+from dostavka.transports.rabbitmq.topology import digest_of
 from tests.faults.checks import drained
 from tests.transports.amqp import RawProperties, with_header
 from tests.waiting import until
@@ -170,6 +171,27 @@ def test_a_binding_that_is_deleted_by_hand_loses_nothing(world, channel):
     assert not operations.status(catalog).subscriptions[0].gap_advice
 
 
+def test_a_deleted_marker_loses_nothing_and_its_repair_is_logged(world, channel, caplog):
+    shop, catalog, audit = world.service("shop"), world.subscriber(), world.subscriber("audit")
+    world.start(audit, catalog, shop)  # with audit, nothing waits as unrouted
+    spare, watch, owner = (f"{catalog.full_name}.dostavka-{name}" for name in ("spare", "watch", "owner"))
+    deletions = [
+        (channel.exchange_delete, spare),
+        (channel.queue_unbind, catalog.full_name, spare, ""),
+        (channel.exchange_delete, watch),
+        (channel.exchange_unbind, world.namespace, watch, ""),
+        (channel.exchange_delete, owner),
+    ]
+
+    for n, (delete, *names) in enumerate(deletions):
+        caplog.clear()
+        delete(*names)
+        world.publish(shop, Step(key="a", n=n))
+        world.expect(catalog, {"a": list(range(n + 1))}, timeout=10)
+        catalog.setup()
+        assert "had been deleted" in caplog.text, names
+
+
 def test_deleting_all_of_a_queues_bindings_is_reported_as_a_gap(world, channel):
     catalog = world.subscriber()
     catalog.setup()
@@ -193,6 +215,8 @@ def test_another_systems_exchange_that_was_deleted_and_declared_again_is_reporte
         catalog.setup()
         catalog.setup()
         assert not operations.status(catalog).subscriptions[0].gap_advice
+        channel.exchange_delete(f"{catalog.full_name}.dostavka-watched.{digest_of(theirs)}")
+        catalog.setup()  # restores that marker, without which the next deletion would pass unseen
         channel.exchange_delete(theirs)
         channel.exchange_declare(theirs, "direct")
 

@@ -1,5 +1,6 @@
 """The broker: a list of nodes, and a connection of its own for every job."""
 
+import logging
 import math
 import time
 from collections.abc import Callable, Sequence
@@ -16,6 +17,8 @@ from dostavka.transports.rabbitmq.io_thread import SharedIOThread
 from dostavka.transports.rabbitmq.nodes import parse_url
 from dostavka.transports.rabbitmq.publisher import RabbitPublisher
 from dostavka.transports.rabbitmq.topology import Topology, missing_queue
+
+log = logging.getLogger("dostavka")
 
 T = TypeVar("T")
 
@@ -81,6 +84,10 @@ class RabbitMQ:
             # 2. Declare. A queue's owner is settled first, so that a stranger changes nothing.
             topology.declare_exchange(self._namespace)
             for queue in owned:
+                if queue.declared is Declared.WATCHED and not topology.has_owner(queue.name):
+                    log.warning(
+                        "%s: the exchange that names its owner had been deleted; restoring it", queue.name
+                    )
                 if queue.owner is not None:
                     topology.claim(queue.name, queue.owner, states[queue.name], take_over)
                 topology.declare_queue(queue.name)

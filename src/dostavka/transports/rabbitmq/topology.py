@@ -176,6 +176,9 @@ class Topology:
         if other := self._mark(marker, owner):
             raise owned_by_another(queue, other, owner, is_running=False)
 
+    def has_owner(self, queue: str) -> bool:
+        return self._has_exchange(OWNER.format(queue=queue))
+
     def is_owner(self, queue: str, owner: Owner) -> bool:
         return self._mark(OWNER.format(queue=queue), owner) is None
 
@@ -229,11 +232,10 @@ class Topology:
     def watch_foreign_exchange(self, exchange: str, queue: str) -> None:
         """As `watch_exchange`. It takes write permission on that exchange, which a reader need not have."""
         watch, watched = _foreign_watches(exchange, queue)
-        if self._has_exchange(watch):
-            return
         try:
-            self._declare_internal(watch, auto_delete=True)
-            self._call("exchange_bind", exchange, watch)
+            if not self._has_exchange(watch):
+                self._declare_internal(watch, auto_delete=True)
+                self._call("exchange_bind", exchange, watch)
             self._declare_internal(watched, auto_delete=False)
         except ChannelError as error:
             if error.code != FORBIDDEN:
