@@ -142,36 +142,44 @@ class Wakeups:
                         self._sending = False
                         return
                 try:
-                    written = connection.run(self._notify, names)
+                    pause = connection.run(self._notify, names, pace)
                 except Exception as error:
                     log.debug("no wake-up sent: %s", summary(error))
                     time.sleep(1)
                     continue
-                time.sleep(pace.after(time.monotonic(), written))
+                time.sleep(pause)
         finally:
             connection.close()
 
-    def _notify(self, sql: Sql, names: set[str]) -> int:
-        """Return how many messages have been written so far, if only relays were woken; otherwise 0."""
-        written = [sql.dialect.notify(sql, f"{self._token} {name}") for name in names]
-        return max(written) if all(name.startswith(">") for name in names) else 0
+    def _notify(self, sql: Sql, names: set[str], pace: "Pace") -> float:
+        """Return how long to sleep before the next signal. Only a relay's is ever held back."""
+        payloads = [f"{self._token} {name}" for name in names]
+        wakes_only_relays = all(name.startswith(">") for name in names)
+        if wakes_only_relays and pace.needs_count(time.monotonic()):
+            written = max(sql.dialect.notify_and_count(sql, payload) for payload in payloads)
+            return pace.after(time.monotonic(), written)
+        sql.dialect.notify(sql, payloads)
+        return pace.seconds if wakes_only_relays else pace.after(time.monotonic(), 0)
 
 
 class Pace:
     """How long to sleep after a signal. Under a flood the relay hardly sleeps, so writers keep the processor."""
 
     def __init__(self) -> None:
-        self._seconds = _COALESCE
+        self.seconds = _COALESCE
         self._since, self._written = 0.0, 0
+
+    def needs_count(self, now: float) -> bool:
+        """Between two signals there are too few messages to tell a rate by."""
+        return now - self._since >= _SAMPLE
 
     def after(self, now: float, written: int) -> float:
         """`written` counts all writers' messages so far, or is 0 if the signal is not one to hold back."""
-        # Between two signals there are too few messages to tell a rate by.
-        if now - self._since >= _SAMPLE or not written:
+        if self.needs_count(now) or not written:
             flooded = self._written and written - self._written > _FLOOD * (now - self._since)
-            self._seconds = min(self._seconds * 4, _FLOODED) if flooded else _COALESCE
+            self.seconds = min(self.seconds * 4, _FLOODED) if flooded else _COALESCE
             self._since, self._written = now, written
-        return self._seconds
+        return self.seconds
 
 
 class Poll:

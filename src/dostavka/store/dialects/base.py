@@ -313,8 +313,11 @@ class Dialect(ABC):
     @abstractmethod
     def is_missing_table(self, error: BaseException) -> bool: ...
 
-    def notify(self, sql: Sql, payload: str) -> int:
-        """Wake the processes that listen, if `notifies`. Return the outbox's latest number, if it is cheap to."""
+    def notify(self, sql: Sql, payloads: list[str]) -> None:  # noqa: B027
+        """Wake the processes that listen, if `notifies`."""
+
+    def notify_and_count(self, sql: Sql, payload: str) -> int:
+        """As `notify`, at a higher cost. Return the outbox's latest number, or 0 if that cannot be read."""
         return 0
 
     def tidy(self, sql: Sql, table: str) -> None:  # noqa: B027

@@ -37,7 +37,7 @@ SELECT subscription, CASE WHEN r IS NULL THEN 0 ELSE 2 END, seq, i, s, t, k, b,
 FROM arrived JOIN fresh ON id = i AND source = s
 """
 
-_NOTIFY = f"""{{one_plan}} SELECT CASE WHEN has_sequence_privilege(name, 'SELECT, USAGE')
+_NOTIFY_AND_COUNT = f"""{{one_plan}} SELECT CASE WHEN has_sequence_privilege(name, 'SELECT, USAGE')
     THEN pg_sequence_last_value(CAST(name AS regclass)) END, pg_notify('{CHANNEL}', :payload)
     FROM pg_get_serial_sequence('{{outbox}}', 'seq') AS name"""
 
@@ -357,8 +357,11 @@ class PostgreSQL(Dialect):
     def is_missing_table(self, error: BaseException) -> bool:
         return "dostavka_" in str(error) and "42P01" in _codes(error)
 
-    def notify(self, sql: Sql, payload: str) -> int:
-        return int(sql.value(_NOTIFY, payload=payload) or 0)
+    def notify(self, sql: Sql, payloads: list[str]) -> None:
+        sql.script(*(f"NOTIFY {CHANNEL}, {_literal(payload)}" for payload in payloads))
+
+    def notify_and_count(self, sql: Sql, payload: str) -> int:
+        return int(sql.value(_NOTIFY_AND_COUNT, payload=payload) or 0)
 
     def tidy(self, sql: Sql, table: str) -> None:
         # Autovacuum comes once a minute; until then every claim walks over the deleted rows' index entries.
