@@ -101,6 +101,27 @@ def test_a_forgotten_await_fails_the_commit_and_leaves_the_pool_clean(world):
     assert world.effects(shop) == {"a": [0, 0]}
 
 
+def test_a_forgotten_await_counts_only_in_its_own_transaction(world):
+    shop = world.service("shop")
+    shop.setup()
+
+    async def main():
+        async with AsyncSession(shop.database.async_engine) as session:
+            shop.publish(session, Step(key="a", n=-1))
+            await session.rollback()
+            await shop.publish(session, Step(key="a", n=0))
+            await session.commit()
+
+            shop.publish(session, Step(key="a", n=-1))
+            with pytest.raises(TransactionError, match="never awaited"):
+                await session.commit()
+        await shop.database.async_engine.dispose()
+
+    asyncio.run(main())
+
+    assert world.count(shop, "outbox") == 1
+
+
 def test_autocommit_is_refused(world):
     shop = world.service("shop")
     shop.setup()

@@ -171,7 +171,7 @@ def with_content(
 
 def with_propagated(propagated: Mapping[str, str] | None, given: Mapping[str, str] | None) -> dict[str, str]:
     """The headers of a new message, checked. What its writer gives outranks what is propagated."""
-    headers = {} if given is None else checked_own_headers(given)
+    headers = {} if given is None or given == {} else checked_own_headers(given)
     return checked_own_headers({**propagated, **headers}) if propagated else headers
 
 

@@ -65,6 +65,7 @@ class Recorded:
         self._headers = with_propagated(current_headers.get(), headers)
         self._drafted: tuple[Declaration, Draft] | None = None
         make_id = follow_up_ids(session)
+        service = service or _likely_service()
         if service is None:
             spec = spec_for(message, None)
             make_id = make_id and with_content(make_id, spec, None, None, self._headers)
@@ -83,11 +84,10 @@ class Recorded:
                 ),
             )
             self.id = self._drafted[1].ids[0]
-        # A frozen model can still hold a list that the entity goes on changing.
-        self._message = message.model_copy(deep=not _is_immutable(message))
+        self._message = _snapshot(message)
 
     def rows(self, service: Declaration) -> list[dict[str, Any]]:
-        if self._drafted is None or self._drafted[0].full_name != service.full_name:
+        if self._drafted is None or self._drafted[0] is not service:
             made = draft(
                 service, [self._message], command=None, id=self.id, headers=self._headers, cause=self._cause
             )
@@ -98,9 +98,21 @@ class Recorded:
         return vars(self) | {"_drafted": None}  # an entity may be pickled, and a service cannot be
 
 
-def _is_immutable(message: Message) -> bool:
-    """Whether it holds only values that cannot change in place."""
-    return not message.__pydantic_private__ and _IMMUTABLE.issuperset(map(type, vars(message).values()))
+def _likely_service() -> Declaration | None:
+    """The process's only service, so that a message is encoded once and not again when its entity is saved.
+
+    A wrong guess must leave no trace, so a service with publish hooks is never guessed.
+    """
+    if len(SERVICES) != 1:
+        return None
+    return next((service for service in list(SERVICES) if not service.hooks.publish), None)
+
+
+def _snapshot(message: Message) -> Message:
+    """The message as it is now. A frozen model can still hold a list that the entity goes on changing."""
+    if message.__pydantic_private__ or not _IMMUTABLE.issuperset(map(type, vars(message).values())):
+        return message.model_copy(deep=True)
+    return message if message.model_config.get("frozen") else message.model_copy()
 
 
 def drafted(service: Declaration, recorded: Iterable[Recorded]) -> Draft:

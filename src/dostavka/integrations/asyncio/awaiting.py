@@ -14,6 +14,13 @@ from dostavka.integrations.sqlalchemy.connection import GuardedConnection
 T = TypeVar("T")
 
 _OWED = "_dostavka_owed"
+_NEVER_AWAITED = (
+    "publish, send or cancel was called in this transaction and never awaited, so nothing is"
+    " committed; write `await service.publish(session, event)`"
+)
+
+_Ledger = dict[object, SessionTransaction | None]
+"""The writes that have not been awaited yet. In a session's ledger, each has the transaction that it is for."""
 
 
 def write(
@@ -24,40 +31,40 @@ def write(
     target = given.sync_session if isinstance(given, AsyncSession) else given.sync_connection
     if target is None:
         raise TransactionError("this AsyncConnection is not started; use it in `async with`")
-    ledgers, debt = [_ledger(target)], object()
+    ledgers = [_ledger(target)]
     if isinstance(target, Session) and isinstance(bind := target.bind, Connection):
         ledgers += [] if isinstance(bind, GuardedConnection) else [_ledger(bind)]  # it may commit on its own
+    debt, transaction = object(), _session_transaction(target)
     for ledger in ledgers:
-        ledger.add(debt)
+        ledger[debt] = transaction
 
     async def publish() -> T:
-        if debt not in ledgers[0]:
-            raise TransactionError("this message's transaction has ended; await the call where it is made")
         try:
+            if debt not in ledgers[0] or _session_transaction(target) is not transaction:
+                raise TransactionError(
+                    "this message's transaction has ended; await the call where it is made"
+                )
             return await greenlet_spawn(work, target)
         finally:
             for ledger in ledgers:
-                ledger.discard(debt)
+                ledger.pop(debt, None)
 
     return publish()
 
 
-def _check(target: Session | Connection) -> None:
-    if target.__dict__.get(_OWED):
-        raise TransactionError(
-            "publish, send or cancel was called in this transaction and never awaited, so nothing is"
-            " committed; write `await service.publish(session, event)`"
-        )
+def _session_transaction(target: Session | Connection) -> SessionTransaction | None:
+    return target.get_transaction() if isinstance(target, Session) else None
 
 
-def _ledger(target: Session | Connection) -> set[object]:
-    """The writes that the open transaction still waits for."""
+def _ledger(target: Session | Connection) -> _Ledger:
+    """Also begins the transaction, whose commit then checks the ledger."""
     known = _OWED in target.__dict__
-    ledger: set[object] = target.__dict__.setdefault(_OWED, set())
+    ledger: _Ledger = target.__dict__.setdefault(_OWED, {})
     if isinstance(target, Session):
+        # A session often serves one transaction, and each listener costs as much as encoding a message.
+        # So none clears the ledger: a write counts only in the transaction that it is for.
         if not known:
-            event.listen(target, "before_commit", _check)
-            event.listen(target, "after_transaction_end", _session_ended)
+            event.listen(target, "before_commit", _check_session)
         if not target.in_transaction():
             target.begin()
     else:
@@ -70,19 +77,19 @@ def _ledger(target: Session | Connection) -> set[object]:
     return ledger
 
 
+def _check_session(session: Session) -> None:
+    ledger: _Ledger = session.__dict__[_OWED]
+    if session.get_transaction() in ledger.values():
+        raise TransactionError(_NEVER_AWAITED)
+    ledger.clear()
+
+
 def _check_connection(connection: Connection) -> None:
-    try:
-        _check(connection)
-    except TransactionError:
+    if connection.__dict__[_OWED]:
         _forget(connection)
         connection.connection.rollback()  # SQLAlchemy takes a failed commit to have ended the transaction
-        raise
+        raise TransactionError(_NEVER_AWAITED)
 
 
-def _session_ended(session: Session, transaction: SessionTransaction) -> None:
-    if transaction.parent is None:
-        _forget(session)
-
-
-def _forget(target: Session | Connection) -> None:
-    target.__dict__[_OWED].clear()
+def _forget(connection: Connection) -> None:
+    connection.__dict__[_OWED].clear()

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from django.db import DatabaseError, connections, transaction
+from django.db import DatabaseError, connections
 
 from dostavka.declarations.signatures import is_async
 from dostavka.errors import ConfigurationError, SchemaError, TransactionError
@@ -14,7 +14,7 @@ from dostavka.integrations.django.connecting import place
 from dostavka.integrations.django.connection import DjangoConnection, TestCaseConnection
 from dostavka.integrations.django.library_connection import DjangoLibraryConnection
 from dostavka.integrations.django.transaction import DjangoTransaction, TestCaseTransaction
-from dostavka.integrations.django.transactions import in_atomic, in_test_case, ledger_of
+from dostavka.integrations.django.transactions import forbid_commit, in_atomic, in_test_case, ledger_of
 from dostavka.store.database import LibraryConnection
 from dostavka.store.dialects import dialect_for
 from dostavka.store.sql import Sql
@@ -64,14 +64,14 @@ class DjangoDatabase:
         if committed is not None:
             _call_after_commit(connection, service, committed)
         try:
-            # As for a model's save: if the caller hides an error, its change cannot commit alone.
-            with transaction.mark_for_rollback_on_error(self.alias), connection.cursor() as cursor:
+            with connection.cursor() as cursor:
                 sql = Sql(cursor, self.dialect, "django", begun=True)
                 if isinstance(handler := getattr(connection, "owner", None), HandlerTransaction):
                     return handler.write_now(sql, work)
                 return work(sql)
-        except DatabaseError as error:
-            if self.dialect.is_missing_table(error):
+        except Exception as error:
+            forbid_commit(connection, error)
+            if isinstance(error, DatabaseError) and self.dialect.is_missing_table(error):
                 raise SchemaError(
                     "the dostavka_ tables are missing from the database; create them with"
                     f" `manage.py migrate --database {self.alias}`"
@@ -79,24 +79,27 @@ class DjangoDatabase:
             raise
 
     def _connection_of(self, session: Any) -> Any:
-        alias = session.alias if hasattr(session, "settings_dict") else session
+        alias = getattr(session, "alias", session)
         if not isinstance(alias, str):
             raise TransactionError(
                 "a message is written in an open transaction; pass django.db.connection or the alias"
                 f" {self.alias!r}, not {type(session).__name__}"
             )
-        block = f"`with transaction.atomic(using={self.alias!r}):`"
         if alias != self.alias:
             raise TransactionError(
                 f"this transaction is on the alias {alias!r}, and the service's outbox is on {self.alias!r};"
-                f" make the change and publish within {block}"
+                f" make the change and publish within {self._block}"
             )
         if not in_atomic(connection := connections[alias]):
             raise TransactionError(
                 "no atomic block is open, so the message would commit without its change; make the change"
-                f" and publish within {block}"
+                f" and publish within {self._block}"
             )
         return connection
+
+    @property
+    def _block(self) -> str:
+        return f"`with transaction.atomic(using={self.alias!r}):`"
 
 
 def _call_after_commit(connection: Any, service: str, wake_relay: Callable[[], None]) -> None:
@@ -107,5 +110,5 @@ def _call_after_commit(connection: Any, service: str, wake_relay: Callable[[], N
         # Django runs no callback when the application commits by hand, and in a handler one would make
         # the commit wait for the disk.
         ledger_of(connection).wakers[service] = wake_relay
-    elif all(callback != wake_relay for _, callback, _ in connection.run_on_commit):
+    elif wake_relay not in [callback for _, callback, _ in connection.run_on_commit]:
         connection.on_commit(wake_relay)

@@ -16,7 +16,7 @@ from dostavka.contracts import Message
 from dostavka.declarations.declaration import Declaration
 from dostavka.integrations.django.compat import state_of
 from dostavka.integrations.django.database import DjangoDatabase
-from dostavka.integrations.django.transactions import in_atomic, ledger_of
+from dostavka.integrations.django.transactions import forbid_commit, in_atomic, ledger_of
 from dostavka.publishing.drafts import current_headers, with_propagated
 from dostavka.publishing.recording import Recorded, drafted, named_service, service_for
 
@@ -87,14 +87,20 @@ def write_after_delete(instance: Any, alias: str) -> None:
 
 def write(instance: Any, alias: str) -> None:
     """Call after the row is written: its lock makes the messages' numbers follow commit order."""
-    if due := [one for one in _held(instance) if not one.written]:
-        with transaction.mark_for_rollback_on_error(alias):
-            service = _service_of(type(instance), alias)
-            for one in due:
-                one.follow(connections[alias])
-            service.database.write(alias, drafted(service, due).write, service.full_name, service.wake_relay)
+    due = [one for one in _held(instance) if not one.written]
+    if not due:
+        return
+    connection = connections[alias]
+    try:
+        service = _service_of(type(instance), alias)
         for one in due:
-            one.written = True
+            one.follow(connection)
+        service.database.write(alias, drafted(service, due).write, service.full_name, service.wake_relay)
+    except Exception as error:
+        forbid_commit(connection, error)
+        raise
+    for one in due:
+        one.written = True
 
 
 def _service_of(model: type, alias: str) -> Declaration:

@@ -1,7 +1,10 @@
 """What Django does not tell: whether a transaction is the application's own, and what became of it."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
+
+from django.db import transaction
 
 from dostavka.integrations.django import compat
 
@@ -13,6 +16,15 @@ def in_atomic(connection: Any) -> bool:
 
 def in_test_case(connection: Any) -> bool:
     return bool(connection.atomic_blocks) and compat.is_from_test_case(connection.atomic_blocks[0])
+
+
+def forbid_commit(connection: Any, error: Exception) -> None:
+    """As after a failed save: if the caller hides the error, its change cannot commit without its message.
+
+    Entering Django's context manager around every write would cost more than the rest of our checks.
+    """
+    with contextlib.suppress(Exception), transaction.mark_for_rollback_on_error(connection.alias):
+        raise error
 
 
 class Ledger:

@@ -35,6 +35,8 @@ def watch(state: recorded.State) -> None:
 def records_on_insert(state: recorded.State) -> bool:
     """Whether a listener records when a flush inserts an entity of this class."""
     events = state.mapper.dispatch
+    if not (events.before_insert or events.after_insert):
+        return False
     listeners = [*events.before_insert, *events.after_insert]
     return any(calls_record(listener, state.class_) for listener in listeners)
 

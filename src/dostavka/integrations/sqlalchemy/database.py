@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, lru_cache, partial
 from typing import Any, TypeVar
 from weakref import WeakSet
 
@@ -32,7 +32,10 @@ from dostavka.store.sql import Sql
 
 T = TypeVar("T")
 
+_BLOCKING = Session, Connection
 _CURSOR = "dostavka.cursor"
+_PLAIN_CONNECTIONS = ("psycopg", "sqlalchemy.dialects.postgresql.asyncpg")
+"""The modules of the DB-API connections whose cursors can be kept."""
 _ENGINES: "WeakSet[Engine]" = WeakSet()
 _INHERITED: list[object] = []
 
@@ -46,23 +49,32 @@ class ConnectionSql(Sql):
 
     def _execute(self, text: str, arguments: tuple[Any, ...]) -> Any:
         connection = self._connection
-        pooled: Any = connection.connection
-        direct = type(pooled.dbapi_connection).__module__ == "psycopg" and not isinstance(
-            connection, GuardedConnection
-        )
-        if compat.is_watched(connection) or not direct or not connection.in_transaction():
+        if not _can_use_kept_cursor(connection):
             return connection.exec_driver_sql(text, arguments)
         # With nobody listening, a kept cursor saves as much as checking and encoding the message costs.
-        cursor = pooled.info.get(_CURSOR)
-        if cursor is None or cursor.connection is not pooled.dbapi_connection:
-            cursor = pooled.info[_CURSOR] = pooled.cursor()
+        pooled: Any = connection.connection
+        made_by, cursor = pooled.info.get(_CURSOR, (None, None))
+        if made_by is not pooled.dbapi_connection:
+            cursor = pooled.cursor()
+            pooled.info[_CURSOR] = pooled.dbapi_connection, cursor
         try:
-            return cursor.execute(text, arguments)
+            cursor.execute(text, arguments)
         except BaseException as error:
             compat.raise_as_own(connection, error, text, arguments)
+        return cursor
 
     def _execute_many(self, text: str, rows: list[tuple[Any, ...]]) -> None:
         self._connection.exec_driver_sql(text, rows)
+
+
+def _can_use_kept_cursor(connection: Connection) -> bool:
+    """Tracers wrap the driver's connection in a class of their own, and must see each statement's cursor."""
+    return (
+        type(connection.connection.dbapi_connection).__module__ in _PLAIN_CONNECTIONS
+        and not isinstance(connection, GuardedConnection)
+        and not compat.is_watched(connection)
+        and connection.in_transaction()
+    )
 
 
 class EngineDatabase:
@@ -71,7 +83,7 @@ class EngineDatabase:
         self.engine = engine
         self.factory = factory or sessionmaker(engine, class_=DefaultSession, expire_on_commit=False)
         self.dialect = dialect_for(engine.dialect.name, schema)
-        self._known: WeakSet[Engine] = WeakSet([engine])
+        self._known: WeakSet[Engine] = WeakSet()
         _instrument(engine)
         _ENGINES.add(engine)
 
@@ -114,22 +126,28 @@ class EngineDatabase:
     def write(
         self, session: Any, work: Callable[[Sql], T], service: str, committed: Callable[[], None] | None
     ) -> Any:
-        if not isinstance(session, Session | Connection):
-            packages = {kind.__module__.partition(".")[0] for kind in type(session).__mro__}
-            if "psycopg" in packages and hasattr(session, "lock"):
-                from dostavka.integrations import psycopg
-
-                return psycopg.write(session, self.engine.url, self.dialect, work, service, committed)
-            if "sqlalchemy" in packages and inspect.iscoroutinefunction(getattr(session, "commit", None)):
-                from dostavka.integrations.asyncio import awaiting
-
-                return awaiting.write(session, lambda twin: self.write(twin, work, service, committed))
         if isinstance(session, scoped_session):
             session = session()
-        if not isinstance(session, Session | Connection):
-            raise TransactionError(
-                f"a message is written in an open transaction; pass its Session or Connection, not {type(session).__name__}"
-            )
+        if isinstance(session, _BLOCKING):
+            return self._flush_and_write(work, service, committed, session)
+        kind: type = type(session)
+        if write_later := _async_writer(kind):
+            return write_later(session, partial(self._flush_and_write, work, service, committed))
+        if _is_from(kind, "psycopg") and hasattr(session, "lock"):
+            from dostavka.integrations import psycopg
+
+            return psycopg.write(session, self.engine.url, self.dialect, work, service, committed)
+        raise TransactionError(
+            f"a message is written in an open transaction; pass its Session or Connection, not {kind.__name__}"
+        )
+
+    def _flush_and_write(
+        self,
+        work: Callable[[Sql], T],
+        service: str,
+        committed: Callable[[], None] | None,
+        session: Session | Connection,
+    ) -> T:
         # The entity's row is locked before the message takes its number, so numbers follow commit order.
         if isinstance(session, Session) and not compat.is_flushing(session):
             recorded.flush(session)
@@ -147,7 +165,7 @@ class EngineDatabase:
     ) -> T:
         """As `write`, with no flush. `holder` is what the application commits."""
         sql = ConnectionSql(connection, self.dialect)
-        if connection.engine not in self._known:
+        if not self._knows(connection.engine):
             self._admit(connection, sql, service)
         handler = transaction_of(connection)
         if handler is None and _commits_alone(connection, self.dialect):
@@ -180,10 +198,13 @@ class EngineDatabase:
     def is_on(self, engine: Engine) -> bool:
         """Whether an engine is known, by its URL or from before, to reach this database."""
         return (
-            engine in self._known
+            self._knows(engine)
             or engine.pool is self.engine.pool
             or _address(engine) == _address(self.engine)
         )
+
+    def _knows(self, engine: Engine) -> bool:
+        return engine is self.engine or engine in self._known
 
     def _admit(self, connection: Connection, sql: Sql, service: str) -> None:
         # Another address may still be this database, as through a pooler. Then the service is registered there.
@@ -197,6 +218,20 @@ class EngineDatabase:
         check_driver(engine.dialect.name, engine.dialect.driver)
         _instrument(engine)
         self._known.add(engine)
+
+
+def _is_from(kind: type, package: str) -> bool:
+    return any(base.__module__.partition(".")[0] == package for base in kind.__mro__)
+
+
+@lru_cache(100)
+def _async_writer(kind: type) -> Callable[..., Any] | None:
+    """How to write in one of SQLAlchemy's async classes. They are not imported, since that needs greenlet."""
+    if not (_is_from(kind, "sqlalchemy") and inspect.iscoroutinefunction(getattr(kind, "commit", None))):
+        return None
+    from dostavka.integrations.asyncio import awaiting
+
+    return awaiting.write
 
 
 def _address(engine: Engine) -> tuple[object, ...]:

@@ -15,7 +15,7 @@ from dostavka.errors import ConfigurationError
 from dostavka.integrations.sqlalchemy import bulk, compat, recorded
 from dostavka.integrations.sqlalchemy.database import EngineDatabase
 from dostavka.integrations.sqlalchemy.engines import place
-from dostavka.integrations.sqlalchemy.recorded import LEDGERS, Ledger, State
+from dostavka.integrations.sqlalchemy.recorded import State, ledger_of
 from dostavka.integrations.sqlalchemy.transaction import transaction_of
 from dostavka.publishing.recording import Recorded, drafted, named_service, service_for
 
@@ -70,9 +70,8 @@ def _hold(state: State, messages: list[Recorded]) -> None:
     session = state.session
     if session is None:
         return
-    if session not in LEDGERS:
-        LEDGERS[session] = Ledger(_write)
-    LEDGERS[session].add(session, state, messages)
+    ledger = ledger_of(session) or recorded.open_ledger(session, _write)
+    ledger.add(session, state, messages)
     if not compat.is_flushing(session):
         flag_dirty(state.obj())  # also begins the transaction, whose rollback must take the messages
 
@@ -114,7 +113,7 @@ def _stay_dirty(state: State, attributes: object) -> None:
     """Expiry forgets that an entity has changes, and the next flush would then pass its messages by."""
     session = state.session
     # A commit or rollback also expires entities, and has made the session inactive by then.
-    if session is not None and session.is_active and session in LEDGERS and state.obj() is not None:
+    if session is not None and session.is_active and ledger_of(session) and state.obj() is not None:
         _hold(state, recorded.unwritten(state))
 
 
@@ -161,27 +160,27 @@ def _after_attach(session: Session, entity: object) -> None:
 
 
 def _after_flush(session: Session, context: object) -> None:
-    if ledger := LEDGERS.get(session):
+    if ledger := ledger_of(session):
         ledger.write(session)
 
 
 def _before_commit(session: Session) -> None:
-    if (ledger := LEDGERS.get(session)) and ledger.has_waiting and not compat.is_flushing(session):
+    if (ledger := ledger_of(session)) and ledger.has_waiting and not compat.is_flushing(session):
         recorded.flush(session)
 
 
 def _after_commit(session: Session) -> None:
-    if (ledger := LEDGERS.get(session)) and not session.in_nested_transaction():
+    if (ledger := ledger_of(session)) and not session.in_nested_transaction():
         ledger.commit()
 
 
 def _after_soft_rollback(session: Session, transaction: SessionTransaction) -> None:
-    if ledger := LEDGERS.get(session):
+    if ledger := ledger_of(session):
         ledger.roll_back(session, transaction)
 
 
 def _after_transaction_end(session: Session, transaction: SessionTransaction) -> None:
-    ledger = LEDGERS.get(session)
+    ledger = ledger_of(session)
     if ledger is None:
         return
     if transaction.parent is None:

@@ -20,6 +20,8 @@ _Savepoint = ref[SessionTransaction]
 
 # The key in `InstanceState.info`. Not an attribute of the entity, which expiry empties and pydantic guards.
 _MESSAGES = "dostavka.recorded"
+# An attribute of the session. Its `info` belongs to the application, which may copy or clear it.
+_LEDGER = "dostavka_ledger"
 
 
 def unwritten(state: State) -> list[Recorded]:
@@ -132,8 +134,14 @@ class Ledger:
         self._committed = False
 
 
-LEDGERS: WeakKeyDictionary[Session, Ledger] = WeakKeyDictionary()
-"""Only sessions that have met a recorded message have one."""
+def ledger_of(session: Session) -> Ledger | None:
+    """Only sessions that have met a recorded message have one."""
+    return getattr(session, _LEDGER, None)
+
+
+def open_ledger(session: Session, writer: Writer) -> Ledger:
+    setattr(session, _LEDGER, ledger := Ledger(writer))
+    return ledger
 
 
 def flush(session: Session) -> None:
@@ -142,7 +150,7 @@ def flush(session: Session) -> None:
     A refresh makes an entity unchanged again, and a flush that finds no change fires no event.
     """
     session.flush()
-    if ledger := LEDGERS.get(session):
+    if ledger := ledger_of(session):
         ledger.write(session)
 
 
