@@ -13,9 +13,10 @@ import click
 from dostavka.cli.common import load, say
 from dostavka.contracts.times import parse_time
 from dostavka.errors import ConfigurationError
-from dostavka.processors import Pipe, Processor, Stream
+from dostavka.processors import Output, Pipe, Processor, Stream
 
 _DECODER, _ENCODER = json.JSONDecoder(), json.JSONEncoder(check_circular=False)
+_RESULTS_AT_ONCE = 200
 
 
 @click.command()
@@ -33,51 +34,84 @@ def pipe(reference: str, file: IO[bytes], until: str | None) -> None:
     if not isinstance(processor, Processor):
         advice = "end its chain with .to(...)" if isinstance(processor, Stream) else "name a processor"
         raise ConfigurationError(f"{reference} is a {type(processor).__name__}; {advice}")
-    progress = Progress(file)
     outputs = Pipe(processor, file, until=None if until is None else parse_time(until, "--until"))
-    if sys.stderr.isatty():
-        outputs.on_line = progress.show
-    on_terminal = sys.stdout.isatty()
-    errors = 0
-    for output in outputs:
-        progress.clear(output.kind != "result" or on_terminal)
-        if output.kind == "result":
-            # Written again in ASCII, so that no character can drive a terminal.
-            sys.stdout.write(_ENCODER.encode(_DECODER.raw_decode(output.data)[0]) + "\n")
-            if progress.size is None:
-                sys.stdout.flush()  # the next line may be long in coming
-        else:
-            errors += output.kind == "error"
-            place = "at the end" if output.line is None else f"line {output.line}"
-            say(f"{place}: {'late: ' if output.kind == 'late' else ''}{output.data.rstrip()}", err=True)
-    sys.stdout.flush()
-    progress.clear(True)
+    progress = Progress(file)
+    printer = Printer(progress)
+
+    def catch_up() -> None:
+        printer.flush()  # the next line may be long in coming
+        progress.show(outputs.lines, outputs.bytes)
+
+    outputs.on_block = catch_up
+    try:
+        for output in outputs:
+            printer.print(output)
+    finally:
+        printer.flush()
+    progress.clear()
     if outputs.others and not outputs.handled:
         say(f"No line is of a type that {processor.name} reads ({outputs.others} are of others).", err=True)
     if outputs.unfired:
         say(f"Timers not yet due at the last event: {outputs.unfired}. --until TIME fires them.", err=True)
-    if errors:
-        raise click.ClickException(f"{errors} failed, as listed above; the other lines were processed")
+    if printer.errors:
+        raise click.ClickException(f"{printer.errors} failed, as listed above; the other lines were processed")
 
 
 class Progress:
     """One line on standard error, for when that is a terminal."""
 
     def __init__(self, file: IO[bytes]) -> None:
-        self.size: int | None = None
+        self._size: int | None = None
         with suppress(OSError):
             status = os.fstat(file.fileno())
-            self.size = status.st_size if stat.S_ISREG(status.st_mode) else None
+            self._size = status.st_size if stat.S_ISREG(status.st_mode) else None
         self._next = time.monotonic() + 0.2
         self._shown = False
+        self._has_terminal = sys.stderr.isatty()
 
     def show(self, lines: int, read: int) -> None:
-        if time.monotonic() >= self._next:
+        if self._has_terminal and time.monotonic() >= self._next:
             self._next, self._shown = time.monotonic() + 0.2, True
-            share = f" ({read / self.size:.0%})" if self.size else ""
+            share = f" ({read / self._size:.0%})" if self._size else ""
             click.echo(f"\r{lines:,} lines{share}\x1b[K", err=True, nl=False)
 
-    def clear(self, needed: bool) -> None:
-        if self._shown and needed:
+    def clear(self) -> None:
+        if self._shown:
             self._shown = False
             click.echo("\r\x1b[K", err=True, nl=False)
+
+
+class Printer:
+    """Prints results to standard output and the rest to standard error, in the order in which they came.
+
+    Unless a person is watching, results are gathered and written together.
+    """
+
+    def __init__(self, progress: Progress) -> None:
+        self.errors = 0
+        self._progress = progress
+        self._on_terminal = sys.stdout.isatty()
+        self._results: list[str] = []
+
+    def print(self, output: Output) -> None:
+        if output.kind == "result":
+            self._results.append(output.data)
+            if self._on_terminal or len(self._results) >= _RESULTS_AT_ONCE:
+                self.flush()
+            return
+        self.flush()
+        self._progress.clear()
+        self.errors += output.kind == "error"
+        place = "at the end" if output.line is None else f"line {output.line}"
+        say(f"{place}: {'late: ' if output.kind == 'late' else ''}{output.data.rstrip()}", err=True)
+
+    def flush(self) -> None:
+        results, self._results = self._results, []
+        if not results:
+            return
+        if self._on_terminal:
+            self._progress.clear()
+        # Written again in ASCII, so that no character can drive a terminal.
+        lines = [_ENCODER.encode(_DECODER.raw_decode(result)[0]) for result in results]
+        sys.stdout.write("\n".join(lines) + "\n")
+        sys.stdout.flush()

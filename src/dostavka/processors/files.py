@@ -5,13 +5,11 @@ from contextlib import closing
 from datetime import datetime
 from typing import IO, Any, Literal, NamedTuple
 
-from dostavka.contracts import Decoded, Envelope, Message, Reader, Upcaster, encode, foreign, spec_of
+from dostavka.contracts import Decoded, Message, Reader, Upcaster, encode, spec_of
 from dostavka.contracts.keys import new_id
-from dostavka.contracts.layout import pick
-from dostavka.contracts.times import parse_time
-from dostavka.contracts.validation import BOM, parse
-from dostavka.errors import ConfigurationError, ContractError, DostavkaError, MessageTooLarge, Reject, summary
+from dostavka.errors import ConfigurationError, DostavkaError, Reject, summary
 from dostavka.processors.key_state import KeyState, StatefulStep
+from dostavka.processors.lines import Lines
 from dostavka.processors.plan import Plan
 from dostavka.processors.processor import Processor
 from dostavka.processors.run import Forwarded, Run
@@ -22,8 +20,6 @@ from dostavka.processors.triggers import Trigger, idempotency_key
 from dostavka.processors.windows import Windowing
 from dostavka.store.processors import Stored
 from dostavka.store.scratch import Scratch
-
-_CHUNK = 1 << 16
 
 
 class Output(NamedTuple):
@@ -140,15 +136,15 @@ class Pipe:
         service = processor.service
         upcasters: Sequence[Upcaster] = service.upcasters if service else ()
         self._plan = plan = processor.plan
-        self._file = file
         self._reader = Reader(plan.contracts, upcasters, service.max_size if service else 1 << 20)
         # Only timers and expiry go by the file's latest time. Every window closes at the end.
         has_timers = any(stage.timed and isinstance(stage.stateful, Stateful) for stage in plan.stages)
         uses_stated_time = has_timers and not plan.time
-        self._envelopes = {spec.envelope for spec in self._reader.specs if uses_stated_time}
+        timed_envelopes = {spec.envelope for spec in self._reader.specs if uses_stated_time}
+        self._lines = Lines(file, self._reader, timed_envelopes)
         self._latest = -FOR_EVER if until is None else time_in_microseconds("until=", until)
-        self.on_line: Callable[[int, int], None] = lambda lines, read: None
-        """Told how many lines and bytes have been read."""
+        self.on_block: Callable[[], None] = lambda: None
+        """Called when all that has been read is done. The next read may have to wait."""
         self.lines = 0
         self.bytes = 0
         self.handled = 0
@@ -156,61 +152,34 @@ class Pipe:
         self.unfired = 0
 
     def __iter__(self) -> Iterator[Output]:
+        lines = self._lines
         with closing(Scratch()) as scratch:
-            limit = self._reader.max_size
-            too_long = limit + len(BOM) + 3
-            while raw := self._file.readline(too_long):
-                self.lines += 1
-                self.bytes += len(raw)
-                self.on_line(self.lines, self.bytes)
-                if len(raw) == too_long:
-                    problem = MessageTooLarge(f"it is over {limit} bytes long; put one message on each line")
-                    yield Output("error", self.lines, summary(problem))
-                    while not raw.endswith(b"\n") and (raw := self._file.readline(_CHUNK)):
-                        self.bytes += len(raw)
-                elif body := raw.removeprefix(BOM).strip():
-                    members = self._reader.split(body, {})
-                    yield from (
-                        self._message(scratch, body) if members is None else self._batch(scratch, members)
-                    )
+            for entries in lines:
+                self.lines, self.bytes, self.others = lines.count, lines.size, lines.others
+                for line, place, decoded in entries:
+                    if isinstance(decoded, Exception):
+                        yield _failure(line, place, decoded)
+                    else:
+                        yield from self._handle(scratch, line, place, decoded)
+                self.on_block()
+            if lines.latest_other is not None:
+                self._latest = max(self._latest, time_in_microseconds("a message's time", lines.latest_other))
             for index, stage in enumerate(self._plan.stages):
                 while stage.timed and (keys := scratch.take_due(index, 500)):
                     for key in keys:
                         yield from self._finish(scratch, index, key)
 
-    def _batch(self, scratch: Scratch, members: Sequence[tuple[bytes, object]]) -> Iterator[Output]:
-        """Run a line that is a batch of CloudEvents. One that an envelope skips has no members."""
-        if not members:
-            self.others += 1
-        for number, (body, _) in enumerate(members, 1):
-            yield from self._message(scratch, body, f"event {number}: ")
-
-    def _message(self, scratch: Scratch, body: bytes, place: str = "") -> list[Output]:
+    def _handle(self, scratch: Scratch, line: int, place: str, decoded: Decoded) -> list[Output]:
         """Run one message. `place` says, in an error, where in its line it is."""
-        try:
-            document = _document(body)
-            decoded = self._reader.decode_line(document, body)
-            if decoded is not None:
-                return self._handle(scratch, decoded)
-            # A broker would not have delivered it. Still, it shows how far the file's time goes.
-            self.others += 1
-            for envelope in self._envelopes:
-                if stated := _stated_time(envelope, document):
-                    self._latest = max(self._latest, time_in_microseconds("", stated))
-            return []
-        except Exception as error:
-            return [_failure(self.lines, place, error)]
-
-    def _handle(self, scratch: Scratch, decoded: Decoded) -> list[Output]:
         if not scratch.mark_seen(decoded.source, decoded.id):
             return []
-        run = _Line(self._plan, scratch, self.lines, self._reader.max_size)
+        run = _Line(self._plan, scratch, line, self._reader.max_size)
         try:
             time = run.take_line(decoded)
             run.save()
-        except Exception:
+        except Exception as error:
             scratch.unmark_seen(decoded.source, decoded.id)  # a corrected copy may follow
-            raise
+            return [_failure(line, place, error)]
         self.handled += 1
         if time is not None and time > self._latest:
             self._latest = time
@@ -236,20 +205,3 @@ def _failure(line: int | None, place: str, error: Exception) -> Output:
     return Output(
         "error", line, place + summary(DostavkaError(error) if isinstance(error, Reject) else error)
     )
-
-
-def _stated_time(envelope: Envelope | None, document: Any) -> datetime | None:
-    try:
-        if envelope is None:
-            return parse_time(pick(document, ("time",)), "time")
-        return foreign.time_of(envelope, foreign.Received(document, {}, {}))
-    except ContractError:
-        return None
-
-
-def _document(line: bytes) -> Any:
-    try:
-        return parse(line, "it")
-    except ContractError as error:
-        cause = str(error).replace("at line 1 column", "at column")
-        raise ContractError(cause if ";" in cause else f"{cause}; put one JSON object on each line") from None
