@@ -20,10 +20,11 @@ def path_of(place: str) -> Path:
 
 def pick(document: Any, path: Path, default: Any = None) -> Any:
     """The value at a path in parsed JSON, or `default` if there is none."""
-    for name in path:
-        if not isinstance(document, dict) or name not in document:
-            return default
-        document = document[name]
+    try:
+        for name in path:
+            document = document[name]
+    except (KeyError, TypeError):  # a name is missing, or what should hold it is no object
+        return default
     return document
 
 

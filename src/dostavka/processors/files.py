@@ -69,12 +69,12 @@ class _Line(Run):
     def command_id(self) -> str | None:
         return self._decoded.causation_id if self._decoded and self._decoded.reply_to else None
 
-    def load_rows(self, stage: int, keys: list[str]) -> dict[str, Stored]:
-        return {key: self._scratch.load(stage, key) for key in keys}
+    def load_row(self, stage: int, key: str) -> Stored:
+        return self._scratch.load(stage, key)
 
-    def save_rows(self, stage: int, changes: dict[str, Stored]) -> None:
-        for key in sorted(changes):
-            self._scratch.save(stage, key, changes[key])
+    def save(self) -> None:
+        for stage, key, stored in self.close_keys():
+            self._scratch.save(stage, key, stored)
 
     def message_trigger(self) -> Trigger:
         if self._decoded is None:  # a window has closed after the last line

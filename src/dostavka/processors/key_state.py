@@ -139,10 +139,11 @@ class StatefulStep(ABC):
 
     def load(self, key: str, stage: int, stored: Stored) -> KeyState:
         """A key's state from its row, which is `NOTHING` for a new key."""
+        if stored is NOTHING:
+            return KeyState(key, stage)
         pending = from_json(stored.pending) if stored.pending else {}
         key_state = KeyState(key, stage, **pending)
-        if stored is not NOTHING:
-            self._restore(key_state, stored.state)
+        self._restore(key_state, stored.state)
         return key_state
 
     def dump(self, key_state: KeyState) -> Stored:
@@ -150,13 +151,16 @@ class StatefulStep(ABC):
         state, pending = self._store(key_state)
         if key_state.waiting:
             pending["waiting"] = key_state.waiting
-        if pending and key_state.marks:
+        if not pending:
+            return NOTHING if state is None else Stored(state)
+        if key_state.marks:
             pending["marks"] = key_state.marks
-        if pending and key_state.headers:
+        if key_state.headers:
             pending["headers"] = key_state.headers
-        if pending and key_state.newest is not None:
-            pending |= {"newest": key_state.newest, "anchor": key_state.anchor}
-        return Stored(state, to_json(pending).decode() if pending else None, self._wake_at(key_state))
+        if key_state.newest is not None:
+            pending["newest"] = key_state.newest
+            pending["anchor"] = key_state.anchor
+        return Stored(state, to_json(pending).decode(), self._wake_at(key_state))
 
     def _wake_at(self, key_state: KeyState) -> int | None:
         """The first reading of the idle clock at which the key's time could reach what is pending."""
@@ -168,13 +172,12 @@ class StatefulStep(ABC):
             return None
         due += self.grace
         # The key's time can get there from any of its marks, once that is trusted, or from its newest event.
-        readings = [
-            since + max(self._trust_after, min(due - time, _LONGEST_SLEEP))
-            for _, since, time in key_state.marks
-        ]
+        readings = []
+        for _, since, time in key_state.marks:
+            readings.append(since + max(self._trust_after, min(due - time, _LONGEST_SLEEP)))
         if key_state.newest is not None:
             readings.append(key_state.anchor + max(0, due - key_state.newest))
-        return min(readings, default=None)
+        return min(readings) if readings else None
 
 
 def stored_headers(stored: Stored) -> dict[str, str]:

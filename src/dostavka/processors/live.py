@@ -34,6 +34,8 @@ class Batch(Run):
         self.shared_headers = ctx.propagated_headers
         self._ctx = ctx
         """That of the message at hand."""
+        self._rows: defaultdict[int, dict[str, processors.Stored]] = defaultdict(dict)
+        """Those that have been read, by stage and key."""
         self._results: defaultdict[Sink[Any], list[tuple[Any, HandlerContext]]] = defaultdict(list)
         self._messages: list[Row] = []
         self._forwards: list[Row] = []
@@ -41,11 +43,21 @@ class Batch(Run):
         self._settled: int | None = None if plan.reorders else 0
         self._has_lent_session = False
 
-    def load_rows(self, stage: int, keys: list[str]) -> dict[str, processors.Stored]:
-        return processors.load(self._sql, self._subscription, stage, keys)
+    def load_row(self, stage: int, key: str) -> processors.Stored:
+        if key not in self._rows[stage]:
+            self._load_rows(stage, [key])
+        return self._rows[stage][key]
 
-    def save_rows(self, stage: int, changes: dict[str, processors.Stored]) -> None:
-        processors.save(self._sql, self._subscription, stage, changes)
+    def _load_rows(self, stage: int, keys: list[str]) -> None:
+        found = processors.load(self._sql, self._subscription, stage, keys)
+        self._rows[stage] |= {key: found.get(key, processors.NOTHING) for key in keys}
+
+    def _save_rows(self) -> None:
+        changes: defaultdict[int, dict[str, processors.Stored]] = defaultdict(dict)
+        for stage, key, stored in self.close_keys():
+            changes[stage][key] = stored
+        for stage, rows in changes.items():
+            processors.save(self._sql, self._subscription, stage, rows)
 
     def handle(self, contexts: Sequence[HandlerContext]) -> None:
         self._load_keys(contexts)
@@ -57,10 +69,11 @@ class Batch(Run):
             else:
                 self.take(ctx.delivery.key, ctx.decoded, self._return_key())
         with self._own_rights():
-            self.save()
+            self._save_rows()
         self._flush()
 
     def _load_keys(self, contexts: Sequence[HandlerContext]) -> None:
+        """Read the rows of the messages' keys ahead, in one statement for each stage."""
         keys: defaultdict[int, set[str]] = defaultdict(set)
         for ctx in contexts:
             if isinstance(message := ctx.message, Internal):
@@ -70,7 +83,8 @@ class Batch(Run):
         for stage, wanted in keys.items():
             if not 0 <= stage < len(self.plan.stages):
                 raise steps_changed_error("a change of key")
-            self.load(stage, wanted)
+            if self.plan.stages[stage].stateful is not None:
+                self._load_rows(stage, list(wanted))
 
     def _return_key(self) -> ReturnKey | None:
         """Where the message belongs, if it answers one of this processor's own commands."""

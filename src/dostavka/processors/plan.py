@@ -29,7 +29,7 @@ class Stage:
     stateful: StatefulStep | None = None
     after: tuple[Step, ...] = ()
 
-    @property
+    @cached_property
     def timed(self) -> bool:
         """Whether the passing of time does anything in it."""
         return self.stateful is not None and self.stateful.timed

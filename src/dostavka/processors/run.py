@@ -1,11 +1,11 @@
 """Runs a processor's steps over some messages, for a subscription's batch and for a file's line alike.
 
-Each key is read once and written once. Nothing is written before `save`, so a run that fails leaves
-no trace.
+Each key is read once and written once. Nothing is written before `close_keys` has given the changes, so a run
+that fails leaves no trace.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,7 +16,7 @@ from dostavka.processors.plan import Plan, through
 from dostavka.processors.sinks import Sink
 from dostavka.processors.state import Stateful
 from dostavka.processors.triggers import Calls, Trigger, idempotency_key
-from dostavka.store.processors import NOTHING, Stored
+from dostavka.store.processors import Stored
 from dostavka.transports.answers import ReturnKey
 
 
@@ -32,6 +32,10 @@ class Forwarded(NamedTuple):
     command_id: str | None
 
 
+OpenKey = tuple[StatefulStep, KeyState, Emit]
+"""A stage's stateful step, one key's state in it, and the function that takes the key's results."""
+
+
 class Run(ABC):
     """One pass over some messages. A subclass says where results go, and how a value reaches a new key."""
 
@@ -45,7 +49,7 @@ class Run(ABC):
         """The propagated headers, which all of the run's messages share."""
         self._stored: dict[tuple[int, str], Stored] = {}
         """The rows as they were read, by stage and key."""
-        self._key_states: dict[tuple[int, str], KeyState] = {}
+        self._open_keys: dict[tuple[int, str], OpenKey] = {}
 
     @property
     @abstractmethod
@@ -95,35 +99,23 @@ class Run(ABC):
         """A value of this time has come from another key."""
 
     @abstractmethod
-    def load_rows(self, stage: int, keys: list[str]) -> dict[str, Stored]:
-        """What is stored for these keys. A new key may be left out."""
-
-    @abstractmethod
-    def save_rows(self, stage: int, changes: dict[str, Stored]) -> None:
-        """Store these keys' rows. `NOTHING` deletes one."""
+    def load_row(self, stage: int, key: str) -> Stored:
+        """What is stored for a key, which is `NOTHING` for a new one."""
 
     def trigger(self, call: int) -> Trigger:
         """That of the call with this number. Most steps never ask, so it is not made before."""
         first = self.calls.resumed or self.message_trigger()
         return first._replace(idempotency_key=idempotency_key(first.idempotency_key, call)) if call else first
 
-    def load(self, stage: int, keys: Iterable[str]) -> None:
-        """Read these keys' rows in one statement, ahead of their messages."""
-        if self.plan.stages[stage].stateful is not None and (wanted := list(keys)):
-            found = self.load_rows(stage, wanted)
-            for key in wanted:
-                self._stored[stage, key] = found.get(key, NOTHING)
-
-    def save(self) -> None:
-        """Write the keys that changed. All are encoded first, so one bad value writes none."""
-        changes: dict[int, dict[str, Stored]] = {}
-        for (index, key), key_state in self._key_states.items():
-            step = self.plan.stages[index].stateful
-            assert step is not None
-            if (stored := step.dump(key_state)) != self._stored[index, key]:
-                changes.setdefault(index, {})[key] = stored
-        for index in sorted(changes):
-            self.save_rows(index, changes[index])
+    def close_keys(self) -> list[tuple[int, str, Stored]]:
+        """The stage, key and new row of each key that has changed, in that order. `NOTHING` deletes a row."""
+        changes = []
+        for place, (step, key_state, _) in self._open_keys.items():
+            if (stored := step.dump(key_state)) != self._stored[place]:
+                changes.append((*place, stored))
+        changes.sort()
+        self._open_keys.clear()  # they refer back to this run, which only the garbage collector could then free
+        return changes
 
     def take(self, key: str | None, decoded: Decoded, return_key: ReturnKey | None = None) -> int | None:
         """Run one of the source's messages, and return its event time.
@@ -189,7 +181,7 @@ class Run(ABC):
     def advance_to(self, index: int, key: str, time: int) -> None:
         """No event before this time is expected any more."""
         step, key_state, emit = self.open_key(index, key)
-        if due_values := [entry for entry in key_state.waiting if entry[0] < time]:
+        if key_state.waiting and (due_values := [entry for entry in key_state.waiting if entry[0] < time]):
             key_state.waiting = [entry for entry in key_state.waiting if entry[0] >= time]
             # By time, then by original key: an order that no interleaving of keys can change.
             for at, _, kind, text, *trigger in sorted(due_values, key=lambda entry: entry[:2]):
@@ -203,16 +195,17 @@ class Run(ABC):
         assert codec is not None
         self.feed(index, key, codec.unpack(kind, text), time)
 
-    def open_key(self, index: int, key: str) -> tuple[StatefulStep, KeyState, Emit]:
-        """A stage's stateful step, this key's state in it, and the function that takes its results."""
-        step = self.plan.stages[index].stateful
-        assert step is not None
-        if (key_state := self._key_states.get((index, key))) is None:
-            if (index, key) not in self._stored:
-                self.load(index, [key])
-            key_state = self._key_states[index, key] = step.load(key, index, self._stored[index, key])
+    def open_key(self, index: int, key: str) -> OpenKey:
+        """A key of the stage of this index. Its row is read the first time."""
+        place = index, key
+        if (opened := self._open_keys.get(place)) is None:
+            step = self.plan.stages[index].stateful
+            assert step is not None
+            stored = self._stored[place] = self.load_row(index, key)
+            key_state = step.load(key, index, stored)
             key_state.headers |= self.shared_headers
-        return step, key_state, partial(self._emit, index, key)
+            opened = self._open_keys[place] = step, key_state, partial(self._emit, index, key)
+        return opened
 
     def _emit(self, index: int, origin: str | None, value: Any, time: int | None) -> None:
         """Run a result through the rest of its stage, and on to the next key or to the sinks."""

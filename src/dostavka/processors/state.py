@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from datetime import datetime
+from types import GeneratorType
 from typing import Any, Generic, TypeVar
 
 from pydantic import BaseModel
@@ -233,9 +234,8 @@ class Stateful(StatefulStep):
         *,
         firing: bool,
     ) -> None:
-        keyed: Keyed[Any] = Keyed(
-            key_state, time, effects, has_timers=firing or self.emits_on_time, firing=firing
-        )
+        has_timers = firing or self.emits_on_time
+        keyed: Keyed[Any] = Keyed(key_state, time, effects, has_timers, firing)
         if (results := function(argument, keyed)) is not None:
             for result in as_results(function, results):
                 emit(result, time)
@@ -247,9 +247,11 @@ class Stateful(StatefulStep):
 
     def next_due(self, key_state: KeyState) -> int | None:
         """The time of the key's earliest timer or expiry, if it has any."""
-        if key_state.expires is None:
-            return min(key_state.timers.values(), default=None)
-        return min([key_state.expires, *key_state.timers.values()])
+        due = key_state.expires
+        for at in key_state.timers.values():
+            if due is None or at < due:
+                due = at
+        return due
 
     def _restore(self, key_state: KeyState, state: str | None) -> None:
         if key_state.windows or (key_state.timers and not self.emits_on_time):
@@ -261,7 +263,7 @@ class Stateful(StatefulStep):
     def _store(self, key_state: KeyState) -> tuple[str | None, dict[str, Any]]:
         pending: dict[str, Any] = {}
         if key_state.timers:
-            pending |= {"timers": key_state.timers, "triggers": key_state.triggers}
+            pending = {"timers": key_state.timers, "triggers": key_state.triggers}
         if key_state.expires is not None:
             pending["expires"] = key_state.expires
         return None if key_state.state is None else self.codec.dump(key_state.state), pending
@@ -272,9 +274,9 @@ def as_results(function: object, results: Iterable[Any]) -> Iterable[Any]:
 
     Models, mappings and text can be iterated too, and that would silently take one result apart.
     """
-    if type(results) is not list and (
-        isinstance(results, BaseModel | Mapping | str | bytes) or not isinstance(results, Iterable)
-    ):
+    if type(results) in (GeneratorType, list):
+        return results
+    if isinstance(results, BaseModel | Mapping | str | bytes) or not isinstance(results, Iterable):
         raise ConfigurationError(
             f"{getattr(function, '__name__', function)} returned one {type(results).__name__};"
             " yield its results, or return a list of them"

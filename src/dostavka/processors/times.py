@@ -27,11 +27,14 @@ def duration_in_microseconds(name: str, duration: Duration, least: float = 0) ->
 
 def time_in_microseconds(name: str, moment: datetime) -> int:
     """A user's datetime in microseconds since 1970. `name` is for the error."""
-    if not isinstance(moment, datetime) or moment.utcoffset() is None:
-        raise ConfigurationError(f"{name} must be a datetime with a time zone, such as datetime.now(UTC)")
-    return (moment - _EPOCH) // _MICROSECOND
+    if isinstance(moment, datetime):
+        try:
+            return (moment - _EPOCH) // _MICROSECOND
+        except TypeError:  # it has no time zone
+            pass
+    raise ConfigurationError(f"{name} must be a datetime with a time zone, such as datetime.now(UTC)")
 
 
 def as_datetime(time: int) -> datetime:
     """The datetime, in UTC, of microseconds since 1970."""
-    return _EPOCH + timedelta(microseconds=time)
+    return _EPOCH + time * _MICROSECOND

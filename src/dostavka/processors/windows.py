@@ -1,9 +1,10 @@
 """Windows on event time."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from datetime import UTC, datetime, tzinfo
 from functools import reduce
+from operator import itemgetter
 from typing import Any, Generic, TypeVar
 
 from dostavka.declarations.schedule import zone_named
@@ -17,6 +18,8 @@ from dostavka.processors.zones import local_windows
 A = TypeVar("A", covariant=True)
 
 MOST_OVERLAPS = 1000
+
+_end_of: Callable[[list[Any]], int] = itemgetter(1)
 
 
 @dataclass(frozen=True)
@@ -74,12 +77,12 @@ class Hopping:
                 " at least one window and not in too many"
             )
 
-    def holding(self, time: int) -> Iterator[tuple[int, int]]:
+    def holding(self, time: int) -> Iterable[tuple[int, int]]:
         """The start and end of each window that holds a time, newest first, in microseconds since 1970."""
         if self.zone is not None:
             return local_windows(self.zone, time, self.size, self.every)
         starts = range(time - time % self.every, time - self.size, -self.every)
-        return ((start, start + self.size) for start in starts)
+        return [(start, start + self.size) for start in starts]
 
 
 class Tumbling(Hopping):
@@ -199,7 +202,7 @@ class Windowing(StatefulStep):
 
     def next_due(self, key_state: KeyState) -> int | None:
         """When the key's earliest open window ends, if it has any."""
-        return min((window[1] for window in key_state.windows), default=None)
+        return min(map(_end_of, key_state.windows)) if key_state.windows else None
 
     def _restore(self, key_state: KeyState, state: str | None) -> None:
         if state is not None or key_state.timers:
