@@ -17,6 +17,7 @@ from dostavka.errors import ContractError, UnknownContract
 CONTENT_TYPE = "application/cloudevents+json"
 BATCH_CONTENT_TYPE = "application/cloudevents-batch+json"
 _PREFIXES = ("ce-", "cloudevents_", "cloudevents:")
+_DATA_NAME = b'"data":'
 _CHARSET = re.compile(r'charset="?([\w-]{1,40})', re.IGNORECASE)
 
 
@@ -99,6 +100,20 @@ def data_of(event: dict[str, Any]) -> Any:
         data = event.get("data")
         return {} if data is None else data
     return parse(_base64_data(event), "data_base64")
+
+
+def data_text(event: dict[str, Any], body: bytes) -> bytes | None:
+    """The part of a structured event's body that is its data, if that comes last, as it nearly always does.
+
+    It is only a guess, and cheap because it parses nothing. But it cannot be wrong and also be valid JSON: one
+    value that reaches from the name "data" to the closing brace is the event's own last member.
+    """
+    if next(reversed(event)) != "data" or event["data"] is None or "data_base64" in event:
+        return None
+    at = body.find(_DATA_NAME)
+    if at < 0 or body[at - 1] not in b", \t\n":  # after a backslash, the quote would be within another name
+        return None
+    return body[at + len(_DATA_NAME) : body.rindex(b"}")]
 
 
 def any_data_of(event: dict[str, Any]) -> Any:

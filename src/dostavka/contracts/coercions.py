@@ -17,7 +17,7 @@ from dostavka.contracts.message import Message
 
 # A step is a field, a tuple's position, None for every item, or a "before" validator.
 _Path = tuple[str | int | Callable[[Any], Any] | None, ...]
-_NUMBER = re.compile(r"[+-]?[\d.]+([eE][+-]?\d+)?")
+_NUMBER = re.compile(r"[+-]?[\d.]++([eE][+-]?\d+)?")
 _TIME, _CHOICE = "Input should be a date or timestamp, not a number", "Input should be an integer"
 _WRAPPERS = ("definitions", "model", "dataclass", "default", "nullable", "function-after")
 

@@ -13,6 +13,12 @@ from dostavka.errors import ContractError
 
 HEADER = "x-dostavka-"
 """Starts the names of the headers that our own writer sends beside any shape."""
+# Those that a reader looks for in every message.
+ID_HEADER = HEADER + "id"
+KEY_HEADER = HEADER + "key"
+VERSION_HEADER = HEADER + "version"
+CORRELATION_HEADER = HEADER + "correlation-id"
+CAUSATION_HEADER = HEADER + "causation-id"
 
 Finder = Callable[[Any, Mapping[str, Any]], Any]
 """Finds one part of a message, given its parsed JSON body and its AMQP properties."""

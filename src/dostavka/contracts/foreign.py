@@ -9,7 +9,7 @@ from typing import Any
 
 from dostavka.contracts.arrival import Identity, label
 from dostavka.contracts.cloudevents import version_of
-from dostavka.contracts.envelope import HEADER, Envelope, Finder
+from dostavka.contracts.envelope import CORRELATION_HEADER, HEADER, ID_HEADER, KEY_HEADER, VERSION_HEADER, Envelope, Finder
 from dostavka.contracts.keys import key_text, stored_key
 from dostavka.contracts.layout import path_of, pick
 from dostavka.contracts.message import Spec
@@ -57,7 +57,7 @@ def id_of(envelope: Envelope, received: Received) -> str | None:
     elif callable(envelope.id):
         value = _as_text(received.find("id", envelope.id))
     else:
-        value = label(received.properties.get("message_id")) or received.headers.get(HEADER + "id")
+        value = label(received.properties.get("message_id")) or received.headers.get(ID_HEADER)
     id = label(value)
     return id.lower() if id and envelope.id_format == "uuid" and _UUID.fullmatch(id) else id
 
@@ -79,9 +79,9 @@ def check_id(envelope: Envelope, id: str) -> None:
 def stated_types(envelope: Envelope, received: Received) -> list[str]:
     """What the envelope's type= finds. Some systems list a message's own type and then its base types."""
     found = None if envelope.type is None else received.find("type", envelope.type)
-    if isinstance(found, (list, tuple)):
-        return [type for one in found if (type := label(one))]
-    return [type] if (type := label(found)) else []
+    if type := label(found):
+        return [type]
+    return list(filter(None, map(label, found))) if isinstance(found, (list, tuple)) else []
 
 
 def time_of(envelope: Envelope | None, received: Received) -> datetime | None:
@@ -117,7 +117,7 @@ def data_of(spec: Spec, received: Received) -> dict[str, Any]:
 
 
 def _correlation(properties: Mapping[str, Any], headers: Mapping[str, Any]) -> str | None:
-    return label(headers.get(HEADER + "correlation-id") or properties.get("correlation_id"))
+    return label(headers.get(CORRELATION_HEADER) or properties.get("correlation_id"))
 
 
 class RouteMatch:
@@ -162,6 +162,7 @@ class Shape:
         self.types: dict[str, dict[int, Route]] = {}
         for route in self._routes:
             self.types.setdefault(route.spec.type, {})[route.spec.version] = route
+        self._first_versions = {type: min(versions) for type, versions in self.types.items()}
 
     def takes(self, type: str) -> bool:
         return type in self.types or (bool(self.patterns) and first_matching(self.patterns, type) is not None)
@@ -175,10 +176,15 @@ class Shape:
         if len(stated) == 1:
             return stated
         if stated:
-            handled = [type for type in stated if type in self.types] or list(filter(self.takes, stated))
-            return (handled or stated)[:1]
-        if "type" in self._paths:
-            return []
+            return self._first_handled(stated)
+        return [] if "type" in self._paths else self._types_by_delivery(received, match)
+
+    def _first_handled(self, stated: list[str]) -> list[str]:
+        handled = [type for type in stated if type in self.types] or list(filter(self.takes, stated))
+        return (handled or stated)[:1]
+
+    def _types_by_delivery(self, received: Received, match: RouteMatch) -> list[str]:
+        """What the headers, the AMQP type and the route say of a message whose body states no type."""
         if ours := label(received.headers.get(HEADER + "type")):
             return [ours]
         amqp_type = label(received.properties.get("type"))
@@ -197,9 +203,9 @@ class Shape:
         if "version" in self._paths:
             value = pick(received.document, self._paths["version"])
             return value if isinstance(value, int) and not isinstance(value, bool) else None
-        if HEADER + "version" in received.headers:
-            return version_of(received.headers[HEADER + "version"])
-        return min(self.types.get(type, (1,)))  # a sender that states no version has never changed it
+        if VERSION_HEADER in received.headers:
+            return version_of(received.headers[VERSION_HEADER])
+        return self._first_versions.get(type, 1)  # a sender that states no version has never changed it
 
     def fit(self, received: Received, match: RouteMatch) -> tuple[int, ...]:
         """How well a delivery matches, for choosing among a subscription's envelopes. Greater is better."""
@@ -247,7 +253,7 @@ class Shape:
 
     def identity_of(self, id: str, type: str, received: Received) -> Identity:
         """The whole identity of a message that it has recognized."""
-        key = label(received.headers.get(HEADER + "key")) or self._key_of(type, received)
+        key = label(received.headers.get(KEY_HEADER)) or self._key_of(type, received)
         return Identity(
             self.envelope.source, id, type, key, _correlation(received.properties, received.headers)
         )

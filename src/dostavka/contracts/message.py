@@ -56,6 +56,7 @@ class Message(BaseModel):
         ser_json_bytes="base64",
         val_json_bytes="base64",
         hide_input_in_errors=True,
+        cache_strings="keys",  # as in `validation.parse`
     )
     __dostavka_spec__: ClassVar[Spec | None] = None
     __dostavka_keywords__: ClassVar[dict[str, Any]] = {}

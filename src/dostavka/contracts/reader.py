@@ -11,7 +11,7 @@ from pydantic_core import to_json
 from dostavka.contracts import cloudevents, foreign
 from dostavka.contracts.arrival import Decoded, Identity, label
 from dostavka.contracts.compression import decompressed
-from dostavka.contracts.envelope import HEADER, Envelope
+from dostavka.contracts.envelope import CAUSATION_HEADER, ID_HEADER, VERSION_HEADER, Envelope
 from dostavka.contracts.foreign import Received, RouteMatch, Shape
 from dostavka.contracts.keys import stored_key
 from dostavka.contracts.message import Message, Spec
@@ -59,6 +59,7 @@ class Reader:
                 self._events.setdefault(route.spec.type, {})[route.spec.version] = route
         self._shapes = [Shape(envelope, routes) for envelope, routes in enveloped.items()]
         self._skipping = [shape for shape in self._shapes if shape.envelope.skip is not None]
+        self._no_route = self._route_match({})
 
     def takes(self, type: str) -> bool:
         """Whether it has a contract or a pattern for some version of a type."""
@@ -90,9 +91,9 @@ class Reader:
     def _is_skipped(self, received: Received) -> bool:
         if not self._skipping or _is_cloudevent(received.document, received.headers):
             return False
-        if HEADER + "id" in received.headers:  # our own writer sends only messages
+        if ID_HEADER in received.headers:  # our own writer sends only messages
             return False
-        match = self._route_match(received)
+        match = self._route_match(received.properties)
         return any(
             shape.envelope.skip and shape.is_matched_by(match) and received.find("skip", shape.envelope.skip)
             for shape in self._skipping
@@ -152,7 +153,7 @@ class Reader:
             self._check_size(body)
             return self._decode_event(document, identity, body)
         received = Received(document, {}, {})
-        shape, id, type, types = self._recognize(received)
+        shape, id, type, types = self._recognize(received, self._no_route)
         if not self.takes(type):
             return None
         self._check_size(body)
@@ -171,9 +172,9 @@ class Reader:
         else:
             data = cloudevents.from_bytes(body, event["datacontenttype"])
         event = event | {"data": data}
-        return self._decode_event(event, self._identify_event(event, properties), body)
+        return self._decode_event(event, self._identify_event(event, properties), body, is_structured=False)
 
-    def _decode_event(self, event: dict[str, Any], identity: Identity, body: bytes) -> Decoded:
+    def _decode_event(self, event: dict[str, Any], identity: Identity, body: bytes, is_structured: bool = True) -> Decoded:
         cloudevents.check(event)
         version = cloudevents.version_of(event.get("schemaversion"))
         time, cause = event.get("time"), event.get("causationid")
@@ -181,7 +182,8 @@ class Reader:
             time = parse_time(time, "the CloudEvent's time")
         route = self._routes.get((identity.type, version or 0))
         if route is not None and route.spec.envelope is None:
-            message = _validated(route, cloudevents.data_of(event))
+            text = cloudevents.data_text(event, body) if is_structured else None
+            message = _validated(route, cloudevents.data_of(event), text)
         elif route := self._pattern_for(identity.type):
             data = cloudevents.any_data_of(event)
             message = _raw(route, identity, version, data, event.get("datacontenttype"), body)
@@ -202,8 +204,8 @@ class Reader:
         headers, content_type = received.headers, received.properties.get("content_type")
         if shape is None or not shape.takes(identity.type):
             # Our own writer's headers make a message in an unknown shape fit for a plain pattern.
-            version = cloudevents.version_of(headers.get(HEADER + "version"))
-            route = self._pattern_for(identity.type) if HEADER + "id" in headers else None
+            version = cloudevents.version_of(headers.get(VERSION_HEADER))
+            route = self._pattern_for(identity.type) if ID_HEADER in headers else None
             if route is None:
                 raise self._unknown(identity.type, version)
             time = foreign.time_of(None, received)
@@ -218,7 +220,7 @@ class Reader:
                 message = _raw(route, identity, version, data, content_type, body)
             else:
                 message = _validated(route, foreign.data_of(route.spec, received))
-        cause = headers.get(HEADER + "causation-id")
+        cause = headers.get(CAUSATION_HEADER)
         return _decoded(message, identity, version or 1, time, cause, headers, route.spec.envelope)
 
     def _route_in(self, shape: Shape, type: str, version: int | None) -> Route:
@@ -234,14 +236,14 @@ class Reader:
         """A type that has a contract never goes to a pattern, so an unknown version waits for its handler."""
         return None if type in self._exact_types else first_matching(self._patterns, type)
 
-    def _route_match(self, received: Received) -> RouteMatch:
-        return RouteMatch(received.properties, self._all_routes, self._namespace)
+    def _route_match(self, properties: Properties) -> RouteMatch:
+        return RouteMatch(properties, self._all_routes, self._namespace)
 
     def _identify_foreign(self, received: Received) -> tuple[Identity, Shape | None, list[str]]:
         """Also gives the shape, if it is known, and every type that the message could be."""
         stated = foreign.from_headers(received.properties, received.headers) if received.headers else None
         try:
-            shape, id, type, types = self._recognize(received)
+            shape, id, type, types = self._recognize(received, self._route_match(received.properties))
         except ContractError:
             if stated is None:
                 raise
@@ -250,7 +252,7 @@ class Reader:
                 return shape.identity_of(id, type, received), shape, types
         return stated, None, [stated.type]
 
-    def _recognize(self, received: Received) -> tuple[Shape, str, str, list[str]]:
+    def _recognize(self, received: Received, match: RouteMatch) -> tuple[Shape, str, str, list[str]]:
         """The shape that fits best, the message's id and type in it, and every type that the message could be."""
         if not self._shapes:
             if not isinstance(received.document, dict):
@@ -259,10 +261,16 @@ class Reader:
                 "the message is no CloudEvent (it has no specversion), so it has no id; "
                 "send a CloudEvent, or give its contract an Envelope"
             )
-        best, match = self._shapes, self._route_match(received)
-        if len(best) > 1:
-            fits = [shape.fit(received, match) for shape in best]
-            best = [shape for shape, fit in zip(best, fits, strict=True) if fit == max(fits)]
+        if len(self._shapes) > 1:
+            return self._recognize_among_several(received, match)
+        id, types = self._shapes[0].recognize(received, match)
+        return self._shapes[0], id, types[0], types
+
+    def _recognize_among_several(
+        self, received: Received, match: RouteMatch
+    ) -> tuple[Shape, str, str, list[str]]:
+        fits = [shape.fit(received, match) for shape in self._shapes]
+        best = [shape for shape, fit in zip(self._shapes, fits, strict=True) if fit == max(fits)]
         id, types = best[0].recognize(received, match)
         type = types[0]
         if len(best) > 1:
@@ -299,8 +307,8 @@ def _check_distinguishable(specs: Sequence[Spec]) -> None:
             )
 
 
-def _validated(route: Route, data: Any) -> Message:
-    message = validate(route.contract, route.spec, data)
+def _validated(route: Route, data: Any, text: bytes | None = None) -> Message:
+    message = validate(route.contract, route.spec, data, text)
     for upcaster in route.steps:
         message = upcaster.apply(message)
     return message
@@ -339,7 +347,7 @@ def _decoded(
 
 
 def _is_cloudevent(document: Any, headers: Mapping[str, Any]) -> bool:
-    return type(document) is dict and "specversion" in document and HEADER + "id" not in headers
+    return type(document) is dict and "specversion" in document and ID_HEADER not in headers
 
 
 def _parse_leniently(body: bytes) -> Any:

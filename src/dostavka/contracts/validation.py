@@ -37,7 +37,8 @@ _SPELT_AS_OTHER = {
 def parse(body: bytes, what: str = "the body") -> Any:
     """Parse JSON, with or without a byte order mark. `what` names the text in the `ContractError`."""
     try:
-        return from_json(body.removeprefix(BOM), allow_inf_nan=False)
+        # Values are mostly ids and times that never repeat, so caching them too would only cost time.
+        return from_json(body.removeprefix(BOM), allow_inf_nan=False, cache_strings="keys")
     except ValueError as error:
         cause = str(error)
     if not body.removeprefix(BOM).strip():
@@ -51,20 +52,27 @@ def parse(body: bytes, what: str = "the body") -> Any:
     raise ContractError(f"{what} is not valid JSON: {cause}")
 
 
-def validate(cls: type[Message], spec: Spec, data: Any) -> Message:
-    """Read parsed JSON under JSON's strict rules. Foreign timestamps in `data` are respelt in place."""
+def validate(cls: type[Message], spec: Spec, data: Any, text: bytes | None = None) -> Message:
+    """Read parsed JSON under JSON's strict rules. Foreign timestamps in `data` are respelt in place.
+
+    Pydantic applies those rules only to text. `text` is where `data` was probably parsed from, which saves
+    writing it again. If it is refused, `data` decides.
+    """
     extra = cls.model_config["extra"]
     strict = True
     while True:
         try:
             message: Message = cls.__pydantic_validator__.validate_json(
-                to_json(data), strict=strict, extra=extra
+                text or to_json(data), strict=strict, extra=extra
             )
             break
         except ValidationError as error:
             problems = error.errors(include_url=False, include_context=False)
         except Exception as error:
             raise ContractError(f"{spec}: its validator raised {describe(error, data)}") from None
+        if text:
+            text = None
+            continue
         # .NET, Java and Go spell times in ways that pydantic does not read. Respell them all, and try again.
         if sum(_respell_time(data, problem) for problem in problems):
             continue

@@ -67,7 +67,8 @@ class _Line(Run):
 
     @property
     def command_id(self) -> str | None:
-        return self._decoded.causation_id if self._decoded and self._decoded.reply_to else None
+        decoded = self._decoded
+        return decoded.causation_id if decoded and decoded.causation_id and decoded.reply_to else None
 
     def load_row(self, stage: int, key: str) -> Stored:
         return self._scratch.load(stage, key)

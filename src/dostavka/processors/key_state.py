@@ -141,7 +141,7 @@ class StatefulStep(ABC):
         """A key's state from its row, which is `NOTHING` for a new key."""
         if stored is NOTHING:
             return KeyState(key, stage)
-        pending = from_json(stored.pending) if stored.pending else {}
+        pending = from_json(stored.pending, cache_strings="keys") if stored.pending else {}
         key_state = KeyState(key, stage, **pending)
         self._restore(key_state, stored.state)
         return key_state

@@ -165,7 +165,7 @@ class Run(ABC):
         step, key_state, _ = self.open_key(index, key)
         self.note_forwarded_time(step, key_state, time)
         if step.needs_order:
-            key_state.waiting.append([time, origin, kind, text, self.trigger(self.calls.next())])
+            key_state.waiting.append([time, origin, kind, text, tuple(self.trigger(self.calls.next()))])
         else:
             self._unpack(index, key, time, kind, text)
         if key_state.newest is not None:

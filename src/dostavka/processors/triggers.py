@@ -32,10 +32,10 @@ class Trigger(NamedTuple):
     headers: Mapping[str, str] | None = None
     """The propagated headers. None if they are not known, as for a timer that release 0.1 has set."""
 
-    def for_timer(self, name: str) -> "Trigger":
-        """That of a timer which this call sets."""
+    def for_timer(self, name: str) -> tuple[Any, ...]:
+        """The fields of that of a timer which this call sets. A plain tuple is much quicker to write as JSON."""
         key = idempotency_key(self.idempotency_key, "timer", name)
-        return Trigger(key, None, self.correlation_id, self.headers)
+        return key, None, self.correlation_id, self.headers
 
 
 class Calls:
