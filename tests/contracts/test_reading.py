@@ -45,6 +45,28 @@ def test_a_foreign_cloudevent_is_read_and_keyed_by_its_contract(body):
     assert READER.identify(body, {}).key == "42"
 
 
+ATTRIBUTES = '"specversion":"1.0","id":"e","source":"s","type":"order.paid"'
+REAL, DECOY = '{"order_id":42,"amount":5}', '{"order_id":1,"amount":1}'
+
+
+@pytest.mark.parametrize(
+    "members",
+    [
+        f'{ATTRIBUTES},"data":{REAL}',
+        f'"data":{REAL},{ATTRIBUTES}',
+        f'{ATTRIBUTES},\r\n "data" : {REAL}\r\n',
+        f'{ATTRIBUTES},"data":{DECOY},"data":{REAL}',
+        f'{ATTRIBUTES},"data":{REAL},"id":"e"',
+        f'{ATTRIBUTES},"more":{{"a":1,"data":{DECOY}}},"data":{REAL}',
+        f'{ATTRIBUTES},"data" :{REAL},"more":{{"a":1,"data":{DECOY}}}',
+        f'"more\\"data":0,{ATTRIBUTES},"data" :{REAL}',
+        f'"more\\u0022data":0,{ATTRIBUTES},"data" :{REAL},"more\\"data":{DECOY}',
+    ],
+)
+def test_only_the_events_own_data_counts_however_its_text_is_laid_out(members):
+    assert READER.decode(f"{{{members}}}".encode(), {}).message == PAID
+
+
 @pytest.mark.parametrize("prefix", ["ce-", "cloudEvents_", "cloudEvents:"])
 def test_binary_mode(prefix):
     attributes = {"specversion": "1.0", "id": "e", "source": "s", "type": "order.paid", "time": 60, "x": "y"}

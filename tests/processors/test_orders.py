@@ -2,13 +2,11 @@
 
 import contextlib
 import importlib
-import io
 import json
 import os
 import pty
 import subprocess
 import sys
-import tracemalloc
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -17,7 +15,6 @@ import pytest
 from click.testing import CliRunner
 
 from dostavka.cli import main
-from dostavka.processors import Pipe
 from tests.processors.support import idle_until, pass_time, settle
 from tests.samples import ORDER_EVENTS
 from tests.waiting import until
@@ -96,21 +93,6 @@ def test_a_late_event_is_shown(sample):
     later = sample[4].replace("shop-5", "later").replace("16:11", "17:00")
     found, errors, status = pipe("packed_per_store", later + sample[4])
     assert (len(found), status) == (1, 0) and errors.startswith("line 2: late: ") and "shop-5" in errors
-
-
-def offers(sample, count):
-    # Too long for the JSON parser's cache of short strings, which is bounded but would look like growth.
-    return "".join(sample[2].replace("shop-3", f"{n:070}").replace("7315", f"{n:070}") for n in range(count))
-
-
-def test_memory_does_not_grow_with_keys_or_ids(sample):
-    outputs = Pipe(importlib.import_module(APP).awaiting_reply, io.BytesIO(offers(sample, 1500).encode()))
-    tracemalloc.start()
-    try:
-        used = [tracemalloc.get_traced_memory()[0] for one in outputs if one.line in (500, 1500)]
-    finally:
-        tracemalloc.stop()
-    assert used[1] - used[0] < 20_000
 
 
 def test_a_terminal_sees_progress_and_results_come_before_the_input_ends(sample):

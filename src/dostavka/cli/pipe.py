@@ -54,7 +54,9 @@ def pipe(reference: str, file: IO[bytes], until: str | None) -> None:
     if outputs.unfired:
         say(f"Timers not yet due at the last event: {outputs.unfired}. --until TIME fires them.", err=True)
     if printer.errors:
-        raise click.ClickException(f"{printer.errors} failed, as listed above; the other lines were processed")
+        raise click.ClickException(
+            f"{printer.errors} failed, as listed above; the other lines were processed"
+        )
 
 
 class Progress:

@@ -9,7 +9,15 @@ from typing import Any
 
 from dostavka.contracts.arrival import Identity, label
 from dostavka.contracts.cloudevents import version_of
-from dostavka.contracts.envelope import CORRELATION_HEADER, HEADER, ID_HEADER, KEY_HEADER, VERSION_HEADER, Envelope, Finder
+from dostavka.contracts.envelope import (
+    CORRELATION_HEADER,
+    HEADER,
+    ID_HEADER,
+    KEY_HEADER,
+    VERSION_HEADER,
+    Envelope,
+    Finder,
+)
 from dostavka.contracts.keys import key_text, stored_key
 from dostavka.contracts.layout import path_of, pick
 from dostavka.contracts.message import Spec

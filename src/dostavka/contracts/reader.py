@@ -174,7 +174,9 @@ class Reader:
         event = event | {"data": data}
         return self._decode_event(event, self._identify_event(event, properties), body, is_structured=False)
 
-    def _decode_event(self, event: dict[str, Any], identity: Identity, body: bytes, is_structured: bool = True) -> Decoded:
+    def _decode_event(
+        self, event: dict[str, Any], identity: Identity, body: bytes, is_structured: bool = True
+    ) -> Decoded:
         cloudevents.check(event)
         version = cloudevents.version_of(event.get("schemaversion"))
         time, cause = event.get("time"), event.get("causationid")
