@@ -1,5 +1,6 @@
 """`dostavka pipe` on the example processors, against version 0.1.0, which comes from the repository's history."""
 
+import compileall
 import json
 import os
 import random
@@ -10,10 +11,11 @@ import time
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
+from tests.upgrade.release import released_source
+
 from .processes import ROOT, RunFailed, stolen_seconds
 
 PROCESSORS = ("pickup_feed", "awaiting_reply", "packed_per_store")
-RELEASE = "1c6da1f"
 
 
 def write_events(path: Path, count: int) -> None:
@@ -38,15 +40,12 @@ def write_events(path: Path, count: int) -> None:
 
 def measure(processor: str, count: int):
     """Yield a label and a result for the release and for this checkout. Start-up is on the clock."""
+    # Both start from bytecode, as an installed package does, even where Python is told not to write any.
+    compileall.compile_dir(ROOT / "src", quiet=1)
     with tempfile.TemporaryDirectory() as name:
         folder, outputs = Path(name), []
         write_events(events := folder / "events.jsonl", count)
-        archive = subprocess.run(
-            ["git", "archive", RELEASE, "src"], cwd=ROOT, capture_output=True, check=True
-        )
-        subprocess.run(["tar", "-x"], input=archive.stdout, cwd=folder, check=True)
-        subprocess.run([sys.executable, "-m", "compileall", "-q", folder / "src"], check=True)
-        for label, source in (f"{processor}, 0.1.0", folder / "src"), (processor, ROOT / "src"):
+        for label, source in (f"{processor}, 0.1.0", released_source()), (processor, ROOT / "src"):
             stolen, began = stolen_seconds(), time.perf_counter()
             done = subprocess.run(
                 [sys.executable, "-m", "dostavka", "pipe", f"examples.orders.app:{processor}", events],
@@ -57,7 +56,7 @@ def measure(processor: str, count: int):
             seconds = time.perf_counter() - began
             if done.returncode:
                 raise RunFailed(f"pipe failed\n{done.stderr[-1000:].decode()}")
-            outputs.append(list(map(json.loads, done.stdout.splitlines())))
+            outputs.append(done.stdout)
             yield (
                 label,
                 {"value": count / seconds, "stolen": (stolen_seconds() - stolen) / seconds, "cpu": {}},
