@@ -15,6 +15,7 @@ RULES = {
     "names a database; give Dialect a method or a flag": "^(" + "|".join(DIALECTS) + ")$",
     "has a literal LIMIT; use dialect.limit, dialect.first or sql.exists": r"\bLIMIT\b",
     "has a literal FOR UPDATE; use {lock} or {skip_locked}": r"\bFOR UPDATE\b",
+    "has a hint for one planner; use {as_filter}": r"\bIS TRUE\b",
     "updates a queue table without {by_key}": r"^UPDATE \{(inbox|outbox|line\.table)\} (?!\{by_key\})",
 }
 

@@ -143,9 +143,8 @@ def newest_ready(
     )
     seqs = [seq for seq, key in newest if not key and seq not in but_lanes]
     if keys := sorted({key for _, key in newest if key and key not in but_lanes}):
-        # IS TRUE, as in `finish`, keeps PostgreSQL from reading the backlog once for each key.
         seqs += sql.column(
-            f"SELECT min(seq) FROM {{inbox}} WHERE {all_ready(sql)} AND (message_key IN :keys) IS TRUE"
+            f"SELECT min(seq) FROM {{inbox}} WHERE {all_ready(sql)} AND (message_key IN :keys) {{as_filter}}"
             " GROUP BY message_key",
             subscription=subscription,
             keys=keys,
@@ -198,11 +197,10 @@ def finish(sql: Sql, receipt: Receipt) -> list[str]:
     with sql.dialect.own_rights(sql):
         sql.dialect.require_claim(sql, receipt)
         # By id too, since after a failover a number may belong to another message.
-        # Without IS TRUE, PostgreSQL makes a join of it, and compares every row with every id.
         deleted = sql.dialect.delete(
             sql,
             "{inbox}",
-            f"{READY} AND (coalesce(id, '') IN :ids) IS TRUE",
+            f"{READY} AND (coalesce(id, '') IN :ids) {{as_filter}}",
             seqs,
             subscription=receipt.subscription,
             ids=[delivery.id for delivery in done],

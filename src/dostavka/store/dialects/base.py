@@ -30,6 +30,7 @@ class Dialect(ABC):
     clock: ClassVar[str]
     """The server's time in seconds since 1970. All processes share it, so their own clocks may differ."""
     fragments: ClassVar[dict[str, str]] = {
+        "as_filter": "",  # follows `(column IN list)`, if that should only filter what the other conditions find
         "body": "body",  # an outbox row's, as bytes
         "by_key": "",  # follows the queue table of an UPDATE, which must find its rows by the table's key
         "one_plan": "",  # marks a statement whose best plan does not depend on a table's size

@@ -128,6 +128,9 @@ class PostgreSQL(Dialect):
     }
     clock = "date_part('epoch', statement_timestamp())"
     fragments = Dialect.fragments | {
+        # A long list is a subquery, of which the planner makes a join. With no statistics yet, that compares
+        # every row with every value. Inside another expression it stays one hashed lookup for each row.
+        "as_filter": "IS TRUE",
         "one_plan": ONE_PLAN,
         "partition": f"(hashtext(coalesce(message_key, id)) & {PARTITIONS - 1})",
     }
@@ -170,7 +173,7 @@ class PostgreSQL(Dialect):
         return f" AND seq >= (SELECT {{{table}_head}}({owner}))"
 
     def among_keys(self, keys: list[str]) -> tuple[str, object]:
-        # Given a join and no statistics yet, the planner compares every row with every key.
+        # An array avoids the same join as `as_filter`, and unlike a filter it can drive an index.
         listed = "SELECT json_array_elements_text(CAST(CAST(:keys AS text) AS json))"
         return f"message_key = ANY(ARRAY({listed}))", to_json(keys).decode()
 

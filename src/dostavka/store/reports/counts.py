@@ -88,7 +88,7 @@ def held_by_failures(sql: Sql, subscription: str) -> tuple[int, int]:
         return 0, 0
     parked = sql.value(
         f"SELECT count(*) FROM {{inbox}} WHERE subscription = :name AND state = {State.PARKED:d}"
-        f" AND (message_key IN (SELECT message_key FROM {_FAILED_AND_HOLDING})) IS TRUE",
+        f" AND (message_key IN (SELECT message_key FROM {_FAILED_AND_HOLDING})) {{as_filter}}",
         name=subscription,
     )
     return keys, int(parked)
