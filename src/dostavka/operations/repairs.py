@@ -188,14 +188,7 @@ def retry_now(
         OperationError: The selection names an id or a subscription that the service does not know.
         RepairInterrupted: The database failed midway. It commits 100 at a time, and those stay done.
     """
-
-    def make_due(sql: Sql, queue_table: QueueTable, message: RetryingMessage) -> bool:
-        if changed := letters.make_due(sql, queue_table, message.seq):
-            _note(sql, queue_table, message, "retried")
-        return changed
-
-    chosen = _choose(service, which, select_retrying, "retry")
-    return Repair(_repair(service, chosen, make_due, "retried", "retrying message", by))
+    return _repair_retrying(service, which, letters.make_due, "retried", by)
 
 
 def discard_retrying(
@@ -214,24 +207,29 @@ def discard_retrying(
         OperationError: The selection names an id or a subscription that the service does not know.
         RepairInterrupted: The database failed midway. It commits 100 at a time, and those stay done.
     """
+    return _repair_retrying(service, which, letters.remove_retrying, "discarded", by)
 
-    def remove(sql: Sql, queue_table: QueueTable, message: RetryingMessage) -> bool:
-        if changed := letters.remove_retrying(sql, queue_table, message.seq):
-            _note(sql, queue_table, message, "discarded")
-        return changed
+
+def _repair_retrying(
+    service: Declaration,
+    which: Selection | Sequence[RetryingMessage],
+    change: Callable[[Sql, QueueTable, int], bool],
+    event: str,
+    by: str,
+) -> Repair[RetryingMessage]:
+    def change_and_note(sql: Sql, queue_table: QueueTable, message: RetryingMessage) -> bool:
+        is_changed = change(sql, queue_table, message.seq)
+        if is_changed and message.subscription is not None:  # the outbox has no journal
+            inbox.note(sql, queue_table.name, message.seq, 0, event)
+        return is_changed
 
     chosen = _choose(service, which, select_retrying, "retry")
-    return Repair(_repair(service, chosen, remove, "discarded", "retrying message", by))
+    return Repair(_repair(service, chosen, change_and_note, event, "retrying message", by))
 
 
 def repairs_since(service: Declaration, seqs: range, since: datetime) -> set[str]:
     """Which of "replayed", "released", "retried" and "discarded" have happened to these inbox messages."""
     return run(service, letters.repairs_since, seqs, since.timestamp())
-
-
-def _note(sql: Sql, queue_table: QueueTable, message: FailedMessage, event: str) -> None:
-    if message.subscription is not None:  # the outbox has no journal
-        inbox.note(sql, queue_table.name, message.seq, 0, event)
 
 
 def _choose(
