@@ -2,6 +2,7 @@
 
 import collections
 from collections.abc import Callable, Sequence
+from functools import cache, lru_cache
 from weakref import WeakKeyDictionary
 
 from prometheus_client import REGISTRY, CollectorRegistry, Counter, Histogram, Metric
@@ -73,7 +74,9 @@ class Metrics:
         self._families = _FAMILIES[self.registry]
         self._families.gauges.add(service)
         self._service = service
-        self._handler_times: dict[str, Histogram] = {}
+        # Finding a series by its labels costs more than counting in it, and these two count every message.
+        self._handler_time = cache(self._find_handler_time)
+        self._handled = lru_cache(1000)(self._find_handled)  # a sender may choose any type
         self._families.zeroes.of_service[service.name] = self._start_at_zero
 
     def _start_at_zero(self) -> None:
@@ -93,6 +96,17 @@ class Metrics:
     def _labels(self, queue: str) -> tuple[str, str]:
         return self._service.name, short_name(self._service, queue)
 
+    def _type_labels(self, queue: str, type: str) -> tuple[str, str, str]:
+        service, subscription = self._labels(queue)
+        is_known = type in self._service.subscriptions[subscription].reader.types
+        return service, subscription, type if is_known else OTHER
+
+    def _find_handler_time(self, queue: str) -> Histogram:
+        return self._families.handler_time.labels(*self._labels(queue))
+
+    def _find_handled(self, queue: str, type: str) -> Counter:
+        return self._families.handled.labels(*self._type_labels(queue, type))
+
     def sent(self, outcomes: Sequence[Outcome], seconds: float) -> None:
         for fate, count in collections.Counter(outcome.fate for outcome in outcomes).items():
             self._families.sent.labels(self._service.name, fate.value).inc(count)
@@ -102,20 +116,15 @@ class Metrics:
         self._families.received.labels(*self._labels(queue)).inc(count)
 
     def ran(self, queue: str, seconds: float) -> None:
-        if queue not in self._handler_times:
-            self._handler_times[queue] = self._families.handler_time.labels(*self._labels(queue))
-        self._handler_times[queue].observe(seconds)
+        self._handler_time(queue).observe(seconds)
 
     def finished(
         self, queue: str, handled: Sequence[Delivery], failed: Sequence[tuple[Delivery, Failure]]
     ) -> None:
-        labels = self._labels(queue)
-        known = self._service.subscriptions[labels[1]].reader.types
-
-        def kind(delivery: Delivery) -> str:
-            return delivery.type if delivery.type in known else OTHER
-
-        for name, count in collections.Counter(map(kind, handled)).items():
-            self._families.handled.labels(*labels, name).inc(count)
+        if len(handled) == 1:
+            self._handled(queue, handled[0].type).inc()
+        else:
+            for type, count in collections.Counter(delivery.type for delivery in handled).items():
+                self._handled(queue, type).inc(count)
         for delivery, failure in failed:
-            self._families.failed.labels(*labels, kind(delivery), str(failure.reason)).inc()
+            self._families.failed.labels(*self._type_labels(queue, delivery.type), str(failure.reason)).inc()

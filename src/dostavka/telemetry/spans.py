@@ -3,12 +3,14 @@
 import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 from opentelemetry import context as contexts
 from opentelemetry import trace
 from opentelemetry.baggage.propagation import W3CBaggagePropagator
 from opentelemetry.context import Context as Surroundings
+from opentelemetry.propagators.textmap import Getter
 from opentelemetry.trace import Link, Span, SpanKind, StatusCode, TracerProvider
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 from pydantic_core import from_json
@@ -24,6 +26,8 @@ from dostavka.transports.port import Fate, Outcome
 _TRACE, _BAGGAGE = TraceContextTextMapPropagator(), W3CBaggagePropagator()
 _LONGEST = {"traceparent": 512, "tracestate": 512, "baggage": 8192}
 _LINKS = 128
+_ROUTES = 1000
+_NOTHING = Surroundings()
 _HANDLED = contexts.create_key("dostavka.handled")
 _CREATING = contexts.create_key("dostavka.creating")
 
@@ -63,6 +67,9 @@ class Spans:
             "messaging.system": "dostavka" if service.broker is None else "rabbitmq",
             "dostavka.service": service.name,
         }
+        # Bounded, since a sender may choose any routing key.
+        self._describe_creating = lru_cache(_ROUTES)(self._name_and_attributes_of_creating)
+        self._describe_processing = lru_cache(_ROUTES)(self._name_and_attributes_of_processing)
 
     def _destination(self, exchange: str | None, routing_key: str, queue: str = "") -> str:
         """The conventions leave out what is empty, and name a queue once if it is also the routing key."""
@@ -80,16 +87,33 @@ class Spans:
             found["messaging.rabbitmq.destination.routing_key"] = routing_key
         return found
 
+    def _name_and_attributes_of_creating(self, contract: type[Message]) -> tuple[str, dict[str, Any]]:
+        spec = spec_of(contract)
+        destination = self._destination(spec.exchange, spec.routing_key)
+        return f"create {destination}", self._attributes("create", destination, spec.routing_key)
+
+    def _name_and_attributes_of_processing(
+        self, contract: type[Message], exchange: str, routing_key: str, queue: str
+    ) -> tuple[str, dict[str, Any]]:
+        destination = self._destination(exchange, routing_key, queue)
+        attributes = self._attributes("process", destination, routing_key)
+        # A sender may choose any routing key, so the name has the contract's.
+        spec = spec_of(contract)
+        template = self._destination(spec.exchange, spec.routing_key, queue)
+        if template != destination:
+            attributes["messaging.destination.template"] = template
+        return f"process {template}", attributes
+
     def creating(self, message: Message, cause: object) -> Active:
-        spec, parent, links = spec_of(type(message)), contexts.get_current(), []
+        parent, links = contexts.get_current(), []
         if isinstance(cause, HandlerContext) and contexts.get_value(_HANDLED) is not cause:
             # A refusal, or the work of one message in a batch: it goes on with that message's own trace.
             own = _of_context(cause)
             if _links([own]):
                 parent, links = own, _links([parent])
-        destination = self._destination(spec.exchange, spec.routing_key)
-        attributes = self._attributes("create", destination, spec.routing_key)
-        span = self._tracer.start_span(f"create {destination}", parent, SpanKind.PRODUCER, attributes, links)
+        name, attributes = self._describe_creating(type(message))
+        # A copy, since a sampler may write to it.
+        span = self._tracer.start_span(name, parent, SpanKind.PRODUCER, attributes.copy(), links)
         return Active(span, contexts.set_value(_CREATING, span, parent))
 
     def created(self, message_id: str) -> None:
@@ -112,7 +136,7 @@ class Spans:
                 attributes["messaging.message.id"] = batch[0].id
             else:
                 attributes["messaging.batch.message_count"] = len(batch)
-            parent, began = origins[0] if len(batch) == 1 else Surroundings(), ended - int(seconds * 1e9)
+            parent, began = origins[0] if len(batch) == 1 else _NOTHING, ended - int(seconds * 1e9)
             span = self._tracer.start_span(
                 f"send {destination}", parent, SpanKind.CLIENT, attributes, _links(origins), began
             )
@@ -121,27 +145,23 @@ class Spans:
             span.end(ended)
 
     def processing(self, each: Sequence[HandlerContext]) -> Active:
-        first, origins = each[0], [_of_context(one) for one in each[:_LINKS]]
-        queue = first.subscription.foreign_queue or f"{self._exchange}.{first.subscription.stored_name}"
+        first, origins = each[0], list(map(_of_context, each[:_LINKS]))
+        queue = first.subscription.foreign_queue or first.subscription.queue_name
         if len(each) > 1:
-            attributes, name, parent = self._attributes("process", queue, ""), queue, Surroundings()
+            name, parent = f"process {queue}", _NOTHING
+            attributes = self._attributes("process", queue, "")
             attributes["messaging.batch.message_count"] = len(each)
         else:
-            spec, routing_key = spec_of(type(first.message)), first.properties.get("routing_key", "")
-            destination = self._destination(first.properties.get("exchange", ""), routing_key, queue)
-            attributes = self._attributes("process", destination, routing_key) | {
+            exchange = first.properties.get("exchange", "")
+            routing_key = first.properties.get("routing_key", "")
+            name, of_route = self._describe_processing(type(first.message), exchange, routing_key, queue)
+            attributes = of_route | {
                 "messaging.message.id": first.id,
                 "messaging.message.conversation_id": first.correlation_id,
                 "dostavka.attempt": first.attempt,
             }
-            # A sender may choose any routing key, so the name has the contract's.
-            name = self._destination(spec.exchange, spec.routing_key, queue)
-            if name != destination:
-                attributes["messaging.destination.template"] = name
             parent = contexts.set_value(_HANDLED, first, origins[0])
-        span = self._tracer.start_span(
-            f"process {name}", parent, SpanKind.CONSUMER, attributes, _links(origins)
-        )
+        span = self._tracer.start_span(name, parent, SpanKind.CONSUMER, attributes, _links(origins))
         return Active(span, parent)
 
 
@@ -151,24 +171,45 @@ def _fail(span: Span, kind: str) -> None:
 
 
 def _links(origins: Sequence[Surroundings]) -> list[Link]:
-    found = [trace.get_current_span(origin).get_span_context() for origin in origins]
-    return [Link(one) for one in found if one.is_valid]
+    links = []
+    for origin in origins:
+        span_context = trace.get_current_span(origin).get_span_context()
+        if span_context.is_valid:
+            links.append(Link(span_context))
+    return links
 
 
 def _usable(values: Mapping[str, Any]) -> dict[str, str]:
-    return {
-        name.lower(): value
-        for name, value in values.items()
-        if isinstance(value, str) and len(value) <= _LONGEST.get(name.lower(), -1) and value.isprintable()
-    }
+    usable = {}
+    for name, value in values.items():
+        longest = _LONGEST.get(name := name.lower())
+        if longest and isinstance(value, str) and len(value) <= longest and value.isprintable():
+            usable[name] = value
+    return usable
+
+
+class _TextGetter(Getter[dict[str, str]]):
+    """The default one asks of every value whether it is a list, which is slow."""
+
+    def get(self, carrier: dict[str, str], key: str) -> list[str] | None:
+        return [carrier[key]] if key in carrier else None
+
+    def keys(self, carrier: dict[str, str]) -> list[str]:
+        return list(carrier)
+
+
+_GETTER = _TextGetter()
 
 
 def _extract(attributes: Mapping[str, Any], headers: Mapping[str, Any] | None) -> Surroundings:
     """An event's own context is that of its creation, so it outranks one that a client has put in the headers."""
-    found = Surroundings()
+    found = _NOTHING
     for values in (headers, attributes):
-        if carrier := _usable(values or {}):
-            found = _BAGGAGE.extract(carrier, _TRACE.extract(carrier, found))
+        carrier = _usable(values) if values else {}
+        if "traceparent" in carrier:
+            found = _TRACE.extract(carrier, found, _GETTER)
+        if "baggage" in carrier:
+            found = _BAGGAGE.extract(carrier, found, _GETTER)
     return found
 
 
