@@ -38,7 +38,7 @@ class Plan:
     stretch: float = 1.0
     """Multiplies the length of every fault."""
     ahead: int | None = None
-    """How many messages the writers stay ahead of the handlers. By default, those between two faults."""
+    """How many messages the writers stay ahead of the handlers."""
     patience: float = 90.0
     """The seconds without an effect, and without a fault in force, that count as a stall."""
     sabotage: str | None = None
@@ -93,7 +93,9 @@ class Run:
         self._deploy_began = None
         self._over = threading.Event()
         # Writers stay ahead of the handlers, so that every stage is busy when a fault strikes.
-        self._ahead = plan.ahead or max(100, plan.messages // (plan.faults + 1))
+        # In a long run they stay far ahead, or the keys of one frozen worker would hold up all the traffic.
+        between_faults = plan.messages // (plan.faults + 1)
+        self._ahead = plan.ahead or max(100, between_faults, plan.messages // 100)
         self._began = self._moved_at = self._excused_at = self._inspected_at = time.monotonic()
 
     def complete(self, cleanup):
@@ -205,7 +207,8 @@ class Run:
             self.allow(min(self.effects + self._ahead, most, self.trickle()))
             if found := condition():
                 return found
-            time.sleep(min(0.02 + 10 * (time.monotonic() - started), 0.3))
+            # Counting a million effects takes long enough to slow the run down.
+            time.sleep(min(0.02 + 10 * (time.monotonic() - started), max(0.3, self.effects / 1e6)))
 
     def watch(self, patience):
         now = time.monotonic()
