@@ -134,8 +134,12 @@ def test_addresses_and_credentials_stay_out_of_routing_keys_ids_and_logs(site):
     with Peer(site.settings["BROKER_URL"], site.namespace) as peer:
         tap = peer.queue("tap", site.namespace, "#")
         site.send(command("D1"), command("D1", 2), command("D2", address="5 Quince Lane"))
-        seen = [peer.receive(tap).info() for _ in range(4)]
-    assert {message["routing_key"] for message in seen} == {"calculate-label", "label.calculated"}
+        # The answers to other tests' commands may still be on their way.
+        seen = []
+        while sum("label-D" in str(message) for message in seen) < 4:
+            seen.append(peer.receive(tap).info())
+    routing_keys = {message["routing_key"] for message in seen if "label-D" in str(message)}
+    assert routing_keys == {"calculate-label", "label.calculated"}
 
     def logs():
         return "".join(path.read_text() for path in site.folder.iterdir())
