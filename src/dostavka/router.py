@@ -78,7 +78,8 @@ class Declarer(ABC):
             retry: When a failed message is tried again.
             group: The most messages committed between two waits for the disk, 60 by default. With 1, every commit waits.
             timeout: The seconds for one call, with its decoding, commit and commit hooks; 300 by default.
-            hold_key: Whether a dead letter holds back its key until it is replayed or discarded.
+            hold_key: Whether a dead letter holds back its key until it is replayed or discarded. A
+                schedule's run never does.
             revision: An integer field. An event whose value is not above its key's highest so far is skipped.
             limit: How often it may start and how many calls may run at once, across all processes.
         """

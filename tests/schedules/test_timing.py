@@ -6,7 +6,7 @@ from zoneinfo import ZoneInfo
 
 import pytest
 
-from dostavka import Command, Retry, Router
+from dostavka import Command, Event, Retry, Router
 from dostavka.declarations.schedule import Cron
 from dostavka.errors import ConfigurationError, ContractError
 from dostavka.testing import Harness
@@ -99,10 +99,15 @@ def test_a_test_can_keep_schedules_quiet_and_run_one_by_hand(new_service):
     assert handled == [NEW_YEAR + DAY]
 
 
-def test_a_run_that_becomes_a_dead_letter_stops_no_later_one(new_service):
+@pytest.mark.parametrize("key", [None, "job"])
+def test_a_run_that_becomes_a_dead_letter_stops_no_later_one(new_service, key):
+    class Run(Event, type="test.run", key=key):
+        job: str
+        at: datetime
+
     billing, handled = new_service("billing"), []
-    billing.schedule(HOUR)(tick)
-    billing.on(Tick, retry=Retry(attempts=1))(lambda event, ctx: handled.append(1 / (event.at.hour - 1)))
+    billing.schedule(HOUR, name="hourly")(lambda at: Run(job="hourly", at=at))
+    billing.on(Run, retry=Retry(attempts=1))(lambda event, ctx: handled.append(1 / (event.at.hour - 1)))
     with Harness(billing, start=NEW_YEAR) as harness:
         harness.advance(3 * HOUR, raising=False)
         assert (len(harness.dead_letters()), handled) == (1, [1, 0.5])

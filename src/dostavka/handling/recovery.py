@@ -48,6 +48,7 @@ def _after_death(sql: Sql, subscription: Subscription, process: str, partitions:
             if decision.action is Action.SUSPECT:
                 suspects[decision.suspicion].append(delivery)
                 continue
+            _, delivery.properties = inbox.content(sql, name, delivery)  # they say if a schedule wrote it
             inbox.fail(sql, name, delivery, failure_of(delivery, handler, decision, _CRASHED))
             log.error(
                 "%s: %r %r killed its process on attempt %d",

@@ -25,8 +25,10 @@ def failure_of(
         text = summary(error)
     is_dead = decision.action is Action.DEAD_LETTER
     retry = handler.retry if error is None else handler.retry.for_error(error)
+    # A schedule's runs often share one key, and a failed run must not stop the later ones.
+    may_be_passed = is_dead and (not handler.hold_key or delivery.is_scheduled)
     # An unreadable message holds its key whatever the handler says: a newer worker may yet read it, in turn.
-    releases_key = is_dead and not handler.hold_key and decision.reason is not Reason.CONTRACT
+    releases_key = may_be_passed and decision.reason is not Reason.CONTRACT
     return Failure(
         delivery.seq,
         delivery.key,

@@ -18,7 +18,7 @@ from dostavka.declarations.hooks import Publication, PublishHook
 from dostavka.declarations.retry import require_number
 from dostavka.errors import ConfigurationError, ContractError, MessageTooLarge
 from dostavka.store import outbox
-from dostavka.store.records import route_to
+from dostavka.store.records import SCHEDULE, route_to
 from dostavka.store.sql import Sql
 from dostavka.transports.answers import COPY_TO
 
@@ -84,6 +84,7 @@ def draft(
     headers: Mapping[str, str] | None = None,
     cause: Cause | None = None,
     reply_to: str | None = None,
+    schedule: str | None = None,
     is_internal: bool = False,
 ) -> Draft:
     """`command` says which kind the caller means; None takes either.
@@ -135,6 +136,8 @@ def draft(
         # A handler cannot wait for an answer, so its commands ask for no copy of one.
         if spec.is_command and service.retention.answers and current_service.get() is None:
             result.headers = {**(result.headers or {}), COPY_TO: service.full_name}
+        if schedule is not None:
+            result.headers = {**(result.headers or {}), SCHEDULE: schedule}
         route = route_to(spec.exchange, spec.routing_key)
         rows.append(
             {

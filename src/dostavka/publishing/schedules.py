@@ -47,7 +47,7 @@ def build(service: Declaration, schedule: Schedule, time: float, id: str) -> Dra
             f"the schedule {schedule.name} returned {type(message).__name__}; return an event or a command,"
             " and do the work in its handler"
         )
-    return draft(service, [message], command=None, id=id)
+    return draft(service, [message], command=None, id=id, schedule=schedule.name)
 
 
 def declared_timings(service: Declaration) -> dict[str, str]:

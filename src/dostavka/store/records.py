@@ -23,6 +23,8 @@ RESENT = "x-dostavka-resent"
 FIRST_FILL = "x-dostavka-first-fill"
 REBUILT = "rebuilt"
 """Among the stored properties of a message that a rebuild has put in the inbox."""
+SCHEDULE = "x-dostavka-schedule"
+"""The header of a message that a schedule has written."""
 
 ANSWER_COPY = "dostavka.answer"
 """The type of the outbox row that takes a copy of an answer to the command's sender."""
@@ -145,6 +147,11 @@ class Delivery:
 
     def __post_init__(self) -> None:
         self.lane = self.key or self.seq
+
+    @property
+    def is_scheduled(self) -> bool:
+        """Whether a schedule wrote it. In JSON, only a name can be followed by a colon."""
+        return f'"{SCHEDULE}":'.encode() in (self.properties or b"")
 
 
 @dataclass(frozen=True, slots=True)
