@@ -18,7 +18,7 @@ _REMEMBERED = 256
 _SURELY_WAITING = 0.005
 _BLOCKED_AFTER = 0.1
 _ESTIMATE_LASTS = 0.1
-"""Making an estimate takes as long as a quick handler, so slow jobs do not each cause one."""
+"""Making an estimate takes as long as a quick handler, so a settled one is kept for this many seconds."""
 
 
 class _Timing(NamedTuple):
@@ -48,7 +48,8 @@ class UsefulThreads:
         calling_out = (transaction.first_used_at or now) - job.started_at - computing - _SURELY_WAITING
         self._timings.append(_Timing(job.handler, computing, max(0.0, waiting), max(0.0, calling_out)))
         self._noted += 1
-        if self._noted % _SAMPLE == 0 or (waiting > _SURELY_WAITING and now >= self._estimate_lasts_until):
+        has_news = self._noted % _SAMPLE == 0 or waiting > _SURELY_WAITING
+        if has_news and now >= self._estimate_lasts_until:
             self._estimate(self._timings.copy())
 
     def _estimate(self, timings: deque[_Timing]) -> None:
