@@ -15,10 +15,12 @@ def pinned(name: str) -> dict[str, str]:
 
 
 def python_of(name: str) -> Path:
-    """Build an environment, unless it already has these pins."""
+    """Build an environment, unless it already has these pins and the same Python as ours."""
     folder, wanted = CACHE / name, PINS / f"{name}.txt"
     python, installed = folder / "bin" / "python", folder / "pins.txt"
-    if not (python.exists() and installed.exists() and installed.read_text() == wanted.read_text()):
+    # Builds of one Python version differ in speed by a fifth.
+    contents = f"{sys.version}\n{wanted.read_text()}"
+    if not (python.exists() and installed.exists() and installed.read_text() == contents):
         print(f"Building an environment for {name}", file=sys.stderr)
         for command in (
             [sys.executable, "-m", "venv", "--clear", folder],
@@ -27,5 +29,5 @@ def python_of(name: str) -> Path:
             step = subprocess.run(command, capture_output=True, text=True)
             if step.returncode:
                 raise RunFailed(f"cannot build the environment for {name}\n{step.stderr[-1000:]}")
-        installed.write_text(wanted.read_text())
+        installed.write_text(contents)
     return python
