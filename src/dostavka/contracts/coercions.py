@@ -58,16 +58,21 @@ def _at(data: Any, path: _Path) -> list[Any]:
     for step in path:
         parents, nodes = nodes, []
         for node in parents:
-            nodes += _children(node, step)
+            if type(node) is dict and type(step) is str:
+                if step in node:
+                    nodes.append(node[step])
+            else:
+                nodes += _children(node, step)
     return nodes
 
 
 def _children(node: Any, step: Any) -> Any:
+    """Where a step leads that is not a field of an object."""
     if callable(step):
         with suppress(Exception):  # it belongs to a union's other branch
             return [step(deepcopy(node))]
     elif type(node) is dict:
-        return node.values() if step is None else [node[step]] if step in node else ()
+        return node.values() if step is None else ()
     elif isinstance(node, list | tuple | set | frozenset) and type(step) is not str:
         return node if step is None else list(node)[step : step + 1]
     return ()

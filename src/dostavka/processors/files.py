@@ -19,7 +19,7 @@ from dostavka.processors.times import FOR_EVER, time_in_microseconds
 from dostavka.processors.triggers import Trigger, idempotency_key
 from dostavka.processors.windows import Windowing
 from dostavka.store.processors import Stored
-from dostavka.store.scratch import Scratch
+from dostavka.store.scratch import Scratch, States
 
 
 class Output(NamedTuple):
@@ -36,20 +36,22 @@ class Output(NamedTuple):
     data: str
 
 
-class _Line(Run):
-    def __init__(self, plan: Plan, scratch: Scratch, number: int | None, max_size: int) -> None:
-        super().__init__(plan)
-        self._scratch = scratch
-        self.outputs: list[Output] = []
-        self._number = number
-        self._max_size = max_size
-        self._decoded: Decoded | None = None
-        """None after the last line."""
+class _FileRun(Run):
+    """Runs a file's messages one by one. Each one's changes are saved before the next, or dropped if it fails."""
 
-    def take_line(self, decoded: Decoded) -> int | None:
-        """Run the line's message, and return its event time."""
-        self._decoded = decoded
-        return self.take(decoded.key, decoded)
+    def __init__(self, plan: Plan, states: States, max_size: int) -> None:
+        super().__init__(plan)
+        self._states = states
+        self._max_size = max_size
+        self.outputs: list[Output] = []
+        """Those of the message at hand."""
+        self._number: int | None = None
+        self._decoded: Decoded | None = None
+
+    def start(self, number: int | None, decoded: Decoded | None) -> None:
+        """Turn to the message on the line of this number. Both are None after the last line."""
+        self._number, self._decoded, self.outputs = number, decoded, []
+        self.calls.start_message()
 
     @property
     def name(self) -> str:
@@ -71,11 +73,11 @@ class _Line(Run):
         return decoded.causation_id if decoded and decoded.causation_id and decoded.reply_to else None
 
     def load_row(self, stage: int, key: str) -> Stored:
-        return self._scratch.load(stage, key)
+        return self._states.load(stage, key)
 
     def save(self) -> None:
         for stage, key, stored in self.close_keys():
-            self._scratch.save(stage, key, stored)
+            self._states.save(stage, key, stored)
 
     def message_trigger(self) -> Trigger:
         if self._decoded is None:  # a window has closed after the last line
@@ -155,40 +157,40 @@ class Pipe:
     def __iter__(self) -> Iterator[Output]:
         lines = self._lines
         with closing(Scratch()) as scratch:
+            run = _FileRun(self._plan, scratch.states, self._reader.max_size)
             for entries in lines:
                 self.lines, self.bytes, self.others = lines.count, lines.size, lines.others
                 for line, place, decoded in entries:
                     if isinstance(decoded, Exception):
                         yield _failure(line, place, decoded)
-                    else:
-                        yield from self._handle(scratch, line, place, decoded)
+                    elif not scratch.seen.has(decoded.id, decoded.source):
+                        yield from self._handle(run, scratch, line, place, decoded)
                 self.on_block()
             if lines.latest_other is not None:
                 self._latest = max(self._latest, time_in_microseconds("a message's time", lines.latest_other))
             for index, stage in enumerate(self._plan.stages):
-                while stage.timed and (keys := scratch.take_due(index, 500)):
+                while stage.timed and (keys := scratch.states.take_due(index, 500)):
                     for key in keys:
-                        yield from self._finish(scratch, index, key)
+                        yield from self._finish(run, index, key)
 
-    def _handle(self, scratch: Scratch, line: int, place: str, decoded: Decoded) -> list[Output]:
+    def _handle(self, run: _FileRun, scratch: Scratch, line: int, place: str, decoded: Decoded) -> list[Output]:
         """Run one message. `place` says, in an error, where in its line it is."""
-        if not scratch.mark_seen(decoded.source, decoded.id):
-            return []
-        run = _Line(self._plan, scratch, line, self._reader.max_size)
+        run.start(line, decoded)
         try:
-            time = run.take_line(decoded)
+            time = run.take(decoded.key, decoded)
             run.save()
         except Exception as error:
-            scratch.unmark_seen(decoded.source, decoded.id)  # a corrected copy may follow
+            run.forget_keys()
             return [_failure(line, place, error)]
+        scratch.seen.add(decoded.id, decoded.source)  # only now, since a corrected copy may follow one that fails
         self.handled += 1
         if time is not None and time > self._latest:
             self._latest = time
         return run.outputs
 
-    def _finish(self, scratch: Scratch, index: int, key: str) -> list[Output]:
+    def _finish(self, run: _FileRun, index: int, key: str) -> list[Output]:
         """Let a key's time run out, after the last line."""
-        run = _Line(self._plan, scratch, None, self._reader.max_size)
+        run.start(None, None)
         try:
             step, key_state, _ = run.open_key(index, key)
             if key_state.waiting:
@@ -198,6 +200,7 @@ class Pipe:
             key_state.timers, key_state.expires = {}, None
             run.save()
         except Exception as error:
+            run.forget_keys()
             return [_failure(None, f"key {key!r}: ", error)]
         return run.outputs
 

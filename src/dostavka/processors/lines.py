@@ -90,7 +90,11 @@ class Lines:
 
     def _decode(self, body: bytes, place: str, entries: list[Entry]) -> None:
         try:
-            document = _document(body)
+            document = parse(body, "it")
+        except ContractError as error:
+            entries.append((self.count, place, _as_line_error(error)))
+            return
+        try:
             if (decoded := self._reader.decode_line(document, body)) is not None:
                 entries.append((self.count, place, decoded))
                 return
@@ -113,9 +117,7 @@ def _stated_time(envelope: Envelope | None, document: Any) -> datetime | None:
         return None
 
 
-def _document(line: bytes) -> Any:
-    try:
-        return parse(line, "it")
-    except ContractError as error:
-        cause = str(error).replace("at line 1 column", "at column")
-        raise ContractError(cause if ";" in cause else f"{cause}; put one JSON object on each line") from None
+def _as_line_error(error: ContractError) -> ContractError:
+    """The parser's error, as it applies to one line of a file."""
+    cause = str(error).replace("at line 1 column", "at column")
+    return ContractError(cause if ";" in cause else f"{cause}; put one JSON object on each line")

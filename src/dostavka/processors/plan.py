@@ -7,10 +7,11 @@ from functools import cached_property
 from typing import Any
 
 from dostavka.contracts import Decoded, Message, Refusal
-from dostavka.errors import Reject
+from dostavka.errors import ConfigurationError, Reject
 from dostavka.processors.codec import ForwardCodec
 from dostavka.processors.key_state import StatefulStep
 from dostavka.processors.sinks import Sink
+from dostavka.processors.state import Stateful
 from dostavka.processors.times import time_in_microseconds
 
 Step = Callable[[Any], Iterable[Any]]
@@ -54,6 +55,23 @@ class Plan:
     def reorders(self) -> bool:
         """Whether time matters after a change of key, where values come in no one order."""
         return len(self.stages) > 1 and self.stages[1].timed
+
+    @cached_property
+    def ends_in_saga(self) -> bool:
+        """Whether a result that is a command has a key to which its answer can return."""
+        return isinstance(self.stages[-1].stateful, Stateful)
+
+    def sinks_for(self, result: Any) -> list[Sink[Any]]:
+        """The sinks that take a final result. If there are any sinks, one must."""
+        taking = []
+        for sink in self.sinks:
+            if isinstance(result, sink.of):
+                taking.append(sink)
+        if self.sinks and not taking:
+            raise ConfigurationError(
+                f"no sink of {self.name} takes a {type(result).__name__}; add one, or filter it out"
+            )
+        return taking
 
     def time_of(self, decoded: Decoded, is_own_answer: bool = False) -> int | None:
         """A message's event time. It may have none only if no step needs one."""

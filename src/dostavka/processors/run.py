@@ -10,11 +10,10 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from dostavka.contracts import Decoded, Message, stored_key
-from dostavka.errors import ConfigurationError, Reject
+from dostavka.errors import Reject
 from dostavka.processors.key_state import Emit, KeyState, StatefulStep, steps_changed_error
 from dostavka.processors.plan import Plan, through
 from dostavka.processors.sinks import Sink
-from dostavka.processors.state import Stateful
 from dostavka.processors.triggers import Calls, Trigger, idempotency_key
 from dostavka.store.processors import Stored
 from dostavka.transports.answers import ReturnKey
@@ -114,8 +113,13 @@ class Run(ABC):
             if (stored := step.dump(key_state)) != self._stored[place]:
                 changes.append((*place, stored))
         changes.sort()
-        self._open_keys.clear()  # they refer back to this run, which only the garbage collector could then free
+        self.forget_keys()
         return changes
+
+    def forget_keys(self) -> None:
+        """Drop the open keys, with whatever has changed in them."""
+        self._open_keys.clear()
+        self._stored.clear()
 
     def take(self, key: str | None, decoded: Decoded, return_key: ReturnKey | None = None) -> int | None:
         """Run one of the source's messages, and return its event time.
@@ -209,17 +213,13 @@ class Run(ABC):
 
     def _emit(self, index: int, origin: str | None, value: Any, time: int | None) -> None:
         """Run a result through the rest of its stage, and on to the next key or to the sinks."""
-        stages, sinks = self.plan.stages, self.plan.sinks
+        stages = self.plan.stages
         for one in through(stages[index].after, value):
             if index + 1 < len(stages):
                 self._move(index + 1, self._next_key(index + 1, one), origin, one, time)
-            elif (wanting_sinks := [sink for sink in sinks if isinstance(one, sink.of)]) or not sinks:
-                is_saga = isinstance(stages[index].stateful, Stateful)
-                self.result(one, wanting_sinks, (index, origin) if origin and is_saga else None)
             else:
-                raise ConfigurationError(
-                    f"no sink of {self.plan.name} takes a {type(one).__name__}; add one, or filter it out"
-                )
+                sender = (index, origin) if origin and self.plan.ends_in_saga else None
+                self.result(one, self.plan.sinks_for(one), sender)
 
     def _next_key(self, index: int, value: Any) -> str:
         if self._return_to is not None:

@@ -1,8 +1,19 @@
-"""What one pass over a file remembers: the ids that it has handled, and each key's state."""
+"""What one pass over a file remembers: the ids that it has handled, and each key's state.
+
+The newest of both are in memory. When those take too much of it they spill, all together, to a temporary
+SQLite database, which a small file thus never has to ask. Its statements go straight to the driver.
+"""
 
 import sqlite3
+from operator import itemgetter
 
 from dostavka.store.processors import NOTHING, Stored
+
+RECENT_BYTES = 8 << 20
+"""About how much memory the ids may take before they spill, and likewise the states."""
+# What Python needs for each, beside its text.
+_BYTES_PER_ID = 160
+_BYTES_PER_STATE = 400
 
 _SCHEMA = """
 PRAGMA journal_mode = OFF;
@@ -11,36 +22,55 @@ CREATE TABLE seen (id TEXT, source TEXT, PRIMARY KEY (id, source)) WITHOUT ROWID
 CREATE TABLE states (key TEXT, stage INTEGER, state TEXT, pending TEXT, due INTEGER, PRIMARY KEY (key, stage));
 BEGIN;
 """
-RECENT_BYTES = 4 << 20
-"""About how much memory the states that were saved last may take, before they move to the database."""
-_BYTES_PER_KEY = 400
-"""What Python needs for a key beside its texts."""
 
 
 class Scratch:
-    """A SQLite database that spills to a temporary file, which goes when it is closed.
-
-    The states that were saved last stay in a dict, since a key's events tend to come close together. Its order,
-    and then the rows' own, is that in which the keys got their state. That settles ties in `take_due`.
-    Every line runs some of these statements, so they go straight to the driver.
-    """
+    """The ids and the states. Closing it removes its temporary file."""
 
     def __init__(self) -> None:
         self._connection = sqlite3.connect("", isolation_level=None)
-        self._cursor = self._connection.executescript(_SCHEMA)
-        self._recent: dict[tuple[int, str], Stored] = {}
-        self._recent_bytes = 0
-        self._has_spilled = False
+        cursor = self._connection.executescript(_SCHEMA)
+        self.seen = SeenIds(cursor)
+        self.states = States(cursor)
 
     def close(self) -> None:
         self._connection.close()
 
-    def mark_seen(self, source: str, id: str) -> bool:
-        """False if it had been seen already."""
-        return self._cursor.execute("INSERT OR IGNORE INTO seen VALUES (?, ?)", (id, source)).rowcount > 0
 
-    def unmark_seen(self, source: str, id: str) -> None:
-        self._cursor.execute("DELETE FROM seen WHERE id = ? AND source = ?", (id, source))
+class SeenIds:
+    """A set of messages, each named by its id and its source."""
+
+    def __init__(self, cursor: sqlite3.Cursor) -> None:
+        self._cursor = cursor
+        self._recent: set[tuple[str, str]] = set()
+        self._recent_bytes = 0
+        self._has_spilled = False
+
+    def has(self, id: str, source: str) -> bool:
+        if (id, source) in self._recent:
+            return True
+        query = "SELECT 1 FROM seen WHERE id = ? AND source = ?"
+        return self._has_spilled and self._cursor.execute(query, (id, source)).fetchone() is not None
+
+    def add(self, id: str, source: str) -> None:
+        """Add one that it does not have."""
+        self._recent.add((id, source))
+        self._recent_bytes += _BYTES_PER_ID + len(id) + len(source)
+        if self._recent_bytes > RECENT_BYTES:
+            # In order, so that each page of the table is visited once.
+            rows = sorted(self._recent, key=itemgetter(0))
+            self._cursor.executemany("INSERT INTO seen VALUES (?, ?)", rows)
+            self._recent, self._recent_bytes, self._has_spilled = set(), 0, True
+
+
+class States:
+    """Each key's row. They keep the order in which the keys got one, which settles ties in `take_due`."""
+
+    def __init__(self, cursor: sqlite3.Cursor) -> None:
+        self._cursor = cursor
+        self._recent: dict[tuple[int, str], Stored] = {}
+        self._recent_bytes = 0
+        self._has_spilled = False
 
     def load(self, stage: int, key: str) -> Stored:
         if (stored := self._recent.get((stage, key))) is not None:
@@ -85,4 +115,4 @@ class Scratch:
 
 
 def _size(stored: Stored) -> int:
-    return _BYTES_PER_KEY + len(stored.state or "") + len(stored.pending or "")
+    return _BYTES_PER_STATE + len(stored.state or "") + len(stored.pending or "")
