@@ -62,14 +62,14 @@ def test_a_file_with_no_buffer_is_read(tmp_path):
 
 
 @pytest.mark.parametrize("stream", [watching(), spans(readings().window(Tumbling(500)).count())])
-def test_results_and_their_order_do_not_depend_on_which_states_have_spilled(monkeypatch, stream):
+def test_results_and_their_order_do_not_depend_on_what_has_spilled(monkeypatch, stream):
     chance = random.Random(0)
     # Many keys share each time, so the order of those that are due together counts too.
     events = [
         reading(f"k{chance.randrange(30)}", n // 100 * 200, chance.choice(["open", "close"]))
         for n in range(400)
     ]
-    content = lines([*events, reading("last", 10_000)])
+    content = lines(events) * 2 + lines([reading("last", 10_000)])  # every id comes twice
 
     def outputs(recent_bytes):
         monkeypatch.setattr(scratch, "RECENT_BYTES", recent_bytes)
@@ -79,6 +79,13 @@ def test_results_and_their_order_do_not_depend_on_which_states_have_spilled(monk
     assert sum(one.line is None for one in in_memory) > 5
     assert outputs(0) == in_memory
     assert outputs(5000) == in_memory
+
+
+def test_a_corrected_copy_of_a_failed_message_is_handled_once():
+    bad = lines([reading("a", 0, "none")])
+    good = bad.replace(b"none", b"7")
+    pipe = Pipe(readings().map(lambda event: int(event.what)).to(), io.BytesIO(bad + good + good))
+    assert [(one.kind, one.line) for one in pipe] == [("error", 1), ("result", 2)]
 
 
 def test_memory_does_not_grow_with_keys_or_ids(monkeypatch):

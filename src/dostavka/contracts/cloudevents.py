@@ -60,7 +60,7 @@ def identify(
     if id is None or type is None:
         raise ContractError(f"the CloudEvent has no {'type' if id else 'id'}; the sender must set one")
     key, space = event.get("partitionkey"), event.get("keyspace")
-    if not isinstance(key, str | int) or key == "":
+    if not isinstance(key, (str, int)) or key == "":
         key = None
     if (key is None or space is None) and (versions := routes.get(type)):
         exact = versions.get(version_of(event.get("schemaversion")) or 0)

@@ -61,7 +61,7 @@ def from_headers(properties: Mapping[str, Any], headers: Mapping[str, Any]) -> I
 
 def id_of(envelope: Envelope, received: Received) -> str | None:
     if isinstance(envelope.id, str):
-        value = pick(received.document, path_of(envelope.id))
+        value = received.find("id", envelope.id)
     elif callable(envelope.id):
         value = _as_text(received.find("id", envelope.id))
     else:

@@ -37,8 +37,6 @@ def as_number(moment: datetime, unit: str) -> int:
 
 def parse_time(value: object, name: str, unit: str | None = None) -> datetime:
     """A number is read only with its `unit`, since it could be seconds or milliseconds."""
-    if isinstance(value, datetime) and value.tzinfo is not None:
-        return value
     if unit is not None and isinstance(value, str) and _DIGITS.fullmatch(value):
         value = int(value)
     if unit is not None and isinstance(value, int | float) and not isinstance(value, bool):
@@ -55,4 +53,6 @@ def parse_time(value: object, name: str, unit: str | None = None) -> datetime:
         else:
             if moment.tzinfo is not None:
                 return moment
+    elif isinstance(value, datetime) and value.tzinfo is not None:
+        return value
     raise ContractError(f"{name} must be a timestamp with a time zone, such as 2026-10-12T09:00:00Z")

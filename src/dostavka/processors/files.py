@@ -19,7 +19,7 @@ from dostavka.processors.times import FOR_EVER, time_in_microseconds
 from dostavka.processors.triggers import Trigger, idempotency_key
 from dostavka.processors.windows import Windowing
 from dostavka.store.processors import Stored
-from dostavka.store.scratch import Scratch, States
+from dostavka.store.scratch import Scratch, SeenIds, States
 
 
 class Output(NamedTuple):
@@ -128,7 +128,7 @@ class Pipe:
         until: Timers also fire up to this time, which must have a time zone.
 
     Attributes:
-        lines: How many lines have been read so far.
+        lines: How many lines have been read so far. Reading is a block of lines ahead of the outputs.
         bytes: How many bytes have been read so far.
         handled: How many messages have been handled. A repeated id counts once.
         others: How many were of types that the processor does not read.
@@ -164,7 +164,7 @@ class Pipe:
                     if isinstance(decoded, Exception):
                         yield _failure(line, place, decoded)
                     elif not scratch.seen.has(decoded.id, decoded.source):
-                        yield from self._handle(run, scratch, line, place, decoded)
+                        yield from self._handle(run, scratch.seen, line, place, decoded)
                 self.on_block()
             if lines.latest_other is not None:
                 self._latest = max(self._latest, time_in_microseconds("a message's time", lines.latest_other))
@@ -173,7 +173,7 @@ class Pipe:
                     for key in keys:
                         yield from self._finish(run, index, key)
 
-    def _handle(self, run: _FileRun, scratch: Scratch, line: int, place: str, decoded: Decoded) -> list[Output]:
+    def _handle(self, run: _FileRun, seen: SeenIds, line: int, place: str, decoded: Decoded) -> list[Output]:
         """Run one message. `place` says, in an error, where in its line it is."""
         run.start(line, decoded)
         try:
@@ -182,7 +182,8 @@ class Pipe:
         except Exception as error:
             run.forget_keys()
             return [_failure(line, place, error)]
-        scratch.seen.add(decoded.id, decoded.source)  # only now, since a corrected copy may follow one that fails
+        # Only now, since a corrected copy may follow a message that fails.
+        seen.add(decoded.id, decoded.source)
         self.handled += 1
         if time is not None and time > self._latest:
             self._latest = time

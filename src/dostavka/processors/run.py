@@ -1,7 +1,7 @@
 """Runs a processor's steps over some messages, for a subscription's batch and for a file's line alike.
 
-Each key is read once and written once. Nothing is written before `close_keys` has given the changes, so a run
-that fails leaves no trace.
+A key is read when it is first needed, and stays open until `close_keys` gives its new row. Nothing is written
+before that, so a run that fails leaves no trace.
 """
 
 from abc import ABC, abstractmethod

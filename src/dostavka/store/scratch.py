@@ -1,7 +1,7 @@
 """What one pass over a file remembers: the ids that it has handled, and each key's state.
 
 The newest of both are in memory. When those take too much of it they spill, all together, to a temporary
-SQLite database, which a small file thus never has to ask. Its statements go straight to the driver.
+SQLite database. Until then no look-up needs the database. Its statements go straight to the driver.
 """
 
 import sqlite3
