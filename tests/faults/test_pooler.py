@@ -45,3 +45,24 @@ def test_everything_works_through_a_transaction_pooler(pooler, rabbitmq, new_wor
 
     world.expect(catalog, expected, timeout=60)
     assert sorted(blamed(world, catalog)) == ["k0", "k1"]
+
+
+class Padded(Other, type="test.padded"):
+    note: str
+
+
+def test_a_handlers_messages_travel_with_its_commit_through_a_transaction_pooler(pooler, new_world):
+    world = new_world(None)
+    catalog = world.service("catalog", database=pooler.through(world.url("catalog")))
+
+    @world.on(catalog, Step)
+    def pass_on(event, ctx, work):
+        # The large ones do not fit into the socket's buffer.
+        ctx.publish(Padded(key=event.key, n=event.n, note="x" * 900_000 if event.n == 5 else ""))
+
+    world.on(catalog, Padded)(record)
+    world.start(catalog)
+    events, expected = steps(keys=5, each=20)
+    world.publish(catalog, *events)
+
+    world.expect(catalog, expected, timeout=60)

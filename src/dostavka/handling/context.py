@@ -284,7 +284,7 @@ class HandlerContext(Context):
         )
 
     def _write(self, messages: Draft) -> MessageIds:
-        self.transaction.write(messages.write)
+        self.transaction.write_messages(messages)
         return MessageIds(messages.ids)
 
     def _command(self, verb: str) -> None:

@@ -15,8 +15,9 @@ from dostavka.handling.connections import ConnectionPool, HandlerConnection
 from dostavka.handling.follow_ups import FollowUpIds
 from dostavka.handling.step_store import StepStore
 from dostavka.handling.steps import AttemptSteps
+from dostavka.publishing.drafts import Draft
 from dostavka.store.drivers.base import MUST_NOT_END, Driver
-from dostavka.store.sql import Sql
+from dostavka.store.sql import Collector, Sql
 
 T = TypeVar("T")
 
@@ -39,6 +40,10 @@ class HandlerTransaction:
     """Set by the worker."""
     steps: AttemptSteps | None = None
     """None until the handler has a step."""
+    postponed: tuple[Draft, ...] = ()
+    """Messages that travel with the commit, unless the connection is used before then."""
+    has_lent_driver = False
+    """Whether the handler can run statements that the library does not see."""
 
     def __init__(self, pool: ConnectionPool, not_before: float) -> None:
         self.connection: HandlerConnection | None = None
@@ -120,7 +125,29 @@ class HandlerTransaction:
         """Write messages, after the changes that the session holds, in the order of the calls."""
         self.write_now(self.sql, work)
 
+    def write_messages(self, messages: Draft) -> None:
+        """As `write`. An integration that sees every statement may postpone them, and save two round trips."""
+        self.write(messages.write)
+
+    def write_postponed(self) -> None:
+        """Call before each of the handler's statements, which may begin or undo a savepoint."""
+        postponed, self.postponed = self.postponed, ()
+        try:
+            self.write_now(self.sql, lambda sql: [messages.write(sql) for messages in postponed])
+        except BaseException:
+            # The handler may take the error for its own statement's, and go on without its messages.
+            self.refusal = self.refusal or ROLLED_BACK
+            raise
+
+    def lend_driver(self) -> None:
+        """Call before the handler gets the driver's own connection or cursor."""
+        self.has_lent_driver = True
+        if self.postponed and self.refusal is None:
+            self.write_postponed()
+
     def write_now(self, sql: Sql, work: Callable[[Sql], T]) -> T:
+        if self.postponed:
+            self.write_postponed()
         own = self.sql
         if sql.dialect.schema is None:
             sql.home = own.home
@@ -186,6 +213,8 @@ class HandlerTransaction:
         connection = self.connection
         if connection is None:
             raise TransactionError(ENDED)
+        if self.postponed:
+            last_statements = self._take_postponed(connection.sql) + last_statements
         self._read_answer = connection.commit(last_statements, begin_next, waits)
         self.has_sent_commit = True
         if self._read_answer is None:
@@ -193,6 +222,13 @@ class HandlerTransaction:
             self._committed()
         else:
             self.awaits_answer = True
+
+    def _take_postponed(self, sql: Sql) -> list[str]:
+        collector = Collector(sql)
+        for messages in self.postponed:
+            messages.write(collector)
+        self.postponed = ()
+        return sql.dialect.with_own_rights(sql, collector.statements)
 
     def read_answer(self) -> None:
         """Learn the outcome of a commit that did not wait for it. Raises the error that it would have raised."""

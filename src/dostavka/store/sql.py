@@ -21,8 +21,17 @@ ONE_PLAN = "/* one plan */"
 _MARKS = {"pysqlite": "?", "aiosqlite": "?", "asyncpg": "$"}
 
 
+class Bound(str):
+    """A statement for `Sql.send`, with its values apart, so that the server's log of errors does not show them."""
+
+    arguments: tuple[Any, ...]
+
+
 class Sql:
     """Outside `transaction`, each statement on one of the library's own connections commits alone."""
+
+    takes_bound_statements = False
+    """Whether `send` takes `Bound` statements."""
 
     def __init__(
         self, cursor: Any, dialect: Dialect, driver: str, tag: str = "", begun: bool = False
@@ -126,6 +135,28 @@ class Sql:
 
     def _execute_many(self, text: str, rows: list[tuple[Any, ...]]) -> None:
         self.cursor.executemany(text, rows)
+
+
+class Collector(Sql):
+    """Runs nothing, and keeps the statements for a later `send` on `target`. It is for work that only writes."""
+
+    rowcount = -1
+
+    def __init__(self, target: Sql) -> None:
+        super().__init__(None, target.dialect, target.driver, begun=True)
+        self.home = target.home
+        self.statements: list[str] = []
+        self._mark = "$"
+
+    def _execute(self, text: str, arguments: tuple[Any, ...]) -> Any:
+        statement = Bound(text)
+        statement.arguments = arguments
+        self.statements.append(statement)
+        return self
+
+    def _execute_many(self, text: str, rows: list[tuple[Any, ...]]) -> None:
+        for arguments in rows:
+            self._execute(text, arguments)
 
 
 @lru_cache(1000)

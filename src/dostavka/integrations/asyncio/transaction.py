@@ -20,6 +20,7 @@ from dostavka.handling.transaction import ENDED, Commit, require_finished
 from dostavka.integrations.asyncio.loops import running_loop
 from dostavka.integrations.sqlalchemy.sessions import DefaultSession, HandlerSession
 from dostavka.integrations.sqlalchemy.transaction import SQLAlchemyTransaction
+from dostavka.publishing.drafts import Draft
 from dostavka.publishing.recording import next_order
 from dostavka.store.awaiting import await_
 from dostavka.store.sql import Sql
@@ -150,6 +151,9 @@ class AsyncTransaction(SQLAlchemyTransaction):
         self.has_queued_writes = True
         if in_greenlet():
             self.flush()
+
+    def write_messages(self, messages: Draft) -> None:
+        self.write(messages.write)
 
     def flush(self) -> None:
         super().flush()

@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, Protocol, Self, cast
 
 from sqlalchemy import Connection, Engine, RollbackToSavepointClause, SavepointClause, TextClause
@@ -107,6 +107,10 @@ class Owner(Protocol):
     has_queued_writes: bool
     has_own_idle_limit: bool
 
+    @property
+    def postponed(self) -> tuple[object, ...]: ...
+    def write_postponed(self) -> None: ...
+    def lend_driver(self) -> None: ...
     def require_open(self) -> Driver | None: ...
     def on_driver_commit(self) -> None: ...
     def on_savepoint(self, undoes: bool) -> None: ...
@@ -124,12 +128,17 @@ class ConnectionProxy:
         self._pooled = pooled
 
     def __getattr__(self, name: str) -> Any:
+        if not self.is_executing:
+            self._owner.lend_driver()
         return getattr(self._pooled, name)
 
     def cursor(self, *arguments: Any, **options: Any) -> Any:
         driver = self._owner.require_open()
         if self.is_executing and driver is not None and not arguments and not options:
+            if self._owner.postponed:
+                self._owner.write_postponed()
             return driver.statement_cursor()
+        self._owner.lend_driver()
         return self._pooled.dbapi_connection.cursor(*arguments, **options)
 
     def commit(self) -> None:
@@ -187,9 +196,15 @@ class GuardedConnection(Connection):
             statement, SavepointClause | RollbackToSavepointClause
         ):
             self.owner.on_savepoint(undoes=isinstance(statement, RollbackToSavepointClause))
+        return self._executing(super().execute, statement, arguments, options)
+
+    def scalar(self, statement: Any, *arguments: Any, **options: Any) -> Any:
+        return self._executing(super().scalar, statement, arguments, options)
+
+    def _executing(self, run: Callable[..., Any], statement: Any, arguments: Any, options: Any) -> Any:
         self._proxy.is_executing = True
         try:
-            return super().execute(statement, *arguments, **options)
+            return run(statement, *arguments, **options)
         finally:
             self._proxy.is_executing = False
 

@@ -70,8 +70,8 @@ class ConnectionSql(Sql):
 def _can_use_kept_cursor(connection: Connection) -> bool:
     """Tracers wrap the driver's connection in a class of their own, and must see each statement's cursor."""
     return (
-        type(connection.connection.dbapi_connection).__module__ in _PLAIN_CONNECTIONS
-        and not isinstance(connection, GuardedConnection)
+        not isinstance(connection, GuardedConnection)
+        and type(connection.connection.dbapi_connection).__module__ in _PLAIN_CONNECTIONS
         and not compat.is_watched(connection)
         and connection.in_transaction()
     )

@@ -19,10 +19,14 @@ from dostavka.integrations.sqlalchemy.connection import (
     has_application_listeners,
 )
 from dostavka.integrations.sqlalchemy.sessions import HandlerSession
+from dostavka.publishing.drafts import Draft
 from dostavka.store.drivers.base import Driver
 from dostavka.store.sql import Sql
 
 log = logging.getLogger("dostavka")
+
+_MOST_POSTPONED = 4
+"""The server plans each postponed INSERT anew, so more are quicker with a round trip of their own."""
 
 
 class SQLAlchemyTransaction(HandlerTransaction):
@@ -137,6 +141,19 @@ class SQLAlchemyTransaction(HandlerTransaction):
         self.flush()
         self.write_now(self.sql, work)
 
+    def write_messages(self, messages: Draft) -> None:
+        self.flush()
+        sql = self.sql
+        count = len(messages.rows) + sum(len(earlier.rows) for earlier in self.postponed)
+        # After an error within a savepoint, writing them would keep it from being rolled back.
+        is_in_savepoint = self._session is not None and self._session.in_nested_transaction()
+        must_write_now = self.has_lent_driver or is_in_savepoint or not sql.takes_bound_statements
+        if must_write_now or not 0 < count <= _MOST_POSTPONED:
+            self.write_now(sql, messages.write)
+        else:
+            self.postponed += (messages,)
+            self.has_written_messages = True
+
     def flush(self) -> None:
         """An entity's row is locked before a message takes its number, so numbers follow commit order."""
         if (session := self._session) is None:
@@ -207,7 +224,7 @@ class SQLAlchemyTransaction(HandlerTransaction):
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         # They refer back to this object. Without those cycles all are freed at once, and their memory reused.
         session, self._session, self._connections, self._commit = self._session, None, {}, None
-        self.is_finishing = True
+        self.is_finishing, self.postponed = True, ()
         try:
             if session is not None:
                 if not self.has_sent_commit:

@@ -264,6 +264,10 @@ class Dialect(ABC):
         """Within a handler's transaction, set aside any role that the handler has taken."""
         return nullcontext()
 
+    def with_own_rights(self, sql: Sql, statements: list[str]) -> list[str]:
+        """As `own_rights`, for statements in a script."""
+        return statements
+
     def receipt_statements(self, sql: Sql, receipt: Receipt) -> list[str]:
         """Finished statements that write a receipt or fail, if the dialect has a faster way than `inbox.finish`."""
         return []

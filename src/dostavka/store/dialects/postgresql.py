@@ -300,6 +300,16 @@ class PostgreSQL(Dialect):
         yield
         sql.script(f"SET LOCAL role = {_literal(handlers_role)}")
 
+    def with_own_rights(self, sql: Sql, statements: list[str]) -> list[str]:
+        if sql.role is None:
+            return statements
+        return [
+            "SELECT set_config('dostavka.handlers_role', current_setting('role'), true),"
+            f" set_config('role', {_literal(sql.role)}, true)",
+            *statements,
+            "SELECT set_config('role', current_setting('dostavka.handlers_role'), true)",
+        ]
+
     def receipt_statements(self, sql: Sql, receipt: Receipt) -> list[str]:
         if len(receipt.deliveries) > 1 or sql.role is None:
             return []

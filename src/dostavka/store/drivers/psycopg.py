@@ -1,14 +1,15 @@
 """psycopg 3, blocking and async."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Generator
+from functools import partial
 from typing import Any
 
-from psycopg import AsyncCursor, Cursor, errors, generators, pq, rows
+from psycopg import AsyncCursor, Cursor, adapt, capabilities, errors, generators, pq, rows
 
 from dostavka.store.awaiting import await_
 from dostavka.store.dialects.base import Dialect
 from dostavka.store.drivers.libpq import LibpqDriver
-from dostavka.store.sql import Row, Sql
+from dostavka.store.sql import Bound, Row, Sql
 
 _IDLE = int(pq.TransactionStatus.IDLE)
 _FAILED = int(pq.ExecStatus.FATAL_ERROR)
@@ -38,9 +39,60 @@ class PsycopgSql(Sql):
 
     def _receive(self) -> None:
         # The connection's own way of waiting lets gevent run other greenlets.
-        for result in self._wait(generators.execute(self._native.pgconn)):
+        self._raise_first_error(self._wait(generators.execute(self._native.pgconn)))
+
+    def _raise_first_error(self, results: list[Any]) -> None:
+        for result in results:
             if result.status == _FAILED:
                 raise errors.error_from_result(result, self._encoding)
+
+
+class PipeliningSql(PsycopgSql):
+    """A script with `Bound` statements is sent as a pipeline, which is still one round trip."""
+
+    takes_bound_statements = capabilities.has_pipeline()
+
+    def __init__(self, cursor: Any, dialect: Dialect, tag: str, native: Any) -> None:
+        super().__init__(cursor, dialect, tag, native, native.wait)
+        self._values = adapt.Transformer(native)
+
+    def send(self, *statements: str) -> Callable[[], None]:
+        if Bound not in map(type, statements):
+            return super().send(*statements)
+        # Encoded first, since an error half-way would leave the connection in pipeline mode.
+        encoded = [self._encode(statement) for statement in statements]
+        pgconn = self._native.pgconn
+        pgconn.enter_pipeline_mode()
+        for parts in encoded:
+            pgconn.send_query_params(*parts)
+        pgconn.pipeline_sync()
+        if pgconn.flush():  # the transaction must end even if nobody reads the answer for a while
+            self._wait(generators.send(pgconn))
+        return partial(self._receive_pipeline, len(statements))
+
+    def _encode(self, statement: str) -> tuple[Any, ...]:
+        text = statement.encode(self._encoding)
+        if not isinstance(statement, Bound):
+            return text, None
+        arguments, values = statement.arguments, self._values
+        dumped = values.dump_sequence(arguments, [adapt.PyFormat.AUTO] * len(arguments))
+        return text, dumped, values.types, values.formats
+
+    def _receive_pipeline(self, count: int) -> None:
+        """After an error the server skips the other statements, as it does in a script."""
+        pgconn = self._native.pgconn
+        results: list[Any] = []
+
+        def fetch_all() -> Generator[Any, Any, None]:
+            for _ in range(count + 1):  # the pipeline's end has a result too
+                results.extend((yield from generators.fetch_many(pgconn)))
+
+        try:
+            self._wait(fetch_all())
+            pgconn.exit_pipeline_mode()
+        finally:
+            # Also if the connection is lost, since the server may have said why it ended it.
+            self._raise_first_error(results)
 
 
 class PsycopgDriver(LibpqDriver):
@@ -49,7 +101,7 @@ class PsycopgDriver(LibpqDriver):
     def sql(self, dialect: Dialect, tag: str = "") -> Sql:
         # Not the connection's own kind of cursor: Django's would spell every body out in the statement's text.
         cursor = Cursor(self.native, row_factory=rows.tuple_row)
-        return PsycopgSql(cursor, dialect, tag, self.native, self.native.wait)
+        return PipeliningSql(cursor, dialect, tag, self.native)
 
     def statement_cursor(self) -> Any:
         if self._new_cursor is None:
