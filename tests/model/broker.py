@@ -88,6 +88,7 @@ class Consumer:
     def __init__(self, broker, name):
         self.owner = current()
         self._broker = broker
+        self.prefetch = broker.prefetch
         self._name = name
         self._taken = 0
 

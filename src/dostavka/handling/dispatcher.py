@@ -35,6 +35,8 @@ _READ_NEWEST = 128
 _CHORES = 0.5
 _SWEEP = 5.0
 _STALLED_AFTER = 1.0
+_GATHER_HELD_KEYS = 0.04
+"""While the workers have plenty to do, retries are woken and keys released this seldom, and so many at a time."""
 
 
 class Dispatcher:
@@ -75,7 +77,7 @@ class Dispatcher:
         self._newest_at = 0.0
         self._horizon = 0
         self._has_more = False
-        self._chores_at = self._retries_at = self._rest_until = 0.0
+        self._chores_at = self._retries_at = self._rest_until = self._held_keys_at = 0.0
 
     @property
     def is_stalled(self) -> bool:
@@ -148,14 +150,11 @@ class Dispatcher:
             except BaseException:
                 self._chores_at = 0.0  # nothing is read until they have succeeded
                 raise
-        if time.monotonic() >= self._retries_at:
-            self._connection.run(self._wake_retries)
         sweep_at = math.inf if self._pool.problem or self.is_stopping else self._sweeps.due_at
         if time.monotonic() >= sweep_at:
             self._connection.run(self._sweep)
             sweep_at = self._sweeps.due_at
-        if self._keys_to_release:
-            self._connection.run(self._release_keys)  # if this fails, the next sweep does it
+        held_keys_at = self._tend_held_keys()
         started = time.monotonic()
         if started < self._rest_until:
             return self._rest_until - started
@@ -167,8 +166,21 @@ class Dispatcher:
             self._rest_until = now + min(3 * (now - started), 0.25)
         if reads_on:
             return 0
-        next_duty_at = min(self._chores_at, self._retries_at, sweep_at)
+        next_duty_at = min(self._chores_at, held_keys_at, sweep_at)
         return max(0.0, min(self._poll.after(found), next_duty_at - now))
+
+    def _tend_held_keys(self) -> float:
+        """Wake the retries that are due, and release the keys that have gone on. Return when that is next due."""
+        now = time.monotonic()
+        if now < self._held_keys_at and self.scheduler.runnable > READ_AHEAD // 4:
+            return self._held_keys_at
+        if now >= self._retries_at or self._keys_to_release:
+            self._held_keys_at = now + _GATHER_HELD_KEYS
+        if now >= self._retries_at:
+            self._connection.run(self._wake_retries)
+        if self._keys_to_release:
+            self._connection.run(self._release_keys)  # if this fails, the next sweep does it
+        return self._retries_at
 
     def _release_keys(self, sql: Sql) -> None:
         keys_by_count = defaultdict(list)

@@ -19,6 +19,7 @@ from dostavka.declarations.subscription import Subscription
 from dostavka.intake import storing
 from dostavka.intake.arrivals import unpack
 from dostavka.intake.connector import Connector, discard
+from dostavka.intake.gathering import time_to_gather
 from dostavka.intake.room import room
 from dostavka.store import dropped, registry
 from dostavka.store.database import LibraryConnection
@@ -40,10 +41,6 @@ _WAIT_FOR_ROOM = 0.25
 _WAIT_FOR_CONNECTOR = 0.02
 # Nothing that follows a gap is stored until every process has had time to see that it must wait for history.
 _WAIT_FOR_DISPATCHERS = 1.5
-# Small batches start at least this far apart: the first after a pause is stored at once, and a fast
-# trickle does not cost a transaction for each message at every later stage.
-_GATHER = 0.008
-_WORTH_STORING = 200
 
 Stored = Callable[[str, list[Arrival], int], None]
 """Is told of each committed batch: its subscription, its messages, and how many of them were new."""
@@ -125,8 +122,7 @@ class Feed:
         # 2. Store it. An acknowledgement before the commit could lose it.
         if self._unstored:
             self._taken_at = time.monotonic()
-            if len(self._unstored) < _WORTH_STORING:
-                self._resting_until = self._taken_at + _GATHER
+            self._resting_until = self._taken_at + time_to_gather(self._unstored, self._consumer.prefetch)
             self._store()
         self.backoff.worked()
         # 3. Acknowledge it. While the inbox is full we do not, so the broker stops at the prefetch limit.

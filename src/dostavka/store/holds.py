@@ -5,8 +5,9 @@ row that has an earlier hold; it parks those, so that later claims need not walk
 releasing both lock the hold, so no row is parked behind a hold that has gone.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Protocol, TypeVar
 
 from dostavka.store.records import Reason, State
@@ -15,6 +16,8 @@ from dostavka.store.sql import Row, Sql
 RELEASED_AT_ONCE = 200
 _PARK_AHEAD = 5000
 SWEPT_AT_ONCE = 200
+_LIFTED_AT_ONCE = 50
+_NEAR = 5000
 # What is long pending is mostly dead or throttled, and the first state that matches ends a search.
 _PENDING = (State.DEAD, State.THROTTLED, State.WAITING, State.READY, State.PARKED)
 
@@ -163,40 +166,68 @@ def _is_done(queue_table: QueueTable) -> str:
 
 
 def _lift(sql: Sql, queue_table: QueueTable, done: list[Row], at_once: int | None = None) -> int:
-    for key, seq in done:
+    """`done` has each hold's key and number."""
+    in_order = sorted(done)  # two that lift the same holds must not each wait for the other
+    for start in range(0, len(in_order), _LIFTED_AT_ONCE):
         with sql.transaction():
-            if sql.run(
-                "DELETE FROM {holds} WHERE owner = :owner AND message_key = :key AND seq = :seq",
-                owner=queue_table.owner,
-                key=key,
-                seq=seq,
-            ):
-                _unpark(sql, queue_table, key, seq, at_once or RELEASED_AT_ONCE)
+            lifted = [
+                (key, seq)
+                for key, seq in in_order[start : start + _LIFTED_AT_ONCE]
+                if _delete_hold(sql, queue_table, key, seq)
+            ]
+            if lifted:
+                _unpark(sql, queue_table, sorted({key for key, _ in lifted}), at_once or RELEASED_AT_ONCE)
+                _hold_revived(sql, queue_table, lifted)
     return len(done)
 
 
-def _unpark(sql: Sql, queue_table: QueueTable, key: str, released: int, at_once: int) -> None:
+def _delete_hold(sql: Sql, queue_table: QueueTable, key: str, seq: int) -> bool:
+    """False if another process has done so."""
+    statement = "DELETE FROM {holds} WHERE owner = :owner AND message_key = :key AND seq = :seq"
+    return bool(sql.run(sql.dialect.keep_plan(sql) + statement, owner=queue_table.owner, key=key, seq=seq))
+
+
+def _unpark(sql: Sql, queue_table: QueueTable, keys: list[str], at_once: int) -> None:
     # A few at a time, the last one holding the rest: the next failure then parks few rows again.
-    seqs = sql.column(
-        f"SELECT seq FROM {queue_table.table} WHERE {queue_table.rows} AND message_key = :key AND state = {State.PARKED:d}"
-        f" ORDER BY seq {sql.dialect.first(at_once)}",
-        name=queue_table.name,
-        key=key,
-    )
-    if seqs:
-        these, values = sql.dialect.among(seqs)
+    parked = f"{queue_table.rows} AND state = {State.PARKED:d}"
+    seqs = []
+    for key in keys:
+        of_key = sql.column(
+            f"SELECT seq FROM {queue_table.table} WHERE {parked} AND message_key = :key"
+            f" ORDER BY seq {sql.dialect.first(at_once)}",
+            name=queue_table.name,
+            key=key,
+        )
+        if len(of_key) == at_once:
+            hold(sql, queue_table, key, of_key[-1])
+        seqs += of_key
+    for these, values in among_near(sql, seqs):
         sql.run(
-            f"UPDATE {queue_table.table} {{by_key}} SET state = {State.READY:d}"
-            f" WHERE {queue_table.rows} AND state = {State.PARKED:d} AND {these}",
+            f"UPDATE {queue_table.table} {{by_key}} SET state = {State.READY:d} WHERE {parked} AND {these}",
             name=queue_table.name,
             **values,
         )
-    if len(seqs) == at_once:
-        hold(sql, queue_table, key, seqs[-1])
-    # A replay may have revived the row since it was seen to be done.
-    gone = absent(queue_table.table, f"{queue_table.rows} AND m.seq = :seq {queue_table.holding}")
-    if not sql.value(f"SELECT {gone}", name=queue_table.name, seq=released):
-        hold(sql, queue_table, key, released)
+
+
+def _hold_revived(sql: Sql, queue_table: QueueTable, lifted: list[tuple[str, int]]) -> None:
+    """A replay may have revived a row since it was seen to be done. Its hold must then come back."""
+    pending: set[int] = set()
+    for these, values in among_near(sql, [seq for _, seq in lifted]):
+        in_each_state = " UNION ALL ".join(
+            f"SELECT seq FROM {queue_table.table} m"
+            f" WHERE {queue_table.rows} AND state = {state:d} AND {these} {queue_table.holding}"
+            for state in _PENDING
+        )
+        pending.update(sql.column(in_each_state, name=queue_table.name, **values))
+    for key, seq in lifted:
+        if seq in pending:
+            hold(sql, queue_table, key, seq)
+
+
+def among_near(sql: Sql, seqs: list[int]) -> Iterator[tuple[str, dict[str, object]]]:
+    """As `Dialect.among`, in groups of close numbers: a statement may read all that lies between its first and last."""
+    for _, near in groupby(sorted(seqs), lambda seq: seq // _NEAR):
+        yield sql.dialect.among(list(near))
 
 
 def wake_due(sql: Sql, queue_table: QueueTable, but_types: Sequence[str] = ()) -> float | None:
@@ -205,7 +236,11 @@ def wake_due(sql: Sql, queue_table: QueueTable, but_types: Sequence[str] = ()) -
     if but_types:
         waiting += " AND type NOT IN :types"
     values = {"name": queue_table.name, "types": list(but_types)}
-    seconds = sql.value(f"SELECT min(due_at) - {{now}} FROM {queue_table.table} WHERE {waiting}", **values)
+    seconds = sql.value(
+        f"{sql.dialect.keep_plan(sql)}SELECT due_at - {{now}} FROM {queue_table.table} WHERE {waiting}"
+        f" ORDER BY due_at {sql.dialect.first(1)}",
+        **values,
+    )
     if seconds is None or seconds > 0:
         return None if seconds is None else float(seconds)
     sql.run(

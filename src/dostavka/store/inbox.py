@@ -96,24 +96,24 @@ def ready(
     sql: Sql, subscription: str, limit: int, partitions: list[int], but_keys: list[str], but_seqs: list[int]
 ) -> tuple[list[Delivery], bool]:
     """The oldest messages of these partitions that can run, and whether there may be more."""
-    conditions = ""
+    conditions, lists = all_ready(sql), {}
     if len(partitions) < PARTITIONS:
-        conditions += " AND {partition} IN :partitions"
+        is_wanted, lists["partitions"] = sql.dialect.is_listed("{partition}", "partitions", partitions)
+        conditions += f" AND {is_wanted}"
     if but_keys:
-        conditions += " AND (message_key IS NULL OR message_key NOT IN :keys)"
+        is_busy, lists["keys"] = sql.dialect.is_listed("message_key", "keys", but_keys)
+        conditions += f" AND (message_key IS NULL OR NOT ({is_busy}))"
     if but_seqs:
-        conditions += " AND seq + 0 NOT IN :seqs"  # `+ 0` keeps a long list out of the planning
-    start = sql.dialect.claiming(sql)
+        # `+ 0` keeps a long list out of the planning.
+        is_read, lists["seqs"] = sql.dialect.is_listed("seq + 0", "seqs", but_seqs)
+        conditions += f" AND NOT ({is_read})"
     queue_table = inbox_table(subscription)
     # A read does not go on from where the last one ended: a transaction that commits late has a lower number.
     rows = sql.rows(
-        f"{'' if conditions else start}{_DELIVERIES} WHERE {all_ready(sql)}{conditions}"
-        f" ORDER BY seq {sql.dialect.first(limit)}",
+        f"{sql.dialect.claiming(sql)}{_DELIVERIES} WHERE {conditions} ORDER BY seq {sql.dialect.first(limit)}",
         subscription=subscription,
         owner=queue_table.owner,
-        partitions=partitions,
-        keys=but_keys,
-        seqs=but_seqs,
+        **lists,
     )
     return holds.unblocked(sql, queue_table, [Delivery(*row) for row in rows]), len(rows) == limit
 

@@ -1,13 +1,12 @@
 """The outbox: messages written by the application and not yet confirmed by the broker."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import cache
-from itertools import groupby
 from typing import Any, NamedTuple
 
 from dostavka.store import holds
-from dostavka.store.holds import outbox_table
+from dostavka.store.holds import among_near, outbox_table
 from dostavka.store.records import INLINE_BYTES, Failure, Outgoing, State
 from dostavka.store.sql import Row, Sql
 
@@ -26,7 +25,6 @@ _WAITING = f"service = :service AND state = {State.WAITING:d}"
 _UNROUTED = f"service = :service AND state = {State.UNROUTED:d}"
 _CLAIM_BYTES = 16 << 20
 _ADMITTED_AT_ONCE = 1000
-_NEAR = 5000
 
 
 class Claim(NamedTuple):
@@ -277,18 +275,12 @@ def waiting(sql: Sql, service: str, after: int, limit: int) -> list[Waiting]:
 
 
 def wake(sql: Sql, service: str, seqs: list[int]) -> None:
-    for these, values in _among_near(sql, seqs):
+    for these, values in among_near(sql, seqs):
         sql.run(
             f"UPDATE {{outbox}} {{by_key}} SET state = {State.READY:d}, due_at = NULL WHERE {_WAITING} AND {these}",
             service=service,
             **values,
         )
-
-
-def _among_near(sql: Sql, seqs: list[int]) -> Iterator[tuple[str, dict[str, object]]]:
-    """As `Dialect.among`, in groups of close numbers: a statement may read all that lies between its first and last."""
-    for _, near in groupby(sorted(seqs), lambda seq: seq // _NEAR):
-        yield sql.dialect.among(list(near))
 
 
 def rename(sql: Sql, service: str, messages: list[Outgoing]) -> None:
@@ -339,7 +331,7 @@ def oldest_unrouted(sql: Sql, service: str, limit: int) -> list[Place]:
 def unrouted(sql: Sql, service: str, source: str, seqs: list[int]) -> list[Outgoing]:
     """Those of these messages that are still unrouted, oldest first."""
     rows = []
-    for these, values in _among_near(sql, seqs):
+    for these, values in among_near(sql, seqs):
         rows += sql.rows(
             f"SELECT {_columns('{body}')} FROM {{outbox}} m WHERE {_UNROUTED} AND {these} ORDER BY seq",
             service=service,
@@ -359,7 +351,7 @@ def reopen_route(sql: Sql, service: str, route: str, limit: int) -> None:
             service=service,
             route=route,
         )
-        for these, values in _among_near(sql, seqs):
+        for these, values in among_near(sql, seqs):
             sql.run(
                 f"UPDATE {{outbox}} {{by_key}} SET state = {State.READY:d} WHERE {_UNROUTED} AND {these}",
                 service=service,

@@ -128,6 +128,9 @@ class Publisher(Protocol):
 class Consumer(Protocol):
     """One channel's worth of consuming, so no delivery tag can outlive its channel."""
 
+    prefetch: int
+    """The most deliveries that arrive before any is acknowledged."""
+
     def take(self, timeout: float) -> list[Incoming]:
         """Return what has arrived, in queue order and bounded in count and bytes; [] after `timeout`.
 

@@ -148,6 +148,14 @@ class Dialect(ABC):
         """The condition that a row has one of these message keys, and the value of its `:keys`."""
         return "message_key IN :keys", keys
 
+    def is_listed(self, expression: str, name: str, values: list[int] | list[str]) -> tuple[str, object]:
+        """The condition that an expression is one of these, and the value of its `:name`. It only filters rows."""
+        return f"{expression} IN :{name}", values
+
+    def keep_plan(self, sql: Sql) -> str:
+        """What starts a statement that only one index can serve, so that it need not be planned each time."""
+        return ""
+
     def claiming(self, sql: Sql) -> str:
         """What starts a claim's query. It may tune the connection, on which no handler ever runs."""
         return ""

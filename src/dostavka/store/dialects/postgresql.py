@@ -197,7 +197,17 @@ class PostgreSQL(Dialect):
         if sql.is_direct and not sql.keeps_plans and not sql.begun:
             sql.script(*(f"SET {name} = off" for name in (*_SIZE_DEPENDENT, "enable_bitmapscan")))
             sql.keeps_plans = True
+        return self.keep_plan(sql)
+
+    def keep_plan(self, sql: Sql) -> str:
         return "{one_plan} " if sql.keeps_plans else ""
+
+    def is_listed(self, expression: str, name: str, values: list[int] | list[str]) -> tuple[str, object]:
+        # The list is one value, so the statement's text is always the same and its plan can be kept.
+        # IS TRUE makes the server look each row up in a hash table, where it might otherwise plan a join.
+        kind = "bigint" if isinstance(values[0], int) else "text"
+        listed = f"SELECT CAST(json_array_elements_text(CAST(CAST(:{name} AS text) AS json)) AS {kind})"
+        return f"({expression} IN ({listed})) IS TRUE", to_json(values).decode()
 
     def create(self, table: Table) -> Iterator[str]:
         yield from super().create(table)
@@ -332,7 +342,7 @@ class PostgreSQL(Dialect):
             raise Superseded
 
     def flush(self, sql: Sql, process: str, from_seq: int = LOWEST_SEQ) -> None:
-        sql.run(("{one_plan}" if sql.keeps_plans else "") + _FLUSH, process=process, from_seq=from_seq)
+        sql.run(self.keep_plan(sql) + _FLUSH, process=process, from_seq=from_seq)
 
     def connections(self, sql: Sql, tag: str) -> list[int]:
         return sql.column(f"SELECT pid {_TAGGED}", tag=tag, prefix=f"{tag}:%")
@@ -384,8 +394,10 @@ class PostgreSQL(Dialect):
         self, sql: Sql, source: str, target: str, columns: str, where: str, seqs: list[int], /, **values: Any
     ) -> None:
         these, numbers = self.among(seqs)
+        has_list = ":seqs" in these  # which is spelt out, so that no two statements are the same
         sql.run(
-            f"WITH moved AS (DELETE FROM {source} WHERE {where} AND {these} RETURNING {columns})"
+            ("" if has_list else self.keep_plan(sql))
+            + f"WITH moved AS (DELETE FROM {source} WHERE {where} AND {these} RETURNING {columns})"
             f" INSERT INTO {target} ({columns}) SELECT {columns} FROM moved",
             **values,
             **numbers,

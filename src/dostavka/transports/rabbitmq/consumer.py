@@ -20,6 +20,7 @@ ARGUMENTS = {"x-consumer-timeout": 2**32 - 1}
 class RabbitConsumer:
     def __init__(self, connection: Connection, queue: Queue, wake: Callable[[], None]) -> None:
         check_names(queue.name)
+        self.prefetch = connection.node.prefetch
         self._connection = connection
         self._queue = queue.name
         self._taken_bytes = 0
@@ -32,7 +33,7 @@ class RabbitConsumer:
         connection.soon(lambda: channel.raw.add_on_cancel_callback(self._cancelled))
         arguments = ARGUMENTS if queue.owned else None
         try:
-            channel.call("basic_qos", prefetch_count=connection.node.prefetch)
+            channel.call("basic_qos", prefetch_count=self.prefetch)
             channel.call(
                 "basic_consume",
                 queue.name,
