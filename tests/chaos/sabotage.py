@@ -15,7 +15,7 @@ def without_confirms(patch=setattr):
     """The relay counts a message as sent though its confirm never came."""
     offer = Relay._offer
 
-    def hope(relay, messages):
+    def hope(relay, messages, then=()):
         with contextlib.suppress(BrokerUnavailable):
             return offer(relay, messages)
         return [CONFIRMED] * len(messages)

@@ -52,7 +52,7 @@ def offers(monkeypatch):
     """The routes of each wave that a relay offers to the broker."""
     waves, offer = [], Relay._offer
 
-    def note(relay, messages):
+    def note(relay, messages, then=()):
         waves.append([message.route for message in messages])
         return offer(relay, messages)
 

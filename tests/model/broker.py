@@ -1,5 +1,7 @@
 """The transport port in memory, doing on demand everything that the port allows a broker to do."""
 
+import contextlib
+
 from dostavka.errors import BrokerUnavailable
 from dostavka.transports.port import CONFIRMED, UNROUTED, Fate, Incoming, Outcome, QueueState
 from tests.model.actors import current, point
@@ -70,7 +72,14 @@ class Publisher:
     def __init__(self, broker):
         self._broker = broker
 
-    def send(self, messages):
+    def send(self, messages, then=()):
+        outcomes = self._send_wave(messages)
+        if then and set(outcomes) == {CONFIRMED}:
+            with contextlib.suppress(BrokerUnavailable):
+                outcomes += self._send_wave(then[0])
+        return outcomes
+
+    def _send_wave(self, messages):
         outcomes = []
         for message in messages:
             cut_point()

@@ -3,6 +3,7 @@ import json
 import pytest
 
 from dostavka.store.records import route_to
+from dostavka.transports.rabbitmq import publisher as publishing
 from tests.transports.amqp import fates, message, numbered, receive
 from tests.waiting import until
 
@@ -23,6 +24,60 @@ def test_waves_of_every_size_arrive_whole_and_in_order(broker, queue, publisher,
     sent = [(each.id, each.body) for wave in waves for each in wave]
     deliveries = receive(closing(broker.consumer(queue)), len(sent))
     assert [(each.properties["message_id"], each.body) for each in deliveries] == sent
+
+
+@pytest.fixture
+def endless_runs(monkeypatch):
+    monkeypatch.setattr(publishing, "LONGEST_RUN", 3600)
+
+
+def test_one_call_sends_wave_after_wave(broker, queue, publisher, closing, endless_runs):
+    first, *others = waves = [numbered(8, size=100_000), numbered(3), *([one] for one in numbered(20))]
+    sent = [each.id for wave in waves for each in wave]
+    assert fates(publisher.send(first, others)) == ["confirmed"] * len(sent)
+    deliveries = receive(closing(broker.consumer(queue)), len(sent))
+    assert [each.properties["message_id"] for each in deliveries] == sent
+
+
+@pytest.mark.parametrize("before", [0, 2])
+@pytest.mark.parametrize("trouble", ["full queue", "no queue", "no exchange", "unencodable", "bad header"])
+def test_no_wave_follows_one_that_was_not_wholly_taken(
+    broker, namespace, queue, publisher, other_client, closing, endless_runs, trouble, before
+):
+    full = f"{namespace}.full"
+    other_client.queue_declare(
+        full, durable=True, arguments={"x-max-length": 0, "x-overflow": "reject-publish"}
+    )
+    fields, fate = {
+        "full queue": ({"route": route_to("", full)}, "nacked"),
+        "no queue": ({"route": "nobody"}, "unrouted"),
+        "no exchange": ({"route": route_to(f"{namespace}-foreign", "k")}, "unrouted"),
+        "unencodable": ({"id": "é" * 128}, "refused"),
+        "bad header": ({"headers_json": '{"CC": "not a list"}'}, "refused"),
+    }[trouble]
+    first, *others = [[one] for one in (*numbered(before), message(**fields), message(b"too early"))]
+
+    assert fates(publisher.send(first, others)) == ["confirmed"] * before + [fate]
+
+    publisher.send([message(b"last")])
+    deliveries = receive(closing(broker.consumer(queue)), before + 1)
+    assert [each.body for each in deliveries] == [*(each.body for each in numbered(before)), b"last"]
+
+
+def test_waves_that_were_confirmed_count_though_the_connection_is_then_lost(
+    queue, publisher, endless_runs, monkeypatch
+):
+    publish = publishing.frames.publish
+
+    def cut_at_the_third(one, *more):
+        if one.body == b"2":
+            publisher._connection.close(wait=False)
+        return publish(one, *more)
+
+    monkeypatch.setattr(publishing.frames, "publish", cut_at_the_third)
+    first, *others = [[one] for one in numbered(4)]
+    assert fates(publisher.send(first, others)) == ["confirmed"] * 2
+    assert publisher.is_lost
 
 
 def test_a_return_is_matched_to_its_own_message(queue, publisher):

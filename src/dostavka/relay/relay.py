@@ -8,8 +8,8 @@ Messages that no queue takes are the matter of `unrouted.py`, and those that a q
 """
 
 import time
-from collections import Counter
-from collections.abc import Callable
+from collections import Counter, deque
+from collections.abc import Callable, Sequence
 
 from dostavka.declarations.declaration import Declaration
 from dostavka.errors import BrokerUnavailable
@@ -22,7 +22,7 @@ from dostavka.store import holds, outbox
 from dostavka.store.database import LibraryConnection
 from dostavka.store.records import Outgoing
 from dostavka.store.sql import Sql
-from dostavka.transports.port import Fate, Outcome, Publisher
+from dostavka.transports.port import Fate, Outcome, Publisher, Wave
 from dostavka.wakeups import Poll
 
 CLAIM = 1000
@@ -143,20 +143,24 @@ class Relay:
     def _send(self, messages: list[Outgoing], this_round: Round, is_claim_full: bool) -> None:
         """Send in waves that hold one message of each key."""
         all_waves = [messages] if self._connected().keeps_order else waves(messages)
+        most = _MOST_WAVES if is_claim_full else len(all_waves)
+        unsent, left_over = deque(all_waves[:most]), all_waves[most:]
         failed_keys: set[str] = set()
         closed_routes: set[str] = set()
         deadline = time.monotonic() + _ROUND
-        for number, wave in enumerate(all_waves):
+        while unsent and time.monotonic() <= deadline:
+            wave = unsent.popleft()
             if failed_keys or closed_routes:
                 wave = [message for message in wave if message.key not in failed_keys]
                 this_round.unrouted += [message for message in wave if message.route in closed_routes]
                 wave = [message for message in wave if message.route not in closed_routes]
-            if time.monotonic() > deadline or (is_claim_full and number == _MOST_WAVES):
-                this_round.has_more = True
-                if is_claim_full:
-                    this_round.crowding = _crowding(wave, messages)
-                return
-            for message, outcome in zip(wave, self._offer(wave), strict=True):
+            # While all goes well, the publisher may go on by itself. An observer times each wave, though.
+            may_go_on = not failed_keys and not closed_routes and self._service.observer is None
+            outcomes = self._offer(wave, unsent if may_go_on else ())
+            sent = list(wave)
+            while len(sent) < len(outcomes):
+                sent += unsent.popleft()
+            for message, outcome in zip(sent, outcomes, strict=True):
                 if outcome.fate is Fate.CONFIRMED:
                     this_round.confirmed.append(message)
                 elif outcome.fate is Fate.UNROUTED:
@@ -167,12 +171,23 @@ class Relay:
                     if message.key is not None:
                         failed_keys.add(message.key)
 
-    def _offer(self, messages: list[Outgoing]) -> list[Outcome]:
+        if rest := [*unsent, *left_over]:
+            this_round.has_more = True
+            if is_claim_full:
+                # A failed key has its hold already, and a closed route's messages are about to be set aside.
+                next_wave = [
+                    message
+                    for message in rest[0]
+                    if message.key not in failed_keys and message.route not in closed_routes
+                ]
+                this_round.crowding = _crowding(next_wave, messages)
+
+    def _offer(self, messages: list[Outgoing], then: Sequence[Wave] = ()) -> list[Outcome]:
         if not messages:
             return []
         started = time.perf_counter()
         try:
-            outcomes = self._connected().send(messages)
+            outcomes = self._connected().send(messages, then)
         except BrokerUnavailable:
             self.disconnect()
             raise

@@ -13,7 +13,7 @@ from dostavka.testing.sandbox import TOKEN_SEPARATOR
 from dostavka.testing.stepping import Inbox, Stepper
 from dostavka.transports import routing
 from dostavka.transports.answers import to_keep_of_row
-from dostavka.transports.port import CONFIRMED, Outcome
+from dostavka.transports.port import CONFIRMED, Outcome, Wave
 from dostavka.transports.resent import admit_resent
 from dostavka.transports.routing import Address
 
@@ -128,7 +128,7 @@ class HarnessPublisher:
         self._exchange = exchange
         self._sender = sender
 
-    def send(self, messages: Sequence[Outgoing]) -> list[Outcome]:
+    def send(self, messages: Wave, then: Sequence[Wave] = ()) -> list[Outcome]:
         for message in messages:
             if message.type == ANSWER_COPY:
                 self._exchange.keep_answer(message, self._sender.service.namespace)

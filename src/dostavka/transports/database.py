@@ -13,7 +13,7 @@ from dostavka.store.database import LibraryConnection
 from dostavka.store.records import ANSWER_COPY, Arrival, Outgoing
 from dostavka.store.sql import Row, Sql
 from dostavka.transports import answers
-from dostavka.transports.port import CONFIRMED, UNROUTED, Outcome
+from dostavka.transports.port import CONFIRMED, UNROUTED, Outcome, Wave
 from dostavka.transports.resent import admit_resent
 from dostavka.transports.routing import Address, properties_of
 
@@ -43,7 +43,7 @@ class DatabasePublisher:
         self._namespace = namespace
         self._stored = stored
 
-    def send(self, messages: Sequence[Outgoing]) -> list[Outcome]:
+    def send(self, messages: Wave, then: Sequence[Wave] = ()) -> list[Outcome]:
         copies = [message for message in messages if message.type == ANSWER_COPY]
         if not copies:
             return self._connection.run(self._send, messages)

@@ -26,6 +26,9 @@ class Outcome:
 CONFIRMED = Outcome(Fate.CONFIRMED)
 UNROUTED = Outcome(Fate.UNROUTED)
 
+Wave = Sequence[Outgoing]
+"""Messages that are sent together."""
+
 
 @dataclass(slots=True)
 class Incoming:
@@ -115,10 +118,13 @@ class Publisher(Protocol):
     def problem(self) -> str | None:
         """Why it cannot send just now (an alarm, a lost connection), or None. Thread-safe."""
 
-    def send(self, messages: Sequence[Outgoing]) -> list[Outcome]:
+    def send(self, messages: Wave, then: Sequence[Wave] = ()) -> list[Outcome]:
         """Send them all at once and wait for each one's outcome, in the same order.
 
-        Raises `BrokerUnavailable` if any outcome is unknown; the caller then sends them all again.
+        It may go on with some of the waves in `then`, each only once all before it is confirmed. Their
+        outcomes follow in the list.
+
+        Raises `BrokerUnavailable` if any outcome of `messages` is unknown; the caller then sends them all again.
         """
 
     def close(self) -> None:

@@ -1,11 +1,13 @@
 """Pipelined, confirmed publishing, with each failure pinned on the message that caused it."""
 
 import time
+from collections import deque
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from dostavka.errors import BrokerUnavailable
 from dostavka.store.records import Outgoing, split_route
-from dostavka.transports.port import CONFIRMED, UNROUTED, Fate, Outcome
+from dostavka.transports.port import CONFIRMED, UNROUTED, Fate, Outcome, Wave
 from dostavka.transports.rabbitmq import frames, properties
 from dostavka.transports.rabbitmq.connection import (
     FORBIDDEN,
@@ -19,6 +21,22 @@ from dostavka.transports.rabbitmq.topology import Topology, is_about_a_topic
 
 NACKED = Outcome(Fate.NACKED, "the broker did not take it: a queue is full or unavailable")
 WRITE_BYTES = 65_536
+LONGEST_RUN = 0.05
+"""Seconds after which one `send` starts no further wave."""
+
+
+@dataclass
+class _Run:
+    """Waves that the I/O thread sends one after the other, each as soon as the one before is confirmed.
+
+    A busy key has one message in each wave. Waking the relay's thread in between would slow it down.
+    """
+
+    wave: Wave
+    following: deque[Wave]
+    ends_at: float
+    confirmed: int = 0
+    """How many messages the waves before `wave` had."""
 
 
 class RabbitPublisher:
@@ -31,7 +49,9 @@ class RabbitPublisher:
         self._topology = Topology(connection)
         # Routes that last closed a channel. Their messages go alone, so that they harm no others again.
         self._suspects: set[str] = set()
-        self._pending: dict[int, int] = {}  # a publish's tag -> its place in `_outcomes`
+        self._run: _Run | None = None
+        self._wave: dict[int, Outgoing] = {}  # by place
+        self._pending: dict[int, int] = {}  # a publish's tag -> its place
         self._outcomes: dict[int, Outcome] = {}
         connection.on_read = self._settle
         self._topology.declare_exchange(namespace)
@@ -46,12 +66,22 @@ class RabbitPublisher:
         blocked = self._connection.blocked
         return self._connection.failure or (f"blocked: {blocked}" if blocked else None)
 
-    def send(self, messages: Sequence[Outgoing]) -> list[Outcome]:
+    def send(self, messages: Wave, then: Sequence[Wave] = ()) -> list[Outcome]:
         self._connection.check()
         wave = dict(enumerate(messages))
         if self._suspects:
             wave = {place: message for place, message in wave.items() if message.route not in self._suspects}
-        outcomes = self._pipeline(wave)
+            then = ()
+        run = _Run(messages, deque(then), time.monotonic() + LONGEST_RUN)
+        try:
+            outcomes = self._pipeline(wave, run)
+            return [CONFIRMED] * run.confirmed + self._completed(run.wave, outcomes)
+        except BrokerUnavailable:
+            if not run.confirmed:
+                raise
+            return [CONFIRMED] * run.confirmed  # or a wave that always ends the connection would repeat these
+
+    def _completed(self, messages: Wave, outcomes: dict[int, Outcome]) -> list[Outcome]:
         if len(outcomes) < len(messages):
             # The broker does not say which publish closed the channel, so the unsettled go one by one.
             verdicts: dict[str, Outcome] = {}
@@ -74,14 +104,28 @@ class RabbitPublisher:
         except ChannelError as error:
             raise self._give_up(error) from None
 
-    def _pipeline(self, wave: dict[int, Outgoing]) -> dict[int, Outcome]:
-        """The outcomes that are known. Some are missing only if the broker closed the channel."""
+    def _pipeline(self, wave: dict[int, Outgoing], run: _Run | None = None) -> dict[int, Outcome]:
+        """The known outcomes of the last wave sent. Some are missing only if the broker closed the channel."""
         if self._channel.error or self._nacked:
             # A channel that first meets a queue during its election goes on nacking after it (seen on 3.10).
             self._channel.close()
             self._open_channel()
+        connection, channel = self._connection, self._channel
+        self._run = None  # between two writes of a long wave, all that was sent may be confirmed
+        self._publish(wave)
+        with connection.lock:
+            self._run = run
+            self._go_on()
+        connection.expect(lambda: not self._pending or channel.error, "confirm", self._confirm_timeout)
+        last_wave, self._wave = self._wave, {}  # its bodies may be large
+        if connection.reader.messages:
+            self._mark_returned(last_wave, self._outcomes)
+        return self._outcomes
+
+    def _publish(self, wave: dict[int, Outgoing]) -> None:
         connection, channel, namespace = self._connection, self._channel, self._namespace
         number, frame_max, publish = channel.number, connection.stream.params.frame_max, frames.publish
+        self._wave = wave
         self._pending = pending = {}
         self._outcomes = outcomes = {}
         batch, size = [], 0
@@ -100,10 +144,25 @@ class RabbitPublisher:
                 batch, size = [], 0
         if batch:
             channel.write(b"".join(batch))
-        connection.expect(lambda: not pending or channel.error, "confirm", self._confirm_timeout)
-        if connection.reader.messages:
-            self._mark_returned(wave, outcomes)
-        return outcomes
+
+    def _go_on(self) -> None:
+        """If the wave has been answered, send the run's next one or end the run. The caller has the lock."""
+        run = self._run
+        if run is None or self._pending:
+            return
+        if run.following and time.monotonic() < run.ends_at and self._is_all_taken():
+            run.confirmed += len(run.wave)
+            run.wave = run.following.popleft()
+            self._publish(dict(enumerate(run.wave)))
+            if self._pending:
+                return
+        self._run = None
+
+    def _is_all_taken(self) -> bool:
+        # The broker confirms a message that no queue takes too, but it returns it first.
+        if self._connection.reader.messages or self._channel.error:
+            return False
+        return all(outcome is CONFIRMED for outcome in self._outcomes.values())
 
     def _settle(self) -> None:
         """On the I/O thread. Confirms come in any order, and one may cover all tags up to its own."""
@@ -122,6 +181,7 @@ class RabbitPublisher:
         if confirms:
             confirms.clear()
             self._connection.progress_at = time.monotonic()
+            self._go_on()
 
     def _mark_returned(self, wave: dict[int, Outgoing], outcomes: dict[int, Outcome]) -> None:
         """A return precedes its confirm but has no tag. Of exact twins, all count as returned."""
