@@ -7,7 +7,7 @@ import pytest
 
 from dostavka import Service
 from dostavka.handling.flusher import Flusher
-from dostavka.store import crowding, inbox, outbox, processors
+from dostavka.store import crowding, history, inbox, outbox, processors
 from dostavka.store.records import PARTITIONS
 from dostavka.store.reports import progress
 from dostavka.store.sql import Sql
@@ -136,6 +136,24 @@ def test_a_flush_does_not_walk_over_the_notes_of_earlier_ones(site):
 
     assert [commit_and_flush(11, 1000), commit_and_flush(1001, 1005)] == [990, 5]
     assert site.run("SELECT sum(messages) FROM dostavka_handled").scalar() == 995
+
+
+def test_trimming_does_not_walk_over_its_earlier_batches(site, monkeypatch):
+    monkeypatch.setattr(history, "TRIMMED_AT_ONCE", 10)
+    site.session()("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT txid_current()")
+    site.run(
+        "INSERT INTO dostavka_sent (service, seq, at, id, type, body)"
+        f" SELECT '{NAME}', n, n / 3, n, 't', '' FROM generate_series(1, 300) n"
+    )
+    so_far = history.Progress()
+
+    def trim():
+        site.reader.run(history.trim, history.SENT, NAME, 0, so_far)
+
+    entries = [site.reader.run(index_entries_read, "dostavka_sent_pkey", trim) for _ in range(30)]
+
+    assert 0 < max(entries) < 100
+    assert site.run("SELECT count(*) FROM dostavka_sent").scalar() == 0
 
 
 @pytest.mark.parametrize("table", READ)

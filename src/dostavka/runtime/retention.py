@@ -4,6 +4,7 @@ import contextlib
 import logging
 import random
 import time
+from collections import defaultdict
 from collections.abc import Callable
 
 from dostavka import bindings
@@ -30,6 +31,7 @@ class Cleaner:
         self._moved = moved
         self._tidied: dict[str, int] = {}
         self._trim_at = 0.0
+        self._progress: dict[tuple[history.Kept, str], history.Progress] = defaultdict(history.Progress)
 
     def step(self) -> float:
         for table, count in self._moved().items():
@@ -57,7 +59,7 @@ class Cleaner:
         )
         more = self._connection.run(limits.trim, service.full_name)
         for rows, owner, seconds in self._connection.run(_expiring, self._service):
-            deleted = self._connection.run(history.trim, rows, owner, seconds)
+            deleted = self._connection.run(history.trim, rows, owner, seconds, self._progress[rows, owner])
             more = more or deleted >= history.TRIMMED_AT_ONCE
             if deleted and rows is history.UNROUTED:
                 log.warning("%s: %d events expired with no subscriber", owner, deleted)

@@ -38,14 +38,22 @@ JOURNAL = Kept("{journal}", "subscription = :owner", number="entry", only=_SETTL
 STEPS = Kept("{steps}", "subscription = :owner", "received_at", "received_at", only=_SETTLED)
 
 
-def trim(sql: Sql, kept: Kept, owner: str, seconds: float) -> int:
-    """Delete one small batch of expired rows. Several instances take different ones."""
-    deleted = 0
+@dataclass
+class Progress:
+    """Where the next batch starts. An open transaction keeps the rows of earlier ones in a search's way."""
+
     after: float = -1
+
+
+def trim(sql: Sql, kept: Kept, owner: str, seconds: float, progress: Progress | None = None) -> int:
+    """Delete one small batch of expired rows. Several instances take different ones."""
+    progress = progress or Progress()
+    after = progress.after
+    places: list[float] = []
     # Rows that must stay can be many: commands that wait for ever, and the receipts of dead letters.
     # So the search goes through the table in windows, and ends at the first that is not wholly old.
     window = 2 * TRIMMED_AT_ONCE
-    while deleted < TRIMMED_AT_ONCE:
+    while len(places) < TRIMMED_AT_ONCE:
         with sql.transaction(None, *sql.dialect.by_index):
             old, last = sql.rows(
                 "SELECT count(CASE WHEN written < {now} - :seconds THEN 1 END), max(place) FROM"
@@ -56,16 +64,19 @@ def trim(sql: Sql, kept: Kept, owner: str, seconds: float) -> int:
                 after=after,
             )[0]
             if old:
-                deleted += _trim_between(sql, kept, owner, seconds, after, last, TRIMMED_AT_ONCE - deleted)
+                places += _trim_between(sql, kept, owner, seconds, after, last, TRIMMED_AT_ONCE - len(places))
         if old < window:
             break
         after = last
-    return deleted
+    # Other rows may share the last one's place. After the last batch, the next search starts afresh.
+    progress.after = places[-1] - 1 if len(places) == TRIMMED_AT_ONCE else -1
+    return len(places)
 
 
 def _trim_between(
     sql: Sql, kept: Kept, owner: str, seconds: float, after: float, last: float, limit: int
-) -> int:
+) -> list[float]:
+    """Return each deleted row's place in the order."""
     rows = sql.rows(
         f"SELECT {kept.order}, {kept.number} FROM {kept.table} t WHERE {kept.owned}"
         f" AND {kept.order} > :after AND {kept.order} <= :last AND {kept.time} < {{now}} - :seconds {kept.only}"
@@ -76,9 +87,9 @@ def _trim_between(
         seconds=seconds,
     )
     if not rows:
-        return 0
+        return []
     numbers = [row[1] for row in rows]
-    return sql.run(
+    sql.run(
         f"DELETE FROM {kept.table} WHERE {kept.owned} AND {kept.order} BETWEEN :first AND :last"
         f" AND {kept.number} BETWEEN :low AND :high AND {kept.number} IN :numbers",
         owner=owner,
@@ -88,3 +99,4 @@ def _trim_between(
         high=max(numbers),
         numbers=numbers,
     )
+    return [row[0] for row in rows]
