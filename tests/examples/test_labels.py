@@ -135,11 +135,10 @@ def test_addresses_and_credentials_stay_out_of_routing_keys_ids_and_logs(site):
         tap = peer.queue("tap", site.namespace, "#")
         site.send(command("D1"), command("D1", 2), command("D2", address="5 Quince Lane"))
         # The answers to other tests' commands may still be on their way.
-        seen = []
-        while sum("label-D" in str(message) for message in seen) < 4:
-            seen.append(peer.receive(tap).info())
-    routing_keys = {message["routing_key"] for message in seen if "label-D" in str(message)}
-    assert routing_keys == {"calculate-label", "label.calculated"}
+        messages = iter(lambda: peer.receive(tap), None)
+        own = (message.info() for message in messages if b"label-D" in message.body)
+        seen = list(itertools.islice(own, 4))
+    assert {message["routing_key"] for message in seen} == {"calculate-label", "label.calculated"}
 
     def logs():
         return "".join(path.read_text() for path in site.folder.iterdir())
