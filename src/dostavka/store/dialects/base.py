@@ -12,7 +12,7 @@ import sqlalchemy
 from dostavka.errors import ConfigurationError
 from dostavka.store.records import LOWEST_SEQ, Arrival, Receipt, State
 from dostavka.store.schema.table import Table
-from dostavka.store.sql import Row, Sql
+from dostavka.store.statements import Row, Statements
 
 _VALUE = re.compile(r"(?<![:\w]):([a-z_]+)")
 START = "dostavka_start"
@@ -112,11 +112,11 @@ class Dialect(ABC):
     def fetch(self, cursor: Any) -> list[Row]:
         return list(cursor.fetchall())
 
-    def is_write_locked(self, sql: Sql) -> bool:
+    def is_write_locked(self, sql: Statements) -> bool:
         """Whether one transaction keeps every other from writing anything just now. It does not wait."""
         return False
 
-    def file(self, sql: Sql) -> str | None:
+    def file(self, sql: Statements) -> str | None:
         """The path of the database, if it is one file on this host."""
         return None
 
@@ -152,11 +152,11 @@ class Dialect(ABC):
         """The condition that an expression is one of these, and the value of its `:name`. It only filters rows."""
         return f"{expression} IN :{name}", values
 
-    def keep_plan(self, sql: Sql) -> str:
+    def keep_plan(self, sql: Statements) -> str:
         """What starts a statement that only one index can serve, so that it need not be planned each time."""
         return ""
 
-    def claiming(self, sql: Sql) -> str:
+    def claiming(self, sql: Statements) -> str:
         """What starts a claim's query. It may tune the connection, on which no handler ever runs."""
         return ""
 
@@ -176,7 +176,7 @@ class Dialect(ABC):
         changes = ", ".join(f"{column} = excluded.{column}" for column in columns)
         return f"ON CONFLICT ({', '.join(key)}) DO " + (f"UPDATE SET {changes}" if columns else "NOTHING")
 
-    def upsert_rows(self, sql: Sql, table: Table, rows: Sequence[dict[str, Any]]) -> None:
+    def upsert_rows(self, sql: Statements, table: Table, rows: Sequence[dict[str, Any]]) -> None:
         """Insert or overwrite rows, in order. Each has all the table's columns."""
         names = [name for name, _, _ in table.parsed_columns()]
         values = ", ".join(f":{name}" for name in names)
@@ -233,20 +233,20 @@ class Dialect(ABC):
         return []
 
     @abstractmethod
-    def has_table(self, sql: Sql, name: str) -> bool: ...
+    def has_table(self, sql: Statements, name: str) -> bool: ...
 
     @abstractmethod
-    def migrating(self, sql: Sql) -> AbstractContextManager[None]:
+    def migrating(self, sql: Statements) -> AbstractContextManager[None]:
         """Exclude every other `setup` on this database, in a transaction if DDL can have one."""
 
-    def connected(self, sql: Sql, driver_connection: Any) -> None:  # noqa: B027
+    def connected(self, sql: Statements, driver_connection: Any) -> None:  # noqa: B027
         """Prepare a connection that the library keeps, so that `connections` can find it by its tag."""
 
     @abstractmethod
-    def begin(self, sql: Sql) -> list[str]:
+    def begin(self, sql: Statements) -> list[str]:
         """Open one of the library's own transactions, at READ COMMITTED."""
 
-    def prepare_for_handlers(self, sql: Sql) -> float | None:
+    def prepare_for_handlers(self, sql: Statements) -> float | None:
         """Note what a handler could change on a new connection: `sql.home` and `sql.role`.
 
         Returns the seconds after which the server ends a transaction that sits idle, if it does.
@@ -254,10 +254,10 @@ class Dialect(ABC):
         return None
 
     @abstractmethod
-    def begin_handler(self, sql: Sql, isolation: str) -> list[str]:
+    def begin_handler(self, sql: Statements, isolation: str) -> list[str]:
         """Open a handler's transaction, in such a way that `commit_handler` can tell it from any other."""
 
-    def has_written(self, sql: Sql) -> bool:
+    def has_written(self, sql: Statements) -> bool:
         """Whether the open transaction has changed or locked a row, where the server can tell."""
         return False
 
@@ -268,39 +268,39 @@ class Dialect(ABC):
     def rollback_handler(self) -> list[str]:
         return ["ROLLBACK"]
 
-    def own_rights(self, sql: Sql) -> AbstractContextManager[None]:
+    def own_rights(self, sql: Statements) -> AbstractContextManager[None]:
         """Within a handler's transaction, set aside any role that the handler has taken."""
         return nullcontext()
 
-    def with_own_rights(self, sql: Sql, statements: list[str]) -> list[str]:
+    def with_own_rights(self, sql: Statements, statements: list[str]) -> list[str]:
         """As `own_rights`, for statements in a script."""
         return statements
 
-    def receipt_statements(self, sql: Sql, receipt: Receipt) -> list[str]:
+    def receipt_statements(self, sql: Statements, receipt: Receipt) -> list[str]:
         """Finished statements that write a receipt or fail, if the dialect has a faster way than `inbox.finish`."""
         return []
 
-    def require_claim(self, sql: Sql, receipt: Receipt) -> None:  # noqa: B027
+    def require_claim(self, sql: Statements, receipt: Receipt) -> None:  # noqa: B027
         """Raise `Superseded` if the server has crashed or been replaced since the messages were read."""
 
-    def flush(self, sql: Sql, process: str, from_seq: int = LOWEST_SEQ) -> None:  # noqa: B027
+    def flush(self, sql: Statements, process: str, from_seq: int = LOWEST_SEQ) -> None:  # noqa: B027
         """Wait until a process's lazy commits are durable, and record their messages as handled, from a number on."""
 
     def end(self, how: str) -> list[str]:
         """COMMIT or ROLLBACK, and undo whatever `begin` set."""
         return [how]
 
-    def connections(self, sql: Sql, tag: str) -> list[int]:
+    def connections(self, sql: Statements, tag: str) -> list[int]:
         """The connections whose tag is `tag`, or `tag`, a colon and a number.
 
         Behind a transaction pooler, only those that are in a transaction can be found.
         """
         return []
 
-    def terminate(self, sql: Sql, tag: str) -> None:  # noqa: B027
+    def terminate(self, sql: Statements, tag: str) -> None:  # noqa: B027
         """End the connections that `connections` finds."""
 
-    def open_transactions(self, sql: Sql) -> list[tuple[int, float, str]] | None:
+    def open_transactions(self, sql: Statements) -> list[tuple[int, float, str]] | None:
         """The oldest few of others' transactions: each one's connection, its age, and the statement that ends it.
 
         None if the database cannot say. No statement's text is read, since it may hold the application's data.
@@ -326,23 +326,31 @@ class Dialect(ABC):
     @abstractmethod
     def is_missing_table(self, error: BaseException) -> bool: ...
 
-    def notify(self, sql: Sql, payloads: list[str]) -> None:  # noqa: B027
+    def notify(self, sql: Statements, payloads: list[str]) -> None:  # noqa: B027
         """Wake the processes that listen, if `notifies`."""
 
-    def notify_and_count(self, sql: Sql, payload: str) -> int:
+    def notify_and_count(self, sql: Statements, payload: str) -> int:
         """As `notify`, at a higher cost. Return the outbox's latest number, or 0 if that cannot be read."""
         return 0
 
-    def tidy(self, sql: Sql, table: str) -> None:  # noqa: B027
+    def tidy(self, sql: Statements, table: str) -> None:  # noqa: B027
         """Reclaim the space of a queue table's deleted rows, if they slow its scans."""
 
-    def delete(self, sql: Sql, table: str, where: str, seqs: list[int], /, **values: Any) -> int:
+    def delete(self, sql: Statements, table: str, where: str, seqs: list[int], /, **values: Any) -> int:
         """Delete a queue table's rows that have these numbers and meet a condition. Return how many."""
         these, numbers = self.among(seqs)
         return sql.run(f"DELETE FROM {table} WHERE {where} AND {these}", **values, **numbers)
 
     def move(
-        self, sql: Sql, source: str, target: str, columns: str, where: str, seqs: list[int], /, **values: Any
+        self,
+        sql: Statements,
+        source: str,
+        target: str,
+        columns: str,
+        where: str,
+        seqs: list[int],
+        /,
+        **values: Any,
     ) -> None:
         """As `delete`, and atomically put the rows in another table."""
         these, numbers = self.among(seqs)
@@ -354,11 +362,11 @@ class Dialect(ABC):
             )
             self.delete(sql, source, where, seqs, **values)
 
-    def lock_arrivals(self, sql: Sql, subscription: str) -> None:
+    def lock_arrivals(self, sql: Statements, subscription: str) -> None:
         """Keep every other connection's `receive` out of an inbox, until the open transaction ends."""
         sql.rows("SELECT 1 FROM {subscriptions} WHERE name = :name {lock}", name=subscription)
 
-    def receive(self, sql: Sql, subscription: str, arrivals: Sequence[Arrival]) -> int:
+    def receive(self, sql: Statements, subscription: str, arrivals: Sequence[Arrival]) -> int:
         """Give each of these distinct messages a receipt and an inbox row, in order, unless it has a receipt."""
 
         def numbers() -> dict[tuple[str, str], int]:

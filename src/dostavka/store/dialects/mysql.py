@@ -12,7 +12,7 @@ from dostavka.errors import ConfigurationError, Superseded
 from dostavka.store.dialects.base import START, Dialect, causes
 from dostavka.store.records import PARTITIONS, Receipt
 from dostavka.store.schema.table import Table
-from dostavka.store.sql import Row, Sql
+from dostavka.store.statements import Row, Statements
 
 _OLDEST = {"MySQL": (8, 0, 13), "MariaDB": (10, 6, 0)}
 _ROW_ALIASES_SINCE = (8, 0, 19)
@@ -105,7 +105,7 @@ class MySQL(Dialect):
             "DEALLOCATE PREPARE dostavka_alter",
         ]
 
-    def has_table(self, sql: Sql, name: str) -> bool:
+    def has_table(self, sql: Statements, name: str) -> bool:
         # Both setup and run begin with this question.
         version, charset = sql.rows("SELECT VERSION(), @@character_set_client")[0]
         check_server(version, charset)
@@ -119,7 +119,7 @@ class MySQL(Dialect):
         )
 
     @contextmanager
-    def migrating(self, sql: Sql) -> Iterator[None]:
+    def migrating(self, sql: Statements) -> Iterator[None]:
         while sql.value(f"SELECT GET_LOCK({_SETUP}, 60)") == 0:
             pass
         try:
@@ -127,7 +127,7 @@ class MySQL(Dialect):
         finally:
             sql.script(f"DO RELEASE_LOCK({_SETUP})")
 
-    def connected(self, sql: Sql, driver_connection: Any) -> None:
+    def connected(self, sql: Statements, driver_connection: Any) -> None:
         # At the server's default level even a lone statement locks the gaps in which writers insert.
         sql.script("SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED")
         if sql.value("SELECT @@character_set_client") in ("utf8", "utf8mb3"):
@@ -136,7 +136,7 @@ class MySQL(Dialect):
         for name in (sql.tag, sql.tag.rpartition(":")[0]):
             sql.rows("SELECT GET_LOCK(CONCAT(:name, '#', CONNECTION_ID()), 0)", name=name)
 
-    def begin(self, sql: Sql) -> list[str]:
+    def begin(self, sql: Statements) -> list[str]:
         return [
             # A frozen process's locks may be in the way of the very start-up that would end them.
             "SET @dostavka_wait = @@wait_timeout, wait_timeout = 10",
@@ -147,7 +147,7 @@ class MySQL(Dialect):
     def end(self, how: str) -> list[str]:
         return [how, "SET wait_timeout = @dostavka_wait"]
 
-    def prepare_for_handlers(self, sql: Sql) -> float | None:
+    def prepare_for_handlers(self, sql: Statements) -> float | None:
         sql.home = "`{}`".format(sql.value("SELECT DATABASE()").replace("`", "``"))
         limits = sql.rows(
             "SHOW VARIABLES WHERE Variable_name IN ('wait_timeout', 'idle_transaction_timeout',"
@@ -155,32 +155,32 @@ class MySQL(Dialect):
         )
         return min(float(seconds) for _, seconds in limits if float(seconds))
 
-    def begin_handler(self, sql: Sql, isolation: str) -> list[str]:
+    def begin_handler(self, sql: Statements, isolation: str) -> list[str]:
         # A deadlock undoes the whole transaction. With autocommit on, a handler that swallowed it would
         # go on to commit each further statement alone.
         level = [] if isolation == "READ COMMITTED" else [f"SET TRANSACTION ISOLATION LEVEL {isolation}"]
         return ["SET autocommit = 0", *level, f"SAVEPOINT {START}"]
 
-    def require_claim(self, sql: Sql, receipt: Receipt) -> None:
+    def require_claim(self, sql: Statements, receipt: Receipt) -> None:
         claim = "{claims} WHERE subscription = :subscription AND token = :token AND server = {server}"
         if receipt.checks_claim and not sql.exists(
             claim, subscription=receipt.subscription, token=receipt.token
         ):
             raise Superseded
 
-    def connections(self, sql: Sql, tag: str) -> list[int]:
+    def connections(self, sql: Statements, tag: str) -> list[int]:
         return sql.column(
             "SELECT id FROM information_schema.processlist"
             " WHERE id <> CONNECTION_ID() AND IS_USED_LOCK(CONCAT(:tag, '#', id)) IS NOT NULL",
             tag=tag,
         )
 
-    def terminate(self, sql: Sql, tag: str) -> None:
+    def terminate(self, sql: Statements, tag: str) -> None:
         for connection in self.connections(sql, tag):
             with suppress(Exception):  # it has ended since
                 sql.script(f"KILL {connection:d}")
 
-    def open_transactions(self, sql: Sql) -> list[tuple[int, float, str]]:
+    def open_transactions(self, sql: Statements) -> list[tuple[int, float, str]]:
         rows = sql.rows(
             "SELECT p.id, TIMESTAMPDIFF(SECOND, t.trx_started, CONVERT_TZ(UTC_TIMESTAMP(), '+00:00', 'SYSTEM')) AS age"
             " FROM information_schema.innodb_trx t JOIN information_schema.processlist p"
@@ -200,11 +200,19 @@ class MySQL(Dialect):
     def is_missing_table(self, error: BaseException) -> bool:
         return "dostavka_" in str(error) and 1146 in _codes(error)
 
-    def delete(self, sql: Sql, table: str, where: str, seqs: list[int], /, **values: Any) -> int:
+    def delete(self, sql: Statements, table: str, where: str, seqs: list[int], /, **values: Any) -> int:
         return sql.run(f"DELETE {table} FROM {_listed(table)} WHERE {where}", seqs=seqs, **values)
 
     def move(
-        self, sql: Sql, source: str, target: str, columns: str, where: str, seqs: list[int], /, **values: Any
+        self,
+        sql: Statements,
+        source: str,
+        target: str,
+        columns: str,
+        where: str,
+        seqs: list[int],
+        /,
+        **values: Any,
     ) -> None:
         with sql.transaction():
             # The lock keeps two relays from copying the same rows.

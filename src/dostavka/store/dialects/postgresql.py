@@ -13,7 +13,7 @@ from dostavka.store.dialects import postgresql_heads
 from dostavka.store.dialects.base import Dialect, causes
 from dostavka.store.records import LOWEST_SEQ, PARTITIONS, Arrival, Receipt, State
 from dostavka.store.schema.table import Table
-from dostavka.store.sql import ONE_PLAN, Sql
+from dostavka.store.statements import ONE_PLAN, Statements
 
 CHANNEL = "dostavka"
 _SIZE_DEPENDENT = ("enable_sort", "enable_seqscan", "jit")
@@ -177,7 +177,7 @@ class PostgreSQL(Dialect):
         listed = "SELECT json_array_elements_text(CAST(CAST(:keys AS text) AS json))"
         return f"message_key = ANY(ARRAY({listed}))", to_json(keys).decode()
 
-    def upsert_rows(self, sql: Sql, table: Table, rows: Sequence[dict[str, Any]]) -> None:
+    def upsert_rows(self, sql: Statements, table: Table, rows: Sequence[dict[str, Any]]) -> None:
         if len(rows) <= 1:
             super().upsert_rows(sql, table, rows)
             return
@@ -192,22 +192,21 @@ class PostgreSQL(Dialect):
         changes = {name: statement.excluded[name] for name in columns}
         return statement.on_conflict_do_update(index_elements=list(table.primary_key), set_=changes)
 
-    def claiming(self, sql: Sql) -> str:
+    def claiming(self, sql: Statements) -> str:
         # Planning is most of a small claim's time. A plan can be kept if no table's size could change it.
         if sql.is_direct and not sql.keeps_plans and not sql.begun:
             sql.script(*(f"SET {name} = off" for name in (*_SIZE_DEPENDENT, "enable_bitmapscan")))
             sql.keeps_plans = True
         return self.keep_plan(sql)
 
-    def keep_plan(self, sql: Sql) -> str:
+    def keep_plan(self, sql: Statements) -> str:
         return "{one_plan} " if sql.keeps_plans else ""
 
     def is_listed(self, expression: str, name: str, values: list[int] | list[str]) -> tuple[str, object]:
         # The list is one value, so the statement's text is always the same and its plan can be kept.
-        # IS TRUE makes the server look each row up in a hash table, where it might otherwise plan a join.
         kind = "bigint" if isinstance(values[0], int) else "text"
         listed = f"SELECT CAST(json_array_elements_text(CAST(CAST(:{name} AS text) AS json)) AS {kind})"
-        return f"({expression} IN ({listed})) IS TRUE", to_json(values).decode()
+        return f"({expression} IN ({listed})) {{as_filter}}", to_json(values).decode()
 
     def create(self, table: Table) -> Iterator[str]:
         yield from super().create(table)
@@ -246,7 +245,7 @@ class PostgreSQL(Dialect):
     def drop_routines(self) -> list[str]:
         return [f"DROP PROCEDURE IF EXISTS {self.table('write_receipt')}", *postgresql_heads.drop(self.table)]
 
-    def has_table(self, sql: Sql, name: str) -> bool:
+    def has_table(self, sql: Statements, name: str) -> bool:
         # Unlike to_regclass, the catalogue shows a table that another setup committed a moment ago.
         return bool(
             sql.rows(
@@ -262,20 +261,20 @@ class PostgreSQL(Dialect):
         )
 
     @contextmanager
-    def migrating(self, sql: Sql) -> Iterator[None]:
+    def migrating(self, sql: Statements) -> Iterator[None]:
         with sql.transaction():
             sql.script("SET LOCAL lock_timeout = 0", "SELECT pg_advisory_xact_lock(7237123159852870497)")
             yield
 
-    def connected(self, sql: Sql, driver_connection: Any) -> None:
+    def connected(self, sql: Statements, driver_connection: Any) -> None:
         if sql.is_direct and sql.tag:
             sql.script(f"SET application_name = '{sql.tag}'")
 
-    def _tagging(self, sql: Sql) -> list[str]:
+    def _tagging(self, sql: Statements) -> list[str]:
         """Behind a pooler, a server connection is ours only for the length of a transaction."""
         return [f"SET LOCAL application_name = '{sql.tag}'"] if sql.tag and not sql.is_direct else []
 
-    def begin(self, sql: Sql) -> list[str]:
+    def begin(self, sql: Statements) -> list[str]:
         return [
             "BEGIN ISOLATION LEVEL READ COMMITTED",
             *self._tagging(sql),
@@ -284,24 +283,24 @@ class PostgreSQL(Dialect):
             "SET LOCAL idle_in_transaction_session_timeout = '10s'",
         ]
 
-    def prepare_for_handlers(self, sql: Sql) -> float | None:
+    def prepare_for_handlers(self, sql: Statements) -> float | None:
         sql.home, sql.role, milliseconds = sql.rows(
             f"SELECT ({_HOME.format('{inbox}')}), current_setting('role'),"
             " (SELECT setting FROM pg_settings WHERE name = 'idle_in_transaction_session_timeout')"
         )[0]
         return int(milliseconds) / 1000 or None
 
-    def begin_handler(self, sql: Sql, isolation: str) -> list[str]:
+    def begin_handler(self, sql: Statements, isolation: str) -> list[str]:
         return [f"BEGIN ISOLATION LEVEL {isolation}", *self._tagging(sql), _BLOCK_COMMIT]
 
-    def has_written(self, sql: Sql) -> bool:
+    def has_written(self, sql: Statements) -> bool:
         return bool(sql.value("SELECT txid_current_if_assigned() IS NOT NULL"))
 
     def commit_handler(self) -> list[str]:
         return [_ALLOW_COMMIT, "COMMIT"]
 
     @contextmanager
-    def own_rights(self, sql: Sql) -> Iterator[None]:
+    def own_rights(self, sql: Statements) -> Iterator[None]:
         handlers_role = sql.value("{one_plan} SELECT current_setting('role')")
         if sql.role is None or handlers_role == sql.role:
             yield
@@ -310,7 +309,7 @@ class PostgreSQL(Dialect):
         yield
         sql.script(f"SET LOCAL role = {_literal(handlers_role)}")
 
-    def with_own_rights(self, sql: Sql, statements: list[str]) -> list[str]:
+    def with_own_rights(self, sql: Statements, statements: list[str]) -> list[str]:
         if sql.role is None:
             return statements
         return [
@@ -320,7 +319,7 @@ class PostgreSQL(Dialect):
             "SELECT set_config('role', current_setting('dostavka.handlers_role'), true)",
         ]
 
-    def receipt_statements(self, sql: Sql, receipt: Receipt) -> list[str]:
+    def receipt_statements(self, sql: Statements, receipt: Receipt) -> list[str]:
         if len(receipt.deliveries) > 1 or sql.role is None:
             return []
         one = receipt.deliveries[0]
@@ -334,27 +333,27 @@ class PostgreSQL(Dialect):
             f" {_literal(one.source)}, '{receipt.process}', {token}, {receipt.waits_for_disk}, {now})",
         ]
 
-    def require_claim(self, sql: Sql, receipt: Receipt) -> None:
+    def require_claim(self, sql: Statements, receipt: Receipt) -> None:
         claim = "{one_plan} SELECT 1 FROM {claims} WHERE subscription = :subscription AND token = :token"
         if receipt.checks_claim and not sql.rows(
             claim, subscription=receipt.subscription, token=receipt.token
         ):
             raise Superseded
 
-    def flush(self, sql: Sql, process: str, from_seq: int = LOWEST_SEQ) -> None:
+    def flush(self, sql: Statements, process: str, from_seq: int = LOWEST_SEQ) -> None:
         sql.run(self.keep_plan(sql) + _FLUSH, process=process, from_seq=from_seq)
 
-    def connections(self, sql: Sql, tag: str) -> list[int]:
+    def connections(self, sql: Statements, tag: str) -> list[int]:
         return sql.column(f"SELECT pid {_TAGGED}", tag=tag, prefix=f"{tag}:%")
 
-    def terminate(self, sql: Sql, tag: str) -> None:
+    def terminate(self, sql: Statements, tag: str) -> None:
         # One that waits for the standby has committed. Ending it would show its commit before the standby has it.
         not_replicating = "wait_event IS DISTINCT FROM 'SyncRep'"
         sql.rows(
             f"SELECT pg_terminate_backend(pid) {_TAGGED} AND {not_replicating}", tag=tag, prefix=f"{tag}:%"
         )
 
-    def open_transactions(self, sql: Sql) -> list[tuple[int, float, str]]:
+    def open_transactions(self, sql: Statements) -> list[tuple[int, float, str]]:
         rows = sql.rows(
             "SELECT pid, date_part('epoch', clock_timestamp() - xact_start) AS age FROM pg_stat_activity"
             " WHERE datname = current_database() AND backend_type = 'client backend'"
@@ -380,18 +379,26 @@ class PostgreSQL(Dialect):
     def is_missing_table(self, error: BaseException) -> bool:
         return "dostavka_" in str(error) and "42P01" in _codes(error)
 
-    def notify(self, sql: Sql, payloads: list[str]) -> None:
+    def notify(self, sql: Statements, payloads: list[str]) -> None:
         sql.script(*(f"NOTIFY {CHANNEL}, {_literal(payload)}" for payload in payloads))
 
-    def notify_and_count(self, sql: Sql, payload: str) -> int:
+    def notify_and_count(self, sql: Statements, payload: str) -> int:
         return int(sql.value(_NOTIFY_AND_COUNT, payload=payload) or 0)
 
-    def tidy(self, sql: Sql, table: str) -> None:
+    def tidy(self, sql: Statements, table: str) -> None:
         # Autovacuum comes once a minute; until then every claim walks over the deleted rows' index entries.
         sql.script(f"VACUUM (SKIP_LOCKED) {self.table(table)}")
 
     def move(
-        self, sql: Sql, source: str, target: str, columns: str, where: str, seqs: list[int], /, **values: Any
+        self,
+        sql: Statements,
+        source: str,
+        target: str,
+        columns: str,
+        where: str,
+        seqs: list[int],
+        /,
+        **values: Any,
     ) -> None:
         these, numbers = self.among(seqs)
         has_list = ":seqs" in these  # which is spelt out, so that no two statements are the same
@@ -403,11 +410,11 @@ class PostgreSQL(Dialect):
             **numbers,
         )
 
-    def lock_arrivals(self, sql: Sql, subscription: str) -> None:
+    def lock_arrivals(self, sql: Statements, subscription: str) -> None:
         # Our `receive` takes no lock of the subscription's, to be fast. This one conflicts with its INSERT.
         sql.run("LOCK TABLE {receipts} IN SHARE ROW EXCLUSIVE MODE")
 
-    def receive(self, sql: Sql, subscription: str, arrivals: Sequence[Arrival]) -> int:
+    def receive(self, sql: Statements, subscription: str, arrivals: Sequence[Arrival]) -> int:
         rows, body_at, properties_at = [], 1, 1
         for a in arrivals:
             body, properties = len(a.body), len(a.properties)

@@ -12,7 +12,7 @@ import sqlalchemy
 
 from dostavka.store.dialects.base import START, Dialect, causes
 from dostavka.store.records import PARTITIONS
-from dostavka.store.sql import Sql
+from dostavka.store.statements import Statements
 
 # SQLite has no hash function. Keys differ most at their ends.
 _HASH = " + ".join(
@@ -69,22 +69,22 @@ class SQLite(Dialect):
         changes = {name: statement.excluded[name] for name in columns}
         return statement.on_conflict_do_update(index_elements=list(table.primary_key), set_=changes)
 
-    def has_table(self, sql: Sql, name: str) -> bool:
+    def has_table(self, sql: Statements, name: str) -> bool:
         return bool(sql.rows("SELECT 1 FROM sqlite_master WHERE name = :name", name=self.table(name)))
 
     @contextmanager
-    def migrating(self, sql: Sql) -> Iterator[None]:
+    def migrating(self, sql: Statements) -> Iterator[None]:
         self._use_wal(sql)
         with sql.transaction():
             yield
 
-    def connected(self, sql: Sql, driver_connection: Any) -> None:
+    def connected(self, sql: Statements, driver_connection: Any) -> None:
         sql.rows("PRAGMA busy_timeout = 10000")
         # One row that is not UTF-8 must not fail every claim that reads it.
         driver_connection.text_factory = partial(str, encoding="utf-8", errors="surrogateescape")
         self._use_wal(sql)  # the tables may have come from the application's own migration
 
-    def _use_wal(self, sql: Sql) -> None:
+    def _use_wal(self, sql: Statements) -> None:
         deadline = time.monotonic() + 30
         while True:
             try:
@@ -96,7 +96,7 @@ class SQLite(Dialect):
                     raise
                 time.sleep(0.02)
 
-    def is_write_locked(self, sql: Sql) -> bool:
+    def is_write_locked(self, sql: Statements) -> bool:
         # SQLite tells only those who try to take the lock.
         patience = int(sql.value("PRAGMA busy_timeout"))
         sql.rows("PRAGMA busy_timeout = 0")
@@ -108,14 +108,14 @@ class SQLite(Dialect):
             sql.rows(f"PRAGMA busy_timeout = {patience:d}")
         return False
 
-    def file(self, sql: Sql) -> str | None:
+    def file(self, sql: Statements) -> str | None:
         return sql.value("SELECT file FROM pragma_database_list WHERE name = 'main'") or None
 
-    def begin(self, sql: Sql) -> list[str]:
+    def begin(self, sql: Statements) -> list[str]:
         # A transaction that reads before it writes cannot wait for the write lock, so take it first.
         return ["BEGIN IMMEDIATE"]
 
-    def begin_handler(self, sql: Sql, isolation: str) -> list[str]:
+    def begin_handler(self, sql: Statements, isolation: str) -> list[str]:
         return [*self.begin(sql), f"SAVEPOINT {START}"]
 
     def commit_handler(self) -> list[str]:
