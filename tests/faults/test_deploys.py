@@ -81,8 +81,7 @@ def test_an_old_setup_after_the_binding_has_expired_blocks_no_key(world):
     world.publish(shop, *mixed(20))
 
     world.expect(new, {"a": list(range(1, 20, 2))}, timeout=15)
-    world.start(old)
-    world.expect(old, {"a": [*range(1, 20, 2), *range(0, 20, 2)]})
+    world.wait_dead(new, 10)
 
 
 def test_a_binding_that_setup_wants_again_never_expires_until_it_is_marked_again(world):

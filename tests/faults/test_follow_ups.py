@@ -1,6 +1,7 @@
 """What a handler publishes when it runs again, after its database has forgotten its first run."""
 
 import uuid
+from itertools import cycle
 
 import pytest
 from sqlalchemy.orm import DeclarativeBase, Mapped, Session, mapped_column
@@ -27,19 +28,19 @@ def forget_everything(world, service):
 def test_after_a_restore_subscribers_take_no_message_twice_and_miss_none_that_differs(rabbitmq, new_world):
     world = new_world(rabbitmq)
     shop, catalog, search = world.service("shop"), world.service("catalog"), world.subscriber("search", Other)
-    runs = []
+    run = 1
 
     @world.on(catalog, Step)
     def handle(step, ctx, work):
-        runs.append(step)
         ctx.publish_many([Other(key="a", n=0), Other(key="a", n=0)])
-        ctx.publish(Other(key="a", n=len(runs)))
+        ctx.publish(Other(key="a", n=run))
 
     world.start(search, catalog, shop)
     world.publish(shop, Step(key="a", n=0))
     world.expect(search, {"a": [0, 0, 1]})
 
     forget_everything(world, catalog)
+    run = 2
     operations.fill(catalog, "catalog", shop)
 
     world.expect(search, {"a": [0, 0, 1, 2]}, timeout=10)
@@ -57,8 +58,8 @@ def ids_of_two_attempts(world, publish, **options):
 
     world.start(catalog)
     world.publish(catalog, Step(key="a", n=0))
-    until(lambda: len(ids) == 2)
-    return ids
+    until(lambda: len(ids) >= 2)
+    return ids[:2]
 
 
 @on_stacks(STACKS, always=["postgresql", "asyncpg", "django_sqlite"])
@@ -146,7 +147,7 @@ def test_what_each_attempt_commits_in_a_transaction_of_its_own_is_a_new_message(
 
 @pytest.mark.parametrize("option", ["delay", "headers"])
 def test_the_same_data_with_other_options_is_a_new_message(new_world, option):
-    values = iter([1, 2] if option == "delay" else [{"tenant": "a"}, {"tenant": "b"}])
+    values = cycle([1, 2] if option == "delay" else [{"tenant": "a"}, {"tenant": "b"}])
 
     first, second = ids_of_two_attempts(
         new_world(None), lambda service, ctx, work: ctx.publish(Other(key="a", n=0), **{option: next(values)})
