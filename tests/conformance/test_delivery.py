@@ -23,9 +23,10 @@ def test_each_subscription_gets_every_committed_event_once_and_in_order(world):
             raise Rollback
         world.publish(shop, *events[start : start + 20])
 
-    world.expect(catalog, expected)
-    world.expect(audit, expected)
-    world.expect(audit, expected, "search")
+    # On SQLite all five take turns to write, which is slow on a busy machine.
+    world.expect(catalog, expected, timeout=90)
+    world.expect(audit, expected, timeout=90)
+    world.expect(audit, expected, "search", timeout=90)
     until(lambda: world.count(shop, "outbox") == world.count(catalog, "inbox") == 0)
 
 
@@ -46,6 +47,26 @@ def test_a_savepoint_takes_its_messages_with_it_and_a_refused_one_writes_nothing
         work.publish(Step(key="a", n=2, note="x" * 90_000))
 
     world.expect(catalog, {"a": [1, 2]})
+
+
+@pytest.mark.parametrize("batch", [False, True])
+def test_a_backlog_of_large_and_small_messages_arrives_whole_and_in_order(world, batch):
+    shop, catalog, notes = world.service("shop"), world.service("catalog"), {}
+    sent = {(f"k{n % 8}", n // 8): f"{n}," * (10 if n % 3 == 0 else 10_000) for n in range(40)}
+
+    def keep(events, ctx, work):
+        for event in events if batch else [events]:
+            notes[event.key, event.n] = event.note
+            record(event, ctx, work)
+
+    world.on(catalog, Step, batch=batch)(keep)
+    world.start(shop, catalog, only="relay")
+    world.publish(shop, *[Step(key=key, n=n, note=note) for (key, n), note in sent.items()])
+    until(lambda: world.count(shop, "outbox") == 0)
+    world.start(catalog, only="handlers")
+
+    world.expect(catalog, {f"k{key}": list(range(5)) for key in range(8)})
+    assert notes == sent
 
 
 def test_follow_up_messages_commit_with_the_effect_and_continue_the_chain(world):

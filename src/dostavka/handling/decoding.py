@@ -1,6 +1,7 @@
 """Turns a job's inbox rows into what its handlers get."""
 
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -19,6 +20,7 @@ from dostavka.store import inbox
 from dostavka.store.records import Delivery
 
 _DECODED_AT_ONCE = 32
+_BYTES_LOADED_AHEAD = 2 << 20
 
 
 class Unreadable(Exception):
@@ -35,12 +37,16 @@ class Decoder:
         self._subscription = subscription
         self._scheduler = scheduler
         self._pool = pool
+        self._loading_ahead = threading.Lock()
 
     def decode(
         self, job: Job, transaction: HandlerTransaction, contexts: list[HandlerContext]
     ) -> tuple[Handler, ...]:
         """Fill `contexts` with the first message, and those of a batch that have its handler and headers."""
         by_contract, first = self._subscription.by_contract, job.deliveries[0]
+        # Any number of messages can come to wait for a limit, and they must not keep large bodies in memory.
+        if not self._subscription.limits:
+            self._load_large_bodies(job)
         if not first.was_decoded_ahead and not job.handler.batch:
             self._decode_ahead(job)
         try:
@@ -67,6 +73,28 @@ class Decoder:
                 delivery.decoded = context.decoded, context.properties  # for the batch that it will join
                 left_out.add(delivery.lane)
         return handlers
+
+    def _load_large_bodies(self, job: Job) -> None:
+        """The dispatcher leaves them out. To read each alone would take a transaction for each."""
+        first = job.deliveries[0]
+        if job.handler.batch:
+            self._load([one for one in job.deliveries if one.body is None])
+        elif first.body is None and not first.suspicion and self._loading_ahead.acquire(blocking=False):
+            try:
+                self._load([first, *self._next_large()])
+            finally:
+                self._loading_ahead.release()
+
+    def _next_large(self) -> Iterator[Delivery]:
+        room = _BYTES_LOADED_AHEAD
+        for delivery in self._scheduler.next_in_line(_DECODED_AT_ONCE):
+            if delivery.body is None and not delivery.suspicion and delivery.size <= room:
+                room -= delivery.size
+                yield delivery
+
+    def _load(self, deliveries: list[Delivery]) -> None:
+        if len(deliveries) > 1:
+            run_on_pool(self._pool, inbox.load_contents, self._subscription.queue_name, deliveries)
 
     def _decode_ahead(self, job: Job) -> None:
         """Decoding the next messages in one go takes a quarter of the time that it does between handlers."""

@@ -173,6 +173,20 @@ def content(sql: Sql, subscription: str, delivery: Delivery) -> Row:
     return _content(sql, THE_MESSAGE, subscription=subscription, **identity(delivery))
 
 
+def load_contents(sql: Sql, subscription: str, deliveries: Sequence[Delivery]) -> None:
+    """Give each of these messages its body and properties, if it is still ready."""
+    by_identity = {(one.seq, one.id, one.source): one for one in deliveries}
+    for these, values in holds.among_near(sql, [one.seq for one in deliveries]):
+        rows = sql.rows(
+            f"SELECT seq, id, source, body, properties FROM {{inbox}} WHERE {READY} AND {these}",
+            subscription=subscription,
+            **values,
+        )
+        for seq, id, source, body, properties in rows:
+            if delivery := by_identity.get((seq, id, source)):
+                delivery.body, delivery.properties = body, properties
+
+
 def dead_content(sql: Sql, subscription: str, seq: int) -> Row:
     """A dead letter's body and properties."""
     return _content(sql, f"{DEAD} AND seq = :seq", subscription=subscription, seq=seq)
