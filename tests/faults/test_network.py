@@ -44,8 +44,8 @@ def test_consumption_resumes_after_a_silent_connection_and_a_refused_reconnect(w
     proxy.silence()
     proxy.refuse()
     world.publish(shop, Step(key="a", n=1))
-    until(lambda: proxy.refused)
-    assert "intake of catalog" in problems(runtime)
+    # The process has other connections to the broker, and one of those may be refused first.
+    until(lambda: proxy.refused and "intake of catalog" in problems(runtime))
     assert (runtime.health().live, runtime.health().ready) == (True, False)
     proxy.heal()
 
