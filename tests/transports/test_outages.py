@@ -41,6 +41,16 @@ def test_a_silent_node_is_passed_over_and_not_tried_again(rabbitmq, namespace, p
     assert proxy.connections == 1
 
 
+def test_a_handshake_that_is_given_up_ends_no_other_connection(rabbitmq, namespace, queue, proxy, closing):
+    broker = RabbitMQ([proxy.through(rabbitmq) + "?connection_timeout=2000"], namespace)
+    publisher = closing(broker.publisher())
+    proxy.silence()
+    with pytest.raises(BrokerUnavailable, match="Cannot connect"):
+        broker.alarm()
+    proxy.heal()
+    assert fates(publisher.send([message()])) == ["confirmed"]
+
+
 def test_swallowed_confirms_time_out_and_the_next_node_takes_over(rabbitmq, namespace, queue, proxy, closing):
     broker = RabbitMQ([proxy.through(rabbitmq), rabbitmq], namespace, confirm_timeout=1)
     publisher = closing(broker.publisher())

@@ -100,6 +100,11 @@ class Stream(pika.SelectConnection):  # type: ignore[misc]
             self._flush()  # A heartbeat must not land inside a frame that is half written.
             super()._adapter_emit_data(data)
 
+    def _on_connection_workflow_done(self, outcome: object) -> None:
+        # For a handshake that was given up, pika 1.3 passes the error's class. It would then fail its own
+        # assertion, and take the I/O thread with it.
+        super()._on_connection_workflow_done(outcome() if isinstance(outcome, type) else outcome)
+
     def _proto_connection_made(self, transport: Any) -> None:
         self._socket = transport._sock
         forks.keep_from_children(self, self._socket.fileno())
