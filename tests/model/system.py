@@ -19,6 +19,7 @@ from dostavka.handling import (
     runner,
     scheduler,
     slowdowns,
+    sweeps,
     transaction,
     worker,
 )
@@ -181,6 +182,7 @@ class System:
             relay,
             scheduler,
             slowdowns,
+            sweeps,
             transaction,
             worker,
         ):

@@ -54,7 +54,7 @@ def test_the_engine_keeps_its_promises_at_length(explore, dialect, transport):
         (sabotage.without_receipts, "repeated"),
         (sabotage.without_atomicity, "phantom"),
         (sabotage.without_holds, "out of order"),
-        (lambda patch: patch(holds, "release", lambda *_: 0), "lost or stuck"),
+        (lambda patch: patch(holds, "_lift", lambda *_: 0), "lost or stuck"),
     ],
     ids=["confirms", "receipts", "atomicity", "holds", "release"],
 )
