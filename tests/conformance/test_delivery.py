@@ -30,6 +30,20 @@ def test_each_subscription_gets_every_committed_event_once_and_in_order(world):
     until(lambda: world.count(shop, "outbox") == world.count(catalog, "inbox") == 0)
 
 
+def test_a_list_that_takes_several_statements_is_written_whole_and_in_order(world):
+    shop = world.service("shop")
+    shop.setup()
+    events = [Step(key="a", n=n, note="5% 'x' " * (20_000 if n in (3, 4, 5) else 1)) for n in range(200)]
+    for table, options in ("outbox", {}), ("scheduled", {"delay": 60}):
+        with world.transaction(shop) as work:
+            ids = work.call("publish_many", events, **options)
+
+        bodies = world.query(shop, f"SELECT body FROM dostavka_{table} ORDER BY seq")
+        written = [json.loads(bytes(body)) for (body,) in bodies]
+        assert [one["id"] for one in written] == ids
+        assert [Step(**one["data"]) for one in written] == events
+
+
 def test_a_savepoint_takes_its_messages_with_it_and_a_refused_one_writes_nothing(world):
     shop, catalog = world.service("shop", max_size=100_000), world.subscriber()
     world.start(shop, catalog)

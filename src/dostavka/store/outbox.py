@@ -65,7 +65,7 @@ def add(sql: Sql, rows: Sequence[dict[str, Any]]) -> None:
         filled = tuple([name for name, value in rows[0].items() if value or name == "body"])
         sql.run(_insert(filled), **rows[0])
     else:
-        sql.many(_insert(tuple(WRITTEN.split(", "))), rows)
+        sql.insert(f"{{outbox}} ({WRITTEN}, created_at)", f"({_VALUES}, {{now}})", rows)
 
 
 @cache
@@ -79,8 +79,9 @@ def _insert(columns: tuple[str, ...]) -> str:
 
 def schedule(sql: Sql, rows: Sequence[dict[str, Any]], delay: float | None, at: float | None) -> None:
     due = ":due" if delay is None else "{now} + :due"
-    sql.many(
-        f"INSERT INTO {{scheduled}} ({WRITTEN}, created_at, due_at) VALUES ({_VALUES}, {{now}}, {due})",
+    sql.insert(
+        f"{{scheduled}} ({WRITTEN}, created_at, due_at)",
+        f"({_VALUES}, {{now}}, {due})",
         [row | {"due": at if delay is None else delay} for row in rows],
     )
 

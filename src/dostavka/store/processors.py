@@ -171,8 +171,9 @@ def is_unsent(sql: Sql, namespace: str, types: list[str], seconds: float) -> boo
 
 
 def add_late(sql: Sql, subscription: str, records: Sequence[str]) -> None:
-    sql.many(
-        "INSERT INTO {late} (subscription, at, record) VALUES (:subscription, {now}, :record)",
+    sql.insert(
+        "{late} (subscription, at, record)",
+        "(:subscription, {now}, :record)",
         [{"subscription": subscription, "record": record} for record in records],
     )
 

@@ -17,6 +17,13 @@ ONE_PLAN = "/* one plan */"
 
 _MARKS = {"pysqlite": "?", "aiosqlite": "?", "asyncpg": "$"}
 
+_ROW_BY_ROW = ("psycopg2", "pymysql", "django")
+"""The drivers whose `executemany` may make a round trip for each row."""
+_ROWS_IN_AN_INSERT = 80
+"""So few that the values fit in SQLite's smallest limit, which is 999."""
+_BYTES_IN_AN_INSERT = 256 << 10
+"""So few that the statement fits in a small packet of MySQL's. A larger row goes alone."""
+
 
 class Syntax(Protocol):
     """The part of a dialect that it takes to run a statement. `Dialect` says what each method does."""
@@ -81,6 +88,16 @@ class Statements:
             text = self.render(statement, rows[0])[0]
             self._execute_many(text, [tuple([row[name] for name in names]) for row in rows])
 
+    def insert(self, into: str, row: str, rows: Sequence[dict[str, Any]]) -> None:
+        """Insert rows in order, in few round trips. `into` is the table with its columns, and `row` a row of VALUES."""
+        if self.driver not in _ROW_BY_ROW:
+            self.many(f"INSERT INTO {into} VALUES {row}", rows)
+            return
+        start = self.render(f"INSERT INTO {into} VALUES ", {})[0]
+        for some in _for_one_insert([self.render(row, values) for values in rows]):
+            text = start + ", ".join([text for text, _ in some])
+            self._execute(text, tuple([value for _, values in some for value in values]))
+
     def script(self, *statements: str) -> None:
         """Run finished statements, in one round trip where the driver can."""
         for statement in statements:
@@ -135,6 +152,21 @@ class Statements:
 
     def _execute_many(self, text: str, rows: list[tuple[Any, ...]]) -> None:
         self.cursor.executemany(text, rows)
+
+
+def _for_one_insert(rows: list[tuple[str, Row]]) -> Iterator[list[tuple[str, Row]]]:
+    """Divide rendered rows among statements."""
+    some: list[tuple[str, Row]] = []
+    total = 0
+    for text, values in rows:
+        size = sum([len(value) for value in values if isinstance(value, str | bytes)])
+        if some and (len(some) == _ROWS_IN_AN_INSERT or total + size > _BYTES_IN_AN_INSERT):
+            yield some
+            some, total = [], 0
+        some.append((text, values))
+        total += size
+    if some:
+        yield some
 
 
 @lru_cache(1000)
