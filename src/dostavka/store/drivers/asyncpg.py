@@ -13,6 +13,9 @@ from dostavka.store.dialects.postgresql import CHANNEL
 from dostavka.store.drivers import compat
 from dostavka.store.drivers.base import Driver
 from dostavka.store.sql import Row, Sql
+from dostavka.store.statements import ONE_PLAN
+
+_MOST_KEPT = 100
 
 
 class AsyncpgSql(Sql):
@@ -21,6 +24,8 @@ class AsyncpgSql(Sql):
     def __init__(self, native: Any, dialect: Dialect, tag: str) -> None:
         super().__init__(self, dialect, "asyncpg", tag)
         self._native = native
+        self._kept: dict[str, Any] = {}
+        """Prepared statements, by their text."""
         self._records: list[Any] = []
         self.rowcount = -1
 
@@ -44,8 +49,14 @@ class AsyncpgSql(Sql):
         pass
 
     def _prepare(self, text: str) -> Any:
-        # An unnamed statement is planned for today's rows, and works behind a transaction pooler.
-        return await_(self._native.prepare(text, name=""))
+        if ONE_PLAN not in text or not self.is_direct:
+            # An unnamed statement is planned for today's rows, and works behind a transaction pooler.
+            return await_(self._native.prepare(text, name=""))
+        if text not in self._kept:
+            if len(self._kept) == _MOST_KEPT:
+                self._kept.clear()
+            self._kept[text] = await_(self._native.prepare(text))
+        return self._kept[text]
 
 
 class AsyncpgDriver(Driver):

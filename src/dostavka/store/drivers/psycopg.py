@@ -101,6 +101,7 @@ class PsycopgDriver(LibpqDriver):
     def sql(self, dialect: Dialect, tag: str = "") -> Sql:
         # Not the connection's own kind of cursor: Django's would spell every body out in the statement's text.
         cursor = Cursor(self.native, row_factory=rows.tuple_row)
+        cursor.format = pq.Format.BINARY  # as text, a body is sent in hexadecimal, at twice its size
         return PipeliningSql(cursor, dialect, tag, self.native)
 
     def statement_cursor(self) -> Any:
@@ -161,6 +162,7 @@ class PsycopgCursor:
 
     def __init__(self, connection: Any) -> None:
         self._cursor = AsyncCursor(connection, row_factory=rows.tuple_row)
+        self._cursor.format = pq.Format.BINARY
 
     @property
     def rowcount(self) -> int:
