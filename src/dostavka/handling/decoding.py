@@ -93,8 +93,12 @@ class Decoder:
                 yield delivery
 
     def _load(self, deliveries: list[Delivery]) -> None:
-        if len(deliveries) > 1:
-            run_on_pool(self._pool, inbox.load_contents, self._subscription.queue_name, deliveries)
+        if not deliveries:
+            return
+        found = run_on_pool(self._pool, inbox.contents, self._subscription.queue_name, deliveries)
+        for delivery in deliveries:
+            if delivery.seq in found:
+                delivery.body, delivery.properties = found[delivery.seq]
 
     def _decode_ahead(self, job: Job) -> None:
         """Decoding the next messages in one go takes a quarter of the time that it does between handlers."""

@@ -71,7 +71,7 @@ EARLIEST = "(SELECT min(h.seq) FROM {holds} h WHERE h.owner = :owner AND h.messa
 def hold(sql: Sql, queue_table: QueueTable, key: str | None, seq: int) -> None:
     if key is not None:
         sql.run(
-            "INSERT INTO {holds} (owner, message_key, seq) VALUES (:owner, :key, :seq) "
+            "{one_plan} INSERT INTO {holds} (owner, message_key, seq) VALUES (:owner, :key, :seq) "
             + sql.dialect.upsert(["owner", "message_key", "seq"]),
             owner=queue_table.owner,
             key=key,

@@ -168,14 +168,10 @@ def still_ready(sql: Sql, subscription: str, deliveries: Sequence[Delivery]) -> 
     return {one.seq for one in deliveries if (one.seq, one.id, one.source) in stored}
 
 
-def content(sql: Sql, subscription: str, delivery: Delivery) -> Row:
-    """A ready message's body and properties."""
-    return _content(sql, THE_MESSAGE, subscription=subscription, **identity(delivery))
-
-
-def load_contents(sql: Sql, subscription: str, deliveries: Sequence[Delivery]) -> None:
-    """Give each of these messages its body and properties, if it is still ready."""
-    by_identity = {(one.seq, one.id, one.source): one for one in deliveries}
+def contents(sql: Sql, subscription: str, deliveries: Sequence[Delivery]) -> dict[int, Row]:
+    """The body and properties of each of these messages that is still ready, by its number."""
+    wanted = {(one.seq, one.id, one.source) for one in deliveries}
+    found = {}
     for these, values in holds.among_near(sql, [one.seq for one in deliveries]):
         rows = sql.rows(
             f"SELECT seq, id, source, body, properties FROM {{inbox}} WHERE {READY} AND {these}",
@@ -183,17 +179,26 @@ def load_contents(sql: Sql, subscription: str, deliveries: Sequence[Delivery]) -
             **values,
         )
         for seq, id, source, body, properties in rows:
-            if delivery := by_identity.get((seq, id, source)):
-                delivery.body, delivery.properties = body, properties
+            if (seq, id, source) in wanted:
+                found[seq] = body, properties
+    return found
+
+
+def content(sql: Sql, subscription: str, delivery: Delivery) -> Row:
+    """A ready message's body and properties."""
+    row = contents(sql, subscription, [delivery]).get(delivery.seq)
+    if row is None:
+        raise Superseded
+    return row
 
 
 def dead_content(sql: Sql, subscription: str, seq: int) -> Row:
     """A dead letter's body and properties."""
-    return _content(sql, f"{DEAD} AND seq = :seq", subscription=subscription, seq=seq)
-
-
-def _content(sql: Sql, condition: str, **values: Any) -> Row:
-    row = sql.row(f"SELECT body, properties FROM {{inbox}} WHERE {condition}", **values)
+    row = sql.row(
+        f"SELECT body, properties FROM {{inbox}} WHERE {DEAD} AND seq = :seq",
+        subscription=subscription,
+        seq=seq,
+    )
     if row is None:
         raise Superseded
     return row
@@ -273,7 +278,7 @@ def note(
 ) -> None:
     """Add to a message's journal."""
     sql.run(
-        "INSERT INTO {journal} (subscription, at, seq, attempt, event, error, detail)"
+        "{one_plan} INSERT INTO {journal} (subscription, at, seq, attempt, event, error, detail)"
         " VALUES (:subscription, {now}, :seq, :attempt, :event, :error, :detail)",
         subscription=subscription,
         seq=seq,
