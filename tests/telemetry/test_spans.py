@@ -14,6 +14,7 @@ from dostavka.testing import Harness
 from tests.interop.peer import Peer
 from tests.stacks import ASYNC, STACKS
 from tests.waiting import until
+from tests.with_django.stack import DJANGO
 from tests.world import QUICKLY, Other, Step, record, steps
 
 TRACE, SPAN = 0x0AF7651916CD43DD8448EB211C80319C, 0xB7AD6B7169203331
@@ -231,3 +232,44 @@ def test_a_queue_that_is_also_the_routing_key_is_named_once(world, probe):
     [span] = until(lambda: probe.spans("process"))
 
     assert span.attributes["messaging.destination.name"] == catalog.full_name
+
+
+@pytest.mark.parametrize("world", [STACKS[0], DJANGO[0]], indirect=True, ids=lambda stack: stack.name)
+def test_a_span_has_the_error_of_a_commit_that_its_thread_did_not_wait_for(world, probe):
+    service = world.service("catalog")
+    world.query(service, "CREATE TABLE once (n integer UNIQUE DEFERRABLE INITIALLY DEFERRED)")
+    keys = {}
+
+    @world.on(service, Step, retry=Retry(attempts=1))
+    def handle(step, ctx, work):
+        keys[ctx.id] = step.key
+        if step.key.endswith("5"):
+            work.execute("INSERT INTO once VALUES (1), (1)")
+        record(step, ctx, work)
+
+    probe.instrument(service)
+    events, expected = steps(keys=60, each=1)
+    service.setup()
+    world.publish(service, *events)
+    world.start(service)
+
+    until(lambda: len(probe.spans("process")) == len(events))
+    failed = {
+        keys[span.attributes["messaging.message.id"]]
+        for span in probe.spans("process")
+        if span.status.status_code is StatusCode.ERROR
+    }
+    assert failed == {f"k{n}" for n in range(5, 60, 10)}
+    assert world.effects(service) == {key: [0] for key in expected.keys() - failed}
+
+
+def test_a_refused_commands_span_ends_with_no_error(world, probe):
+    service = world.service("catalog")
+    service.on(Charge)(lambda command, ctx: ctx.refuse("no funds"))
+    probe.instrument(service)
+    world.start(service)
+    with world.transaction(service) as work:
+        work.call("send", Charge())
+
+    [span] = until(lambda: probe.spans("process"), 10)
+    assert span.status.status_code is StatusCode.UNSET

@@ -38,6 +38,8 @@ class HandlerConnection(ABC):
         self.is_open = False
         self.is_outdated = False
         self.begun_at: float | None = None
+        self.is_in_demand = False
+        """Whether its last commit began the next transaction, since more messages were waiting."""
         self.idle_since = 0.0
         self.busy_seconds = 0.0
 
@@ -106,15 +108,21 @@ class HandlerConnection(ABC):
             read_answer()
             read_answer = None
         self.begun_at = now if begin_next else None
+        self.is_in_demand = begin_next
         return read_answer
 
-    def rollback(self) -> bool:
+    def rollback(self, begin_next: bool = False) -> bool:
         """False if the connection turns out to be lost."""
         self.begun_at, self.checked_claims = None, {}
+        self.is_in_demand = False
         try:
             self.driver.allow_commits()
             if self.driver.in_transaction is False:
                 self.sql.script("SELECT 1")
+            elif begin_next and self.can_begin_early:
+                now = time.monotonic()
+                self.sql.script(*self.dialect.rollback_handler(), *self._usual_begin)
+                self.begun_at, self.is_in_demand = now, True
             else:
                 self.sql.script(*self.dialect.rollback_handler())
         except Exception:

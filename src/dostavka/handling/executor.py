@@ -141,12 +141,14 @@ class Executor:
             del self.running[job]
         else:
             self._unanswered.append((job, settle))
-        self.read_answers(leave=0 if self._pool.has_waiters else self._busy_threads)
+        if not job.shares_receipt:  # otherwise the next job may share it too
+            self.read_answers(leave=0 if self._pool.has_waiters else self._busy_threads)
 
     def read_answers(self, leave: int = 0) -> bool:
         """Settle the jobs whose commits have been sent, except the last few. True if there were any."""
         found = False
-        while len(self._unanswered) > leave:
+        # Not those that are sent meanwhile, or a caller with other duties might never get back to them.
+        for _ in range(len(self._unanswered) - leave):
             try:
                 job, settle = self._unanswered.popleft()
             except IndexError:  # another thread was quicker

@@ -1,10 +1,27 @@
 """Runs an attempt inside the application's middleware."""
 
 from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 from dostavka.declarations.hooks import Middleware
 from dostavka.handling.context import HandlerContext
 from dostavka.handling.transaction import HandlerTransaction
+
+F = TypeVar("F", bound=Callable[..., object])
+
+
+def hears_outcome_later(middleware: F) -> F:
+    """Marks a middleware of the library's own that may exit before the commit's outcome is known.
+
+    It learns the outcome through `HandlerTransaction.report_outcome`.
+    """
+    vars(middleware)["hears_outcome_later"] = True
+    return middleware
+
+
+def needs_outcome(middleware: Sequence[Middleware]) -> bool:
+    """An application's middleware must see a commit's error, and exit before its thread runs another message."""
+    return not all(hasattr(one, "hears_outcome_later") for one in middleware)
 
 
 def run_within(

@@ -53,6 +53,8 @@ class Job:
     """Its start and its place under its handler's limit."""
     is_throttled: bool = False
     waits_for_commit: bool = True
+    shares_receipt: bool = False
+    """Whether its receipt is left to be written with others. See `shared_receipts.py`."""
     committing_at: float = 0.0
     is_lazy: bool = False
     """Whether its commit does not wait for the disk."""

@@ -44,6 +44,8 @@ class HandlerTransaction:
     """Messages that travel with the commit, unless the connection is used before then."""
     has_lent_driver = False
     """Whether the handler can run statements that the library does not see."""
+    report_outcome: Callable[[BaseException | None], None] | None = None
+    """Set by a middleware that has exited before the commit's outcome was known. It gets the error, if any."""
 
     def __init__(self, pool: ConnectionPool, not_before: float) -> None:
         self.connection: HandlerConnection | None = None
@@ -223,6 +225,11 @@ class HandlerTransaction:
         else:
             self.awaits_answer = True
 
+    def leave_commit_to_another(self) -> None:
+        """In place of `send_commit`, if it has never begun and another transaction is to write its receipt."""
+        self.has_sent_commit = True
+        self.waiting_since = time.monotonic()  # which its time limit does not count
+
     def _take_postponed(self, sql: Sql) -> list[str]:
         collector = Collector(sql)
         for messages in self.postponed:
@@ -297,7 +304,7 @@ class HandlerTransaction:
         connection = self.connection
         if connection is not None and not self.is_committed and not self.lost_connection:
             open_for = time.monotonic() - (connection.begun_at or time.monotonic())
-            if not connection.rollback():
+            if not connection.rollback(begin_next=connection.is_in_demand):
                 self.lost_connection = True
                 limit = 0.0 if self.has_own_idle_limit else connection.idle_limit
                 self.outlasted_idle_limit = limit is not None and open_for >= limit
@@ -400,10 +407,12 @@ class HandlerTransaction:
 
 def run_on_pool(pool: ConnectionPool, work: Callable[..., T], *arguments: Any) -> T:
     """Run the library's own statements from a worker, in a transaction on one of the handlers' connections."""
-    transaction = HandlerTransaction(pool, time.monotonic())
+    # Each of these statements takes its own snapshot and time, so a transaction that was begun early will do.
+    transaction = HandlerTransaction(pool, not_before=0.0)
     with transaction:
         result = work(transaction.sql, *arguments)
-        transaction.send_commit([], begin_next=False)
+        is_in_demand = transaction.connection is not None and transaction.connection.is_in_demand
+        transaction.send_commit([], begin_next=is_in_demand)
     return result
 
 

@@ -22,9 +22,10 @@ from dostavka.handling.dispatcher import Dispatcher
 from dostavka.handling.failures import Failures
 from dostavka.handling.flusher import Flusher
 from dostavka.handling.limits.gate import Gate, Throttled
-from dostavka.handling.middleware import run_within
+from dostavka.handling.middleware import needs_outcome, run_within
 from dostavka.handling.policy import Outcome
 from dostavka.handling.scheduler import Job
+from dostavka.handling.shared_receipts import Finished, SharedReceipts
 from dostavka.handling.step_store import StepStore
 from dostavka.handling.transaction import ENDED, HandlerTransaction, log_hook_error, run_on_pool
 from dostavka.publishing.drafts import current_cause, current_headers, current_service
@@ -70,12 +71,14 @@ class Worker:
         self._step_store = step_store
         self._chain_reporter = chain_reporter
         self._process = dispatcher.presence.id
+        self._shared_receipts = SharedReceipts(self._name, self._process, pool)
         self._pid = os.getpid()
 
     def run(self, job: Job, waits: bool = True) -> Callable[[], None] | None:
         """Call it in a fresh copy of the context variables.
 
-        Unless it `waits`, it may return once the commit is sent. The caller must then call the result.
+        Unless it `waits`, it may return before the commit is known to have succeeded. The caller must then
+        call the result.
         """
         slowdowns = self.dispatcher.slowdowns
         if slowdowns.types and slowdowns.postpones(job.deliveries[0], job.handler):
@@ -102,10 +105,27 @@ class Worker:
         if isinstance(error, Throttled):
             self._throttled(job)
             return None
+        if job.shares_receipt and error is None:
+            self._shared_receipts.add(job, contexts[0])
+            return partial(self._write_shared_receipt, job)
         if job.transaction is not None and job.transaction.awaits_answer:
             return partial(self._settle, job, contexts, error)
         self._settle(job, contexts, error)
         return None
+
+    def _write_shared_receipt(self, job: Job) -> None:
+        if finished := self._shared_receipts.take_with(job):
+            self._settle_together(finished)
+
+    def _settle_together(self, finished: list[Finished]) -> None:
+        error = self._shared_receipts.write(finished)
+        if error is not None and len(finished) > 1 and self._is_superseded(error):
+            # One of them has been dealt with elsewhere, which is no reason to run the others again.
+            for one in finished:
+                self._settle_together([one])
+            return
+        for job, context in finished:
+            self._settle(job, [context], error)
 
     def _settle(self, job: Job, contexts: list[HandlerContext], error: BaseException | None) -> None:
         transaction = job.transaction
@@ -118,6 +138,8 @@ class Worker:
             self._wake_relays(transaction)
         if job.is_lazy and self._flusher is not None:
             self._flusher.end_lazy_commit(job.handler.group, job.deliveries[0].seq)
+        if contexts and (report_outcome := contexts[0].transaction.report_outcome):
+            report_outcome(error)
         deliveries = [context.delivery for context in contexts] or job.deliveries[:1]
         if error is not None and not transaction.is_committed:
             self._failed(job, deliveries, error)
@@ -174,8 +196,7 @@ class Worker:
     def _handle_within_middleware(
         self, job: Job, handlers: tuple[Handler, ...], context: HandlerContext, contexts: list[HandlerContext]
     ) -> None:
-        # Middleware must see a commit's error before it exits, and exit before its thread runs another message.
-        job.waits_for_commit = True
+        job.waits_for_commit = job.waits_for_commit or needs_outcome(job.handler.middleware)
         transaction, handle = context.transaction, partial(self._handle, job, handlers, context, contexts)
         if all(handler.is_async for handler in handlers):
             transaction.in_one_task(partial(run_within, job.handler.middleware, context, transaction, handle))
@@ -185,6 +206,12 @@ class Worker:
     def _commit(
         self, job: Job, transaction: HandlerTransaction, contexts: list[HandlerContext], has_hooks: bool
     ) -> None:
+        must_wait = job.waits_for_commit or has_hooks or len(contexts) > 1
+        if transaction.connection is None and not must_wait and self._shared_receipts.may_take(job):
+            job.shares_receipt = True
+            transaction.leave_commit_to_another()
+            return
+
         sql, flusher, group = transaction.sql, self._flusher, job.handler.group
         has_backlog = self.scheduler.runnable > 0
         is_acted_on = has_hooks or transaction.has_written_messages
@@ -202,7 +229,6 @@ class Worker:
         # 3. The receipt deletes the inbox row. If another process got there first, nothing commits.
         last_statements = inbox.finish(sql, receipt)
         # 4. On PostgreSQL the receipt, the commit and the next begin share one round trip.
-        must_wait = job.waits_for_commit or has_hooks or len(contexts) > 1
         transaction.send_commit(last_statements, begin_next, waits=must_wait)
         if flusher is not None and not has_backlog:
             flusher.hurry()
@@ -307,8 +333,7 @@ class Worker:
     def _failed(self, job: Job, failed: list[Delivery], error: BaseException) -> None:
         if not self.scheduler.end(job):
             return
-        dialect = self._service.database.dialect
-        if isinstance(error, Superseded) or dialect.is_superseded(error):
+        if self._is_superseded(error):
             self.failures.read_again(job)
             return
         if isinstance(error, Unreadable) and self._subscription.skips(failed[0].type):
@@ -316,6 +341,9 @@ class Worker:
             return
         cause = str(error) if isinstance(error, Unreadable) else error
         self.failures.settle(self._run_sql, job, failed, self._outcome_of(job, error), cause)
+
+    def _is_superseded(self, error: BaseException) -> bool:
+        return isinstance(error, Superseded) or self._service.database.dialect.is_superseded(error)
 
     def _drop(self, job: Job, delivery: Delivery) -> None:
         """Intake drops most skipped types. A replay, and a relay with no broker, put them in the inbox."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from dostavka.declarations.context import Context
@@ -12,6 +13,7 @@ from dostavka.declarations.declaration import Declaration
 from dostavka.declarations.hooks import Publication
 from dostavka.errors import ConfigurationError, require
 from dostavka.handling.context import HandlerContext, Refused
+from dostavka.handling.middleware import hears_outcome_later
 from dostavka.store.records import Delivery, Failure, Outgoing
 from dostavka.transports.port import Outcome
 
@@ -20,7 +22,7 @@ if TYPE_CHECKING:
     from prometheus_client import CollectorRegistry
 
     from dostavka.telemetry.metrics import Metrics
-    from dostavka.telemetry.spans import Spans
+    from dostavka.telemetry.spans import Active, Spans
 
 T = TypeVar("T")
 
@@ -129,6 +131,7 @@ class Telemetry:
         def end(error: BaseException | None) -> None:
             if publication.id is not None:
                 self._safely(spans.created, publication.id)
+            self._safely(active.leave)
             self._safely(active.end, error)
 
         return _Scope(end)
@@ -145,20 +148,30 @@ class Telemetry:
         if self.metrics:
             self._safely(self.metrics.received, queue, count)
 
+    @hears_outcome_later
     def middleware(self, context: Context) -> _Scope:
         """Times an attempt, and holds its `process` span open."""
         contexts = HandlerContext.of(context).each
-        queue = contexts[0].subscription.queue_name
+        queue, transaction = contexts[0].subscription.queue_name, contexts[0].transaction
         active = self._safely(self.spans.processing, contexts) if self.spans else None
         started = time.perf_counter()
 
         def end(error: BaseException | None) -> None:
             if self.metrics:
                 self._safely(self.metrics.ran, queue, time.perf_counter() - started)
-            if active is not None:
+            if active is None:
+                return
+            self._safely(active.leave)
+            if error is None and transaction.has_sent_commit and not transaction.is_committed:
+                # The thread runs another message while the commit is on its way, which is not this span's time.
+                transaction.report_outcome = partial(self._end_span, active, time.time_ns())
+            else:
                 self._safely(active.end, error)
 
         return _Scope(end)
+
+    def _end_span(self, active: Active, at: int, error: BaseException | None) -> None:
+        self._safely(active.end, error, at)
 
     def finished(
         self, queue: str, handled: Sequence[Delivery], failed: Sequence[tuple[Delivery, Failure]]

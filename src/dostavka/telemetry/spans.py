@@ -33,7 +33,7 @@ _CREATING = contexts.create_key("dostavka.creating")
 
 
 class Active:
-    """A span that is current until it ends."""
+    """A span that is current until `leave` is called."""
 
     __slots__ = ("_span", "_token")
 
@@ -49,14 +49,17 @@ class Active:
         _BAGGAGE.inject(found)
         return _usable(found)
 
-    def end(self, error: BaseException | None) -> None:
+    def leave(self) -> None:
         contexts.detach(self._token)
+
+    def end(self, error: BaseException | None, at: int | None = None) -> None:
+        """`at` is in nanoseconds since 1970, and by default now."""
         if isinstance(error, RetryAfter):
             self._span.set_attribute("dostavka.retry_after", error.seconds)
         elif error is not None:
             kind = type(error)
             _fail(self._span, f"{kind.__module__}.{kind.__qualname__}".removeprefix("builtins."))
-        self._span.end()
+        self._span.end(at)
 
 
 class Spans:

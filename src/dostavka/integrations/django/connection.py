@@ -119,7 +119,7 @@ class TestCaseConnection(HandlerConnection):
         self.sql.script(*last_statements, "RELEASE SAVEPOINT dostavka_attempt")
         self.begun_at = None
 
-    def rollback(self) -> bool:
+    def rollback(self, begin_next: bool = False) -> bool:
         if self.begun_at is not None:
             self.sql.script("ROLLBACK TO SAVEPOINT dostavka_attempt")
             self.commit([], begin_next=False)
