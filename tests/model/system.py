@@ -2,27 +2,16 @@
 
 import contextvars
 import itertools
-from functools import partial
+import sys
+import time
+from functools import cache, partial
 from unittest.mock import Mock
 
 from sqlalchemy import create_engine, event, text
 
 from dostavka import Event, Reject, Retry, Service, topology
 from dostavka.errors import BrokerUnavailable, ConnectionLost
-from dostavka.handling import (
-    connections,
-    dispatcher,
-    failures,
-    flusher,
-    partitions,
-    presence,
-    runner,
-    scheduler,
-    slowdowns,
-    sweeps,
-    transaction,
-    worker,
-)
+from dostavka.handling import dispatcher, presence, runner, scheduler
 from dostavka.handling.engine import Engine
 from dostavka.intake import connector, feed, intake
 from dostavka.operations import letters
@@ -110,6 +99,17 @@ class Site:
         self.engine.dispose()
 
 
+@cache
+def modules_that_tell_time():
+    """The engine's, all of which must be on the simulated clock if a run is to be repeatable."""
+    packages = ("dostavka.handling.", "dostavka.intake.", "dostavka.relay.")
+    return [
+        module
+        for name, module in list(sys.modules.items())
+        if name.startswith(packages) and getattr(module, "time", None) is time
+    ]
+
+
 def _raise_unexpected(_, error):
     if not isinstance(error, (ConnectionLost, BrokerUnavailable)):
         raise error
@@ -171,23 +171,8 @@ class System:
         self.services = {name: self._service(name) for name in ("producer", *TYPES)}
         self.producer = self.services["producer"]
         self.clock = actors.Clock([service.database.dialect for service in self.services.values()])
-        for module in (
-            connections,
-            dispatcher,
-            failures,
-            flusher,
-            intake,
-            partitions,
-            presence,
-            relay,
-            scheduler,
-            slowdowns,
-            sweeps,
-            transaction,
-            worker,
-        ):
+        for module in modules_that_tell_time():
             site.patch(module, "time", self.clock)
-        site.patch(feed, "time", self.clock)
         # Every turn is a step, whatever the clock says, and a failure is the actor's to judge.
         site.patch(feed.Feed, "due_at", 0.0)
         site.patch(feed.Backoff, "failed", _raise_unexpected)
@@ -195,7 +180,6 @@ class System:
         site.patch(relay, "CLAIM", claim)
         site.patch(dispatcher, "READ_AHEAD", claim)
         site.patch(runner.Runner, "waiter", lambda _: actors.Waiter())
-        site.patch(runner, "time", self.clock)
         site.patch(holds, "_PARK_AHEAD", claim)
         site.patch(holds, "RELEASED_AT_ONCE", released)
         self._numbers = itertools.count()
