@@ -1,16 +1,20 @@
 """Schedules in running services."""
 
+import json
 import threading
 from datetime import timedelta
 
 import pytest
 
-from dostavka import operations
+from dostavka import Retry, operations
 from dostavka.publishing import schedules
+from dostavka.store import leases
+from dostavka.store.records import PARTITIONS, SCHEDULE, Suspicion
 from tests.isolation.support import MAIN, named, on_stacks, slow
 from tests.schedules.support import Tick, tick, times, written
 from tests.stacks import STACKS
 from tests.waiting import until
+from tests.world import Step, record
 
 SECOND = timedelta(seconds=1)
 
@@ -92,3 +96,26 @@ def test_a_function_that_hangs_stops_neither_its_schedule_nor_another(world, rel
     until(lambda: times(written(world, catalog), "hangs"))
     assert times(written(world, catalog))[0] < times(written(world, catalog), "hangs")[0]
     assert runtime.health().ready
+
+
+@on_stacks(named("postgresql"))
+def test_a_run_that_has_killed_its_process_stops_no_later_one(world):
+    service = world.service("catalog")
+    world.on(service, Step, retry=Retry(attempts=1))(record)
+    service.setup()
+    world.publish(service, Step(key="nightly", n=0), Step(key="nightly", n=1))
+    world.query(service, "UPDATE dostavka_outbox SET headers = :h", h=json.dumps({SCHEDULE: "nightly"}))
+    with service.start(only="relay"):
+        until(lambda: world.count(service, "inbox") == 2)
+
+    # What a process leaves behind that died while the first run was its only handler.
+    [(name, first)] = world.query(service, "SELECT subscription, min(seq) FROM dostavka_inbox GROUP BY 1")
+    world.query(service, f"UPDATE dostavka_inbox SET suspicion = {Suspicion.ALONE:d} WHERE seq = {first}")
+    connection = service.database.connection()
+    connection.run(leases.take, name, "dead", list(range(PARTITIONS)))
+    connection.run(leases.open_claim, name, "dead", "token")
+    connection.run(leases.move_horizon, name, "dead", "token", first)
+    world.start(service)
+
+    world.expect(service, {"nightly": [1]})
+    assert [letter.reason for letter in operations.dead_letters(service)] == ["crashed"]
