@@ -124,10 +124,13 @@ def open_transaction(open_trial, name, events):
     small = events or 40_000
     with open_trial(name) as trial:
         yield f"{name}, no open transaction", trial.drain(small)
-    with open_trial(name) as trial:
-        trial.hold_snapshots()
-        trial.drain(5 * small)
-        yield f"{name}, behind one", trial.drain(small)
+    for label, renews_tally in ("behind one", False), ("behind one, tally renewed", True):
+        with open_trial(name) as trial:
+            trial.hold_snapshots()
+            trial.drain(5 * small)
+            if renews_tally:
+                trial.renew_tally()
+            yield f"{name}, {label}", trial.drain(small)
 
 
 def piped(_open_trial, _name, events, processor):

@@ -132,13 +132,19 @@ TARGETS = [
     ],
     Target("backlog", "Largest process", peak_memory, 200, None, " MB", at_most=True),
     Target("backlog", "Memory, second half / first half", memory_growth, 1.1, None, at_most=True),
-    Target(
-        "open-transaction",
-        "Behind an open transaction / not",
-        ratio("dostavka-batch, behind one", "dostavka-batch, no open transaction"),
-        0.7,
-        0.9,
-    ),
+    *[
+        Target(
+            "open-transaction",
+            title,
+            ratio(f"dostavka-batch, {case}", "dostavka-batch, no open transaction"),
+            0.7,
+            0.9,
+        )
+        for title, case in [
+            ("Behind an open transaction / not", "behind one"),
+            ("The same, without the dead rows of the handler's own table", "behind one, tally renewed"),
+        ]
+    ],
     *[Target("pipe", f"pipe {name} / 0.1.0", ratio(name, f"{name}, 0.1.0"), 2, 5) for name in PROCESSORS],
     Target("state", "Stateful processor / Core handler", ratio("dostavka-processor", "dostavka"), 1, None),
     Target(

@@ -109,6 +109,12 @@ class Trial(ExitStack):
             connection.execute(text("BEGIN ISOLATION LEVEL REPEATABLE READ"))
             connection.execute(text("SELECT txid_current()"))
 
+    def renew_tally(self) -> None:
+        """Copy the handler's table without its dead rows, so that only the stack's own are left in the way."""
+        self.consumer.execute(text("CREATE TEMPORARY TABLE kept AS SELECT * FROM tally"))
+        self.consumer.execute(text("TRUNCATE tally"))
+        self.consumer.execute(text("INSERT INTO tally SELECT * FROM kept"))
+
     def latency(self, events: int) -> dict:
         """Milliseconds between two commits, by PostgreSQL's own record of them. Needs a key per event."""
         self._load()
