@@ -207,6 +207,7 @@ class Worker:
         self, job: Job, transaction: HandlerTransaction, contexts: list[HandlerContext], has_hooks: bool
     ) -> None:
         must_wait = job.waits_for_commit or has_hooks or len(contexts) > 1
+        # With no connection the handler has written nothing, so there is no effect to part from its receipt.
         if transaction.connection is None and not must_wait and self._shared_receipts.may_take(job):
             job.shares_receipt = True
             transaction.leave_commit_to_another()
