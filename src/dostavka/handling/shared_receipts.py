@@ -51,8 +51,6 @@ class SharedReceipts:
 
     def take_with(self, job: Job) -> list[Finished]:
         """This job, and all that can share a receipt with it. Empty if another job has taken it along."""
-        if job not in self._waiting:
-            return []
         with self._lock:
             if job not in self._waiting:
                 return []

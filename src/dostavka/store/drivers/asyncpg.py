@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 import asyncpg  # type: ignore[import-untyped, unused-ignore]
@@ -24,8 +25,7 @@ class AsyncpgSql(Sql):
     def __init__(self, native: Any, dialect: Dialect, tag: str) -> None:
         super().__init__(self, dialect, "asyncpg", tag)
         self._native = native
-        self._kept: dict[str, Any] = {}
-        """Prepared statements, by their text."""
+        self._prepare_once = lru_cache(_MOST_KEPT)(lambda text: await_(native.prepare(text)))
         self._records: list[Any] = []
         self.rowcount = -1
 
@@ -49,14 +49,10 @@ class AsyncpgSql(Sql):
         pass
 
     def _prepare(self, text: str) -> Any:
-        if ONE_PLAN not in text or not self.is_direct:
-            # An unnamed statement is planned for today's rows, and works behind a transaction pooler.
-            return await_(self._native.prepare(text, name=""))
-        if text not in self._kept:
-            if len(self._kept) == _MOST_KEPT:
-                self._kept.clear()
-            self._kept[text] = await_(self._native.prepare(text))
-        return self._kept[text]
+        if ONE_PLAN in text and self.is_direct:
+            return self._prepare_once(text)
+        # An unnamed statement is planned for today's rows, and works behind a transaction pooler.
+        return await_(self._native.prepare(text, name=""))
 
 
 class AsyncpgDriver(Driver):
